@@ -1,0 +1,1 @@
+"""Reconstruction attacks. Each module here is found by its name."""

@@ -1,0 +1,1 @@
+"""Client-side defenses. Each module here is found by its name."""

@@ -1,0 +1,1 @@
+"""Flower apps that wire clients, defenses, strategies and attacks together."""

@@ -1,0 +1,1 @@
+"""Measure how much private text federated BERT training leaks."""

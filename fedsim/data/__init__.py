@@ -1,0 +1,1 @@
+"""Records, the files they come from, and their encoding for a model."""

@@ -1,0 +1,21 @@
+"""The two ways a job can go wrong, and help for misspelt names."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The user's config or files are at fault. Commands exit with 2."""
+
+
+class RunError(RuntimeError):
+    """The job started and could not finish. Commands exit with 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or else all of them."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(name, choices, n=1)
+    if close:
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There is nothing to choose from."
