@@ -1,1 +1,72 @@
-"""Measure how much private text federated BERT training leaks."""
+"""Measure how much private text federated BERT training leaks.
+
+The names in `__all__` are the public Python interface. They load on first use, so that the command
+line starts without importing torch.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# Flower, Ray and the model hub read these when they are imported, and report home without them.
+NO_TELEMETRY = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+for _name, _value in NO_TELEMETRY.items():
+    os.environ.setdefault(_name, _value)
+
+if TYPE_CHECKING:
+    from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction
+    from fedsim.attack.contract import check_attack
+    from fedsim.attack.observation import Observation
+    from fedsim.defense.base import Client, Defense, Strength, Tuning
+    from fedsim.defense.contract import check_defense
+    from fedsim.defense.view import View
+    from fedsim.errors import InputError, RunError
+    from fedsim.job import run
+    from fedsim.tensors import Tensors
+    from fedsim.training.settings import Training
+
+__all__ = [
+    "Attack",
+    "AttackContext",
+    "Client",
+    "Defense",
+    "InputError",
+    "NotApplicable",
+    "Observation",
+    "Reconstruction",
+    "RunError",
+    "Strength",
+    "Tensors",
+    "Training",
+    "Tuning",
+    "View",
+    "check_attack",
+    "check_defense",
+    "run",
+]
+
+_EXPORTS = {
+    "attack.base": ("Attack", "AttackContext", "NotApplicable", "Reconstruction"),
+    "attack.contract": ("check_attack",),
+    "attack.observation": ("Observation",),
+    "defense.base": ("Client", "Defense", "Strength", "Tuning"),
+    "defense.contract": ("check_defense",),
+    "defense.view": ("View",),
+    "errors": ("InputError", "RunError"),
+    "job": ("run",),
+    "tensors": ("Tensors",),
+    "training.settings": ("Training",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fedsim.{module}"), name)
+    raise AttributeError(f"module 'fedsim' has no attribute '{name}'")

@@ -1,0 +1,1 @@
+"""The interface that attacks implement, and the pipeline that runs them."""

@@ -1,0 +1,90 @@
+"""From a file and overrides to a checked config whose paths are absolute."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedsim.config.overrides import assign
+from fedsim.config.schema import DEFAULT_ATTACKS, DEFAULT_CLIENTS, ClientEntry, Config
+from fedsim.config.validation import validate
+from fedsim.config.yaml_text import parse_yaml
+from fedsim.data.text import read_text
+from fedsim.errors import InputError, suggest
+from fedsim.plugins import anchor_reference
+
+ConfigSource = str | Path | Mapping[str, Any] | None
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def load_config(source: ConfigSource = None, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
+    """Paths in a file are relative to that file; all others are relative to the working folder."""
+    if isinstance(source, str | Path):
+        path = Path(source).expanduser().absolute()
+        settings = _anchored(_read(path), path.parent)
+    else:
+        settings = copy.deepcopy(dict(source or {}))
+    for key, value in overrides:
+        # A key such as attacks.1.steps changes a part of the default.
+        for name, default in (("clients", DEFAULT_CLIENTS), ("attacks", DEFAULT_ATTACKS)):
+            if key.startswith(f"{name}."):
+                settings.setdefault(name, copy.deepcopy(default))
+        assign(settings, key, value)
+    return validate(Config, _anchored(settings, Path.cwd()))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        nearby = [other.name for other in path.parent.glob("*.y*ml")]
+        hint = suggest(path.name, nearby) if nearby else "Check the path, or leave it out for the defaults."
+        raise InputError(f"There is no config file {path}. {hint}")
+    if path.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over 1 MiB, too large for a config. Data files go under `clients`.")
+    settings = parse_yaml(read_text(path), str(path))
+    if not isinstance(settings, dict | None):
+        raise InputError(f"{path} must hold `key: value` lines, such as `batch_size: 8`.")
+    return settings or {}
+
+
+def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Values of the wrong shape pass through, for validation to report with all other faults."""
+    settings = dict(settings)
+    model = settings.get("model")
+    if isinstance(model, str | Path) and str(model):
+        local = folder / Path(model).expanduser()
+        if local.is_dir() or str(model).startswith((".", "~", "/")):
+            settings["model"] = str(local.resolve())
+    if isinstance(settings.get("privacy_ledger"), str | Path):
+        settings["privacy_ledger"] = str(folder / Path(settings["privacy_ledger"]).expanduser())
+    for key in ("attacks", "defenses"):
+        if key in settings:
+            settings[key] = _anchored_plugins(settings[key], folder)
+    if isinstance(settings.get("clients"), dict):
+        settings["clients"] = {
+            name: _anchored_client(entry, folder) for name, entry in settings["clients"].items()
+        }
+    return settings
+
+
+def _anchored_client(entry: Any, folder: Path) -> Any:
+    entry = {"path": str(entry)} if isinstance(entry, str | Path) else entry
+    if not isinstance(entry, dict):
+        return entry
+    entry = dict(entry)
+    if isinstance(entry.get("path"), str | Path) and str(entry["path"]):
+        entry["path"] = validate(ClientEntry, str(entry["path"]), "clients").relative_to(folder).path
+    if "defenses" in entry:
+        entry["defenses"] = _anchored_plugins(entry["defenses"], folder)
+    return entry
+
+
+def _anchored_plugins(entries: Any, folder: Path) -> Any:
+    if not isinstance(entries, list | tuple):
+        return entries
+    anchored = []
+    for entry in entries:
+        entry = {"name": entry} if isinstance(entry, str) else entry
+        if isinstance(entry, dict) and isinstance(entry.get("name"), str):
+            entry = {**entry, "name": anchor_reference(entry["name"], folder)}
+        anchored.append(entry)
+    return anchored

@@ -1,0 +1,169 @@
+"""Every key of a run's config. docs/config.md describes them."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from fedsim.data.records import Language, Task
+from fedsim.data.source import DataSource
+from fedsim.options import Options
+
+DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
+DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}
+# What two CPU cores finish within ten minutes on BERT-base, training included.
+DEFAULT_ATTACKS: list[dict[str, Any]] = [
+    {"name": "token_set"},
+    {"name": "lamp", "steps": 20, "init_draws": 2, "moves_every": 10, "move_candidates": 2},
+]
+
+
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}.")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=1)]
+Seed = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=0)]
+Rate = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0)]
+Upload = Literal["gradients", "weights"]
+OptimizerName = Literal["sgd", "adam", "adamw"]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda)$")]
+
+
+class PluginEntry(Options):
+    """An attack or a defense by name. The other keys are its options, which it checks itself."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class ClientEntry(DataSource):
+    defenses: tuple[PluginEntry, ...] | None = None
+
+
+class CentralDp(Options):
+    """Flower's server-side partner of `fixedclipping_mod`."""
+
+    clipping_norm: float = Field(1.0, gt=0)
+    noise_multiplier: Rate = 0.0
+
+
+class ServerSettings(Options):
+    strategy: Literal["fedsgd", "fedavg", "fedprox", "fedadam", "fedyogi", "fedadagrad"] = "fedsgd"
+    optimizer: OptimizerName = "adam"
+    # None: 5e-5 for FedSGD, and Flower's own default for its adaptive strategies.
+    lr: Rate | None = None
+    proximal_mu: Rate = 0.01
+    central_dp: CentralDp | None = None
+
+
+class TrainingSettings(Options):
+    optimizer: OptimizerName = "sgd"
+    lr: float = Field(1e-2, gt=0)
+    steps: Count = 1
+    epochs: Count | None = None
+
+    @model_validator(mode="after")
+    def _steps_or_epochs(self) -> Self:
+        if self.epochs and self.steps != 1:
+            raise ValueError("give steps or epochs, not both.")
+        return self
+
+
+class CaptureSettings(Options):
+    rounds: tuple[Count, ...] = (1,)
+
+
+class Config(Options):
+    model: str = Field(DEFAULT_MODELS["en"], min_length=1)
+    task: Task = "ner"
+    language: Language = "en"
+    clients: dict[str, ClientEntry] = Field(DEFAULT_CLIENTS, min_length=1, validate_default=True)  # type: ignore[assignment]
+    split: tuple[Rate, Rate, Rate] = (8, 1, 1)
+    rounds: Count = 2
+    evaluate_every: Count | None = None
+    batch_size: Count = 4
+    max_length: int = Field(256, ge=3)
+    dropout: bool = True
+    upload: Upload = "gradients"
+    server: ServerSettings = ServerSettings()
+    training: TrainingSettings = TrainingSettings()
+    seed: Seed = 0
+    private_seed: int | Literal["random"] = 0
+    privacy_ledger: str | None = None
+    device: Device = "auto"
+    runtime: Literal["simulation"] = "simulation"
+    defenses: tuple[PluginEntry, ...] = ()
+    capture: CaptureSettings = CaptureSettings()
+    attacks: tuple[PluginEntry, ...] = Field(DEFAULT_ATTACKS, validate_default=True)  # type: ignore[assignment]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_that_follow_other_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = {"model": DEFAULT_MODELS["zh" if values.get("language") == "zh" else "en"], **values}
+        server = values.get("server", {})
+        if isinstance(server, dict):
+            strategy = server.get("strategy", "fedavg" if values.get("upload") == "weights" else "fedsgd")
+            values["server"] = {**server, "strategy": strategy}
+            values.setdefault("upload", "gradients" if strategy == "fedsgd" else "weights")
+        return values
+
+    @field_validator("private_seed", mode="before")
+    @classmethod
+    def _number_or_random(cls, value: Any) -> Any:
+        if value != "random" and not (type(value) is int and value >= 0):
+            raise ValueError(f"must be a whole number from 0 up, or 'random', not {value!r}.")
+        return value
+
+    @field_validator("clients")
+    @classmethod
+    def _names_fit_in_file_names(cls, clients: dict[str, ClientEntry]) -> dict[str, ClientEntry]:
+        for name in clients:
+            if not name.strip(". ") or len(name.encode()) > 120 or re.search(r"[/\\\x00-\x1f]", name):
+                raise ValueError(
+                    f"the name {name!r} cannot be part of a file name. Use a short one without slashes."
+                )
+        if len({name.casefold() for name in clients}) < len(clients):
+            raise ValueError("two names differ only in case, and would share files on some systems.")
+        return clients
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        faults = []
+        needed = "gradients" if self.server.strategy == "fedsgd" else "weights"
+        if self.upload != needed:
+            faults.append(
+                f"server.strategy '{self.server.strategy}' needs `upload: {needed}`. Change one of the two."
+            )
+        if self.upload == "gradients" and (self.training.steps != 1 or self.training.epochs):
+            faults.append(
+                "training.steps and training.epochs need `upload: weights`. "
+                "With gradients, use the defense local_steps."
+            )
+        if self.server.central_dp and self.upload != "weights":
+            faults.append("server.central_dp needs `upload: weights`.")
+        if not self.split[0]:
+            faults.append("split leaves nothing to train on. Its first number must be above 0.")
+        if late := [number for number in self.capture.rounds if number > self.rounds]:
+            faults.append(
+                f"capture.rounds names round {late[0]}, but rounds is {self.rounds}. "
+                "Raise rounds or capture an earlier one."
+            )
+        if self.attacks and not self.capture.rounds:
+            faults.append("capture.rounds is empty, so attacks have nothing to work on. Set `attacks: []`.")
+        if faults:
+            raise ValueError("\n".join(faults))
+        return self

@@ -1,0 +1,1 @@
+"""The plumbing between fedsim and Flower's messages."""

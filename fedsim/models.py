@@ -1,0 +1,106 @@
+"""Loading Hugging Face models and tokenizers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import transformers
+
+from fedsim.config.schema import DEFAULT_MODELS
+from fedsim.data.records import Task
+from fedsim.errors import InputError
+
+if TYPE_CHECKING:
+    from fedsim.defense.base import Tuning
+    from fedsim.tensors import Tensors
+
+# transformers resolves most of its names at run time, which leaves nothing for a type checker.
+Model = Any
+Tokenizer = Any
+
+HEADS = {"ner": "AutoModelForTokenClassification", "classification": "AutoModelForSequenceClassification"}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hide transformers' report about the new task head, and its bars."""
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def from_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:
+    """Call `load` on what is on disk, and turn to the hub only when something is missing."""
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"There is no model folder {name}. Give a folder or a hub name.")
+    try:
+        with quietly():
+            return load(name, local_files_only=True, **options)
+    except (OSError, ValueError):
+        pass
+    verbosity = transformers.utils.logging.get_verbosity()
+    transformers.utils.logging.set_verbosity_error()
+    try:
+        return load(name, **options)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the model '{name}': {str(error).strip().splitlines()[0]}\n"
+            f"Give a model folder, or a hub name such as {DEFAULT_MODELS['en']}."
+        ) from error
+    finally:
+        transformers.utils.logging.set_verbosity(verbosity)
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    def with_vocabulary(name: str, **options: Any) -> Tokenizer:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+        # Without its files, transformers builds a tokenizer that turns all text into [UNK].
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise OSError("it has no tokenizer files.")
+        return tokenizer
+
+    return from_pretrained(with_vocabulary, name)
+
+
+def build_model(name: str, task: Task, labels: Sequence[str], tunings: Sequence["Tuning"], seed: int) -> Model:
+    """The pretrained model with a head for `labels`. Every party builds the same one from `seed`."""
+    import torch
+
+    from fedsim.seeds import derive_seed, seeded
+
+    def load(name: str, **options: Any) -> Model:
+        with seeded(derive_seed(seed, "head")):
+            return getattr(transformers, HEADS[task]).from_pretrained(name, **options)
+
+    model = from_pretrained(
+        load,
+        name,
+        id2label=dict(enumerate(labels)),
+        label2id={label: index for index, label in enumerate(labels)},
+        ignore_mismatched_sizes=True,
+        attn_implementation="eager",
+        dtype=torch.float32,
+    )
+    with seeded(derive_seed(seed, "tuning")):
+        for tuning in tunings:
+            tuning.prepare(model)
+    return model
+
+
+def trained_tensors(model: Model) -> "Tensors":
+    return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+
+
+def first_position(model: Model) -> int:
+    """The row of the position table that a record's first token uses: 0, but 2 in RoBERTa."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1

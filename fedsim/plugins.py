@@ -1,0 +1,113 @@
+"""Finding attacks and defenses by name, the same way for ours and anyone else's."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from fedsim.errors import InputError, suggest
+
+Kind = Literal["attack", "defense"]
+
+
+def names_code(reference: str) -> bool:
+    """Whether this is `file.py:Name` or `module:Name` rather than the name of something installed."""
+    return ":" in reference
+
+
+def short_name(reference: str) -> str:
+    return reference.rpartition(":")[2]
+
+
+def anchor_reference(reference: str, folder: Path) -> str:
+    place, _, attribute = reference.rpartition(":")
+    if not place.endswith(".py"):
+        return reference
+    return f"{(folder / Path(place).expanduser()).resolve()}:{attribute}"
+
+
+def installed_names(kind: Kind) -> list[str]:
+    return sorted({*_modules(kind), *entry_points(group=f"fedsim.{kind}s").names})
+
+
+def find(kind: Kind, reference: str, base: type) -> Any:
+    """The object that `reference` names. In a module found by name it is the subclass of `base`."""
+    try:
+        return _find(kind, reference, base)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The {kind} '{reference}' failed to load: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _find(kind: Kind, reference: str, base: type) -> Any:
+    if names_code(reference):
+        place, _, attribute = reference.rpartition(":")
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        if not hasattr(module, attribute):
+            public = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
+            raise InputError(f"{place} has no '{attribute}'. {suggest(attribute, public)}")
+        return getattr(module, attribute)
+    modules, points = _modules(kind), entry_points(group=f"fedsim.{kind}s", name=reference)
+    if reference in modules and points:
+        raise InputError(
+            f"The name '{reference}' belongs to both a module in {kind}s/ and the entry point "
+            f"{points[reference].value}. Name the one that you mean as module:Name."
+        )
+    if points:
+        return points[reference].load()
+    if reference not in modules:
+        hint = "Add the class, as in file.py:Name." if reference.endswith(".py") else None
+        raise InputError(f"Unknown {kind} '{reference}'. {hint or suggest(reference, installed_names(kind))}")
+    file = modules[reference]
+    return _only_subclass(_import_file(file) if file else importlib.import_module(f"{kind}s.{reference}"), base)
+
+
+def _modules(kind: Kind) -> dict[str, Path | None]:
+    """The installed package's modules (None), and files in a folder of its name in the working folder."""
+    modules: dict[str, Path | None] = {path.stem: path for path in Path.cwd().glob(f"{kind}s/*.py")}
+    package = importlib.import_module(f"{kind}s")
+    modules.update({module.name: None for module in pkgutil.iter_modules(package.__path__)})
+    return {name: file for name, file in modules.items() if not name.startswith("_")}
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        nearby = [other.name for other in path.parent.glob("*.py")]
+        raise InputError(f"There is no file {path}. {suggest(path.name, nearby) if nearby else ''}".strip())
+    # The content is in the name, so that a file edited in a notebook loads afresh.
+    name = "fedsim_plugin_" + hashlib.sha256(bytes(path.resolve()) + path.read_bytes()).hexdigest()[:16]
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _only_subclass(module: ModuleType, base: type) -> type:
+    found = [
+        value
+        for name, value in inspect.getmembers(module, inspect.isclass)
+        if issubclass(value, base)
+        and not name.startswith("_")
+        and f"{value.__module__}.".startswith(f"{module.__name__}.")
+    ]
+    if len(found) != 1:
+        raise InputError(
+            f"{module.__file__} must define exactly one {base.__name__} subclass to be found by name, "
+            f"but defines {len(found)}. Name the one that you mean as file.py:Name."
+        )
+    return found[0]

@@ -1,0 +1,1 @@
+"""Starting a federation and taking it down again."""

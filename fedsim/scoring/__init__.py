@@ -1,0 +1,1 @@
+"""Comparing reconstructions with the truth."""
