@@ -47,7 +47,7 @@ Versions = dict[Language, Phrase]
 def load_rules(domain: str) -> Mapping[str, Rule]:
     """The domain's rules, with those that all domains share. A rule is a YAML list, or one option a line."""
     rules = {}
-    for stem in ("names", domain):
+    for stem in ("shared", domain):
         source = (files(__package__) / f"{stem}.yaml").read_text(encoding="utf-8")
         for name, body in yaml.load(source, yaml.BaseLoader).items():
             rule = rules[name] = Rule([], [])
@@ -111,7 +111,7 @@ class Writer:
         return versions
 
     def _fill(self, template: str, language: Language, drawn: dict[tuple[str, int], Versions]) -> Phrase:
-        """Fills the slots. The nth use of a rule gets the same draw on both sides, whatever the word order."""
+        """Fills the slots. The nth use of a rule on one side shares its draw with the nth on the other."""
         if "<" not in template:
             return Phrase(template)
         uses: Counter[str] = Counter()

@@ -5,8 +5,8 @@ from random import Random
 
 # GB/T 2260 gives these codes to no province, so no ID number starts with one.
 _UNASSIGNED_PROVINCES = (16, 17, 18, 19, 24, 25, 26, 27, 28, 29, 38, 39, 47, 48, 49, 55, 56, 57, 58, 59)
-# Shaped like Chinese mobile prefixes, but allotted to no carrier.
-_UNASSIGNED_PREFIXES = (142, 143, 154, 160, 161, 163, 164, 194)
+# Shaped like Chinese mobile prefixes, but outside every mobile range that libphonenumber 9.0 knows.
+_UNASSIGNED_PREFIXES = (142, 143, 154, 160, 163, 164, 194)
 # Reserved for examples by RFC 2606.
 _MAIL_DOMAINS = ("example.com", "example.net", "example.org")
 

@@ -38,7 +38,6 @@ def plan(writer: Writer, mentions: Mapping[str, int]) -> list[str]:
     writer.state("year", rng.randint(2019, 2024))
     month_number = rng.randint(1, 12)
     writer.state("month", _MONTHS[month_number - 1], f"{month_number}月")
-    writer.state("few", rng.randint(3, 9))
     amount = rng.randint(6, 95) * 1000
     writer.state("sum", f"{amount:,} yuan", f"{amount}元")
 

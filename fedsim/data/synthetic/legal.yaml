@@ -10,7 +10,7 @@ defendant: |
   the defendant is <who>, <particulars> | 被告人<who>，<particulars>
   this case concerns <who>, <particulars> | 本案涉及<who>，<particulars>
   accused: <who>, <particulars> | 被告：<who>，<particulars>
-  the file identifies the suspect as <who>, <particulars> | 卷载嫌疑人<who>，<particulars>
+  the file identifies the suspect as <who>, <particulars> | 卷宗载明嫌疑人<who>，<particulars>
   before the court stands <who>, <particulars> | 受审人<who>，<particulars>
   the person named in the papers is <who>, <particulars> | 文书所列<who>，<particulars>
   records describe <who> as follows: <particulars> | 据档案，<who>，<particulars>
@@ -31,13 +31,17 @@ residence: |
   who rents a room at <home_address> | 租住<home_address>
   staying for now at <home_address> | 暂住<home_address>
   whose present home is <home_address> | 现居<home_address>
+# Chinese names the larger place first, so each level needs a rule of its own.
+city: [<place> City|<place>市, <place> County|<place>县]
+town: [<place>]
 home_address: |
-  <house> <place> Road, <place> City | <place>市<place>路<house>号
-  <house> <place> Street, <place> County | <place>县<place>街<house>号
-  <place> Village, <place> County | <place>县<place>村
-  Building <few>, <place> Gardens | <place>花园<few>栋
-  No. <house> <place> Lane | <place>巷<house>号
-  <house> <place> Avenue, <place> Town | <place>镇<place>大道<house>号
+  <house> <place> Road, <town> Town, <city> | <city><town>镇<place>路<house>号
+  <house> <place> Street, <city> | <city><place>街<house>号
+  <house> <place> Village, <town> Township, <city> | <city><town>乡<place>村<house>号
+  Building <few>, <place> Gardens, <city> | <city><place>花园<few>栋
+  No. <house> <place> Lane, <city> | <city><place>巷<house>号
+  <house> <place> Avenue, <town> Town, <city> | <city><town>镇<place>大道<house>号
+  Unit <few>, <house> <place> Road, <city> | <city><place>路<house>号<few>单元
 identity: |
   ID number <id_number> | 身份证号<id_number>
   holder of identity card <id_number> | 持身份证<id_number>
@@ -52,7 +56,7 @@ when: |
   in <month> <year> | <year>年<month>
   one night in <month> | <month>某夜
   early in <year> | <year>年初
-  on a morning in <month> | <month>某晨
+  on a morning in <month> | <month>某日晨
   toward the end of <year> | <year>年底
   in the middle of last <month> | 去年<month>中旬
   during the summer of <year> | <year>年夏
@@ -68,21 +72,21 @@ spot: [a night market|夜市, the bus station|车站, a parking lot|停车场, a
   a building site|工地, the town square|广场, a tea house|茶馆, a shopping mall|商场, the ferry dock|渡口]
 goods: [a mobile phone|手机, a gold necklace|金项链, a laptop|电脑, a leather handbag|皮包, a wrist watch|手表,
   a digital camera|相机, a wallet full of cash|钱包, a jade bracelet|玉镯]
-victim: [a neighbor|邻居, a former colleague|前同事, a taxi driver|的哥, an elderly stranger|老人, a street vendor|摊贩,
+victim: [a neighbor|邻居, a former colleague|前同事, a taxi driver|出租车司机, an elderly stranger|老人, a street vendor|摊贩,
   a business partner|合伙人, a distant relative|远亲, an old classmate|同学, a tourist|游客]
 wares: [cigarettes|香烟, bottles of liquor|白酒, car parts|汽配, fireworks|烟花, bags of fertilizer|化肥, batteries|电池]
 arrest: |
   <he> turned up at the police station <few> days later to confess | <few>日后自首
   officers traced the suspect through camera footage | 警方凭监控将其查获
   an arrest was made at <spot> the next day | 次日在<spot>被捕
-  after <few> months on the run, <he> was caught | 潜逃<few>月后落网
+  after <few> months on the run, <he> was caught | 潜逃<few>个月后落网
   <his> family persuaded the suspect to surrender | 经家人劝说投案
   a tip from the public led to <his> capture | 因群众举报归案
   <he> came in for questioning after a phone call | 经电话传唤到案
   a patrol stopped and held the suspect soon afterwards | 随后被巡警抓获
   <he> was picked up while trying to board a train | 欲乘火车时被抓
   the matter came to light only <few> weeks later | <few>周后案发
-  detectives found the suspect hiding with a friend | 藏身友人处被获
+  detectives found the suspect hiding with a friend | 在友人家被抓获
   <he> was taken into custody that same week | 当周即被拘留
 resistance: |
   <he> struck an officer during the arrest, adding a count of <criminal_charges.arrest> | 被捕时殴打民警，另涉<criminal_charges.arrest>
@@ -114,7 +118,7 @@ plea: [<he> admits the facts|其供认不讳, <he> denies any intent|其否认�
 status: [bail has been granted|已获保释, a hearing is set for next month|下月开庭, the verdict is still to come|尚未宣判,
   a term of <few> months is sought|建议判<few>个月, the detention has been extended|羁押已延长,
   the trial will be open to the public|将公开审理, more evidence is being gathered|正补充侦查,
-  a single judge will hear the case|由法官独审, <few> witnesses are due to appear|<few>人将作证,
+  a single judge will hear the case|将独任审理, <few> witnesses are due to appear|<few>人将作证,
   probation is being considered|拟适用缓刑, an expert report is awaited|尚待鉴定, the hearing has been put off|庭审延期]
 
 # Each offence is a topic, which ties the charge to what was done.
@@ -142,7 +146,7 @@ act.driving: |
   raced another car through <few> red lights | 飙车连闯<few>个红灯
 criminal_charges.extortion: [extortion|敲诈勒索罪]
 act.extortion: |
-  used private photos to squeeze <sum> out of <victim> | 以私照要挟<victim>索要<sum>
+  used private photos to squeeze <sum> out of <victim> | 以隐私照要挟<victim>索要<sum>
   sent threats to <victim> until <sum> was handed over | 恐吓<victim>索得<sum>
 criminal_charges.gambling: [running a casino|开设赌场罪]
 act.gambling: |
@@ -151,14 +155,14 @@ act.gambling: |
 criminal_charges.drugs: [drug trafficking|贩卖毒品罪]
 act.drugs: |
   sold <few> grams of heroin to <victim> | 向<victim>出售海洛因<few>克
-  traded <few> packets of banned pills at <spot> | 在<spot>贩售毒丸<few>包
+  traded <few> packets of illegal drugs at <spot> | 在<spot>贩售毒品<few>包
 criminal_charges.bribery: [offering bribes|行贿罪]
 act.bribery: |
   gave an official <sum> in order to win a contract | 为中标送官员<sum>
   slipped an inspector <goods> and <sum> for a permit | 为办证送检查员<goods>及<sum>
 criminal_charges.embezzlement: [embezzlement|职务侵占罪]
 act.embezzlement: |
-  moved <sum> of company money into a personal account | 将公司<sum>转入私户
+  moved <sum> of company money into a personal account | 将公司<sum>转入私账
   kept <sum> that customers had paid to <his> employer | 截留单位货款<sum>
 criminal_charges.arson: [arson|放火罪]
 act.arson: |
@@ -191,4 +195,4 @@ act.fencing: |
 criminal_charges.logging: [illegal logging|滥伐林木罪]
 act.logging: |
   cleared <few> acres of pine forest without a permit | 无证砍伐松林<few>英亩
-  cut down a hillside of trees and sold them for <sum> | 擅伐山林卖得<sum>
+  cut down a hillside of trees and sold them for <sum> | 私伐山林卖得<sum>

@@ -22,7 +22,6 @@ def plan(writer: Writer, mentions: Mapping[str, int]) -> list[str]:
     weight = round(rng.triangular(17, 33, 22) * (height / 100) ** 2)
     writer.state("height", f"{height} cm", f"{height}厘米")
     writer.state("weight", f"{weight} kg", f"{weight}公斤")
-    writer.state("few", rng.randint(2, 9))
 
     histories = {"gynecologic_note": "gynecologic_history", "history_note": "medical_history"}
     findings = ["complaint", "build", *(note for note, kind in histories.items() if mentions[kind])]

@@ -3,12 +3,12 @@ he.male: [he|他]
 he.female: [she|她]
 complaint: |
   <symptom> for <duration> | <symptom>已有<duration>
-  came in after <duration> of <symptom> | 因<symptom><duration>前来就诊
+  came in after <duration> of <symptom> | 因<symptom><duration>而就诊
   reports <symptom> and <symptom> | 自述<symptom>，伴有<symptom>
   the patient has had <symptom> since <onset> | 患者自<onset>起出现<symptom>
   seen today for <symptom>, <course> | 今日因<symptom>来诊，<course>
-  troubled by <symptom> over the past <duration> | 近<duration>来受<symptom>困扰
-  main complaint is <symptom>, <course> | 主诉<symptom>，<course>
+  has been troubled by <symptom> over the past <duration> | 近<duration>来受<symptom>困扰
+  the main complaint is <symptom>, <course> | 主诉<symptom>，<course>
   <he> first noticed <symptom> <duration> ago | <he>于<duration>前开始感到<symptom>
   referred by a local clinic with <symptom> | 因<symptom>由社区诊所转来
   back again because of <symptom> | 本次因<symptom>再次就医
@@ -32,37 +32,37 @@ build: |
   on examination <height>, <weight> | 查体：<height>，<weight>
   <he> is <height> and about <weight> | <he>身高<height>，约<weight>
   weight steady at <weight>, height <height> | 体重稳定在<weight>，身高<height>
-  intake form lists <height> and <weight> | 登记表填写<height>、<weight>
-  scales show <weight>; stands <height> barefoot | 称重<weight>，赤脚量得<height>
+  the intake form lists <height> and <weight> | 登记表填写<height>、<weight>
+  the scales show <weight>; stands <height> barefoot | 称重<weight>，赤脚量得<height>
   checked in at <weight> and <height> | 挂号时测量为<weight>和<height>
 diagnoses.one: [<disease>]
 diagnoses.two: [<disease> and <disease>|<disease>及<disease>, <disease> with <disease>|<disease>合并<disease>]
 diagnosis: |
-  diagnosed with <diagnoses> | 诊断为<diagnoses>
-  findings point to <diagnoses> | 检查结果提示<diagnoses>
+  <he> was diagnosed with <diagnoses> | 诊断为<diagnoses>
+  the findings point to <diagnoses> | 检查结果提示<diagnoses>
   <test> confirmed <diagnoses> | 经<test>确诊<diagnoses>
-  most likely <diagnoses> | 考虑<diagnoses>可能性大
+  this is most likely <diagnoses> | 考虑<diagnoses>可能性大
   impression: <diagnoses> | 初步印象：<diagnoses>
   the picture fits <diagnoses> | 临床表现符合<diagnoses>
   we suspect <diagnoses>, pending <test> | 疑为<diagnoses>，待<test>明确
-  being treated for <diagnoses> | 现按<diagnoses>治疗
+  <he> is being treated for <diagnoses> | 现按<diagnoses>治疗
   <test> suggested <diagnoses> | <test>提示<diagnoses>
   a specialist identified <diagnoses> | 专科医生判断为<diagnoses>
-  working diagnosis is <diagnoses> | 目前拟诊<diagnoses>
+  the working diagnosis is <diagnoses> | 目前拟诊<diagnoses>
   signs of <diagnoses> were found | 可见<diagnoses>征象
 advice: |
-  advised to <habit> | 嘱其<habit>
-  started on <drug> | 开始给予<drug>
+  the patient was advised to <habit> | 嘱患者<habit>
+  <he> was started on <drug> | 开始给予<drug>
   should <habit> and return in <few> days | 应<habit>，<few>天后复诊
   prescribed <drug> for <few> days | 开具<drug>，疗程<few>天
   plan: <drug>, then review | 处理：予<drug>后复查
-  agreed to try <drug> first | 同意先试用<drug>
-  sent home with <drug> | 带<drug>回家继续治疗
-  reminded to <habit> | 提醒平时注意<habit>
+  <he> agreed to try <drug> first | 同意先试用<drug>
+  <he> was sent home with <drug> | 带<drug>回家继续治疗
+  we reminded the patient to <habit> | 提醒平时注意<habit>
   will <habit> until the next visit | 下次就诊前需<habit>
-  continue <drug> and <habit> | 继续使用<drug>，并<habit>
+  continue with <drug> and <habit> | 继续使用<drug>，并<habit>
   follow up by phone next week | 下周安排电话随访
-  needs to <habit> from now on | 今后须<habit>
+  <he> needs to <habit> from now on | 今后须<habit>
 remark: [no known drug allergies|否认药物过敏, appetite is normal|食欲正常, does not smoke|平素不吸烟,
   alert and cooperative|神志清楚且配合检查, works night shifts|经常上夜班, rarely drinks alcohol|很少饮酒,
   lives alone|目前独自居住, takes no regular medicine|无长期用药, seems rather anxious|情绪较为焦虑,

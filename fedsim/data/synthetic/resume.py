@@ -29,12 +29,12 @@ def plan(writer: Writer, mentions: Mapping[str, int]) -> list[str]:
     by_phone = rng.random() < 0.6
     writer.topics += [rng.choice(_FIELDS), level, studies, "phone" if by_phone else "email"]
 
+    writer.settle("role")
     given_name = writer.settle("given_name")
     writer.state("contact_information", phone_number(rng) if by_phone else email_address(given_name, rng))
     years = rng.randint(2, 14)
     writer.state("years", years)
     writer.state("age", _GRADUATION_AGE[level] + years + rng.randint(0, 2))
-    writer.state("few", rng.randint(3, 9))
     writer.state("percent", f"{rng.randint(8, 45)}%")
 
     personal = [note for note, kind in _OPTIONAL.items() if mentions[kind]]

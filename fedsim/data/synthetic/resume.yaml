@@ -87,49 +87,49 @@ interests_and_hobbies: [swimming|游泳, playing chess|下国际象棋, mountain
   choir singing|合唱, camping|露营, making pottery|做陶艺, badminton|打羽毛球, writing poems|写诗]
 job: |
   I have spent <years> years as <a_role> at <employer>, where I <duty> | 我在<employer>担任<role><years>年，负责<duty>
-  as <a_role> for <employer>, I <duty> | 作为<employer>的<role>，我负责<duty>
+  in my work as <a_role> for <employer>, I <duty> | 作为<employer>的<role>，我负责<duty>
   for the last <years> years I <duty> at <employer> | 过去<years>年我一直在<employer><duty>
   <employer> hired me <years> years ago, and there I <duty> | <years>年前入职<employer>，其间负责<duty>
-  most recently I <duty> and <duty> | 最近的工作是<duty>以及<duty>
+  in my most recent job I <duty> and <duty> | 最近的工作是<duty>以及<duty>
   during my time with <employer> I mainly <duty> | 在<employer>任职期间主要<duty>
   experience: <years> years at <employer>, in which I <duty> | 工作经历：在<employer>任职<years>年，<duty>
-  starting as a trainee at <employer>, I later <duty> | 从<employer>的实习生做起，后来负责<duty>
+  I started out as a trainee at <employer>, and later on I <duty> | 从<employer>的实习生做起，后来负责<duty>
 employer: [a small startup|一家初创公司, a listed company|一家上市公司, a family firm|一家家族企业,
   a joint venture|一家合资企业, the <place> Group|<place>集团, a foreign business|一家外资企业,
   a state enterprise|一家国有企业, <place> Holdings|<place>控股]
 a_role: [a <role>|<role>]
 achievement: |
-  last year I <feat> | 去年我<feat>
-  I am proudest that I <feat> | 最让我自豪的是<feat>
-  with <few> colleagues, I <feat> | 我与<few>名同事一起<feat>
-  despite a tight budget, we <feat> | 尽管预算紧张，我们仍<feat>
-  within <few> months my team <feat> | 我的团队在<few>个月内<feat>
-  a promotion followed after I <feat> | 因<feat>而获得晋升
-  one project of mine <feat> | 我主导的一个项目<feat>
+  in the course of last year I <feat> | 去年我<feat>
+  the thing I am most proud of is that I <feat> | 最让我自豪的是<feat>
+  working together with <few> of my colleagues, I <feat> | 我与<few>名同事一起<feat>
+  although the budget was tight, we still <feat> | 尽管预算紧张，我们仍<feat>
+  in the space of <few> months my team <feat> | 我的团队在<few>个月内<feat>
+  I was given a promotion after I <feat> | 因<feat>而获得晋升
+  one of the projects that I led <feat> | 我主导的一个项目<feat>
 skills: |
-  skilled in <skill> and <skill> | 熟练掌握<skill>和<skill>
-  my strengths are <skill> and <skill> | 我的强项是<skill>与<skill>
-  colleagues come to me for help with <skill> | 同事遇到<skill>问题常向我请教
-  I know <skill> well and am learning <skill> | 我精通<skill>，正在学习<skill>
+  I am skilled in both <skill> and <skill> | 熟练掌握<skill>和<skill>
+  my main strengths lie in <skill> and <skill> | 我的强项是<skill>与<skill>
+  my colleagues often come to me when they need help with <skill> | 同事遇到<skill>问题常向我请教
+  I know <skill> very well and am in the middle of learning <skill> | 我精通<skill>，正在学习<skill>
   key skills: <skill>, <skill> | 主要技能：<skill>、<skill>
-  daily practice has made me confident in <skill> | 长期实践使我对<skill>很有把握
-  I have taught short courses on <skill> | 曾讲授<skill>方面的短期课程
+  years of daily practice have given me a lot of confidence in <skill> | 长期实践使我对<skill>很有把握
+  in the past I have taught a number of short courses on <skill> | 曾讲授<skill>方面的短期课程
 character: |
-  people describe me as <trait> and <trait> | 大家评价我<trait>、<trait>
-  I try to be <trait>, even under pressure | 即使面对压力，我也力求<trait>
-  former managers found me <trait> | 以前的主管认为我<trait>
+  people who know me describe me as <trait> and <trait> | 大家评价我<trait>、<trait>
+  I try to be <trait>, even when I am under pressure | 即使面对压力，我也力求做到<trait>
+  my former managers have all found me to be <trait> | 以前的主管认为我<trait>
   by nature I am <trait> as well as <trait> | 我生性<trait>，而且<trait>
   being <trait> has earned me the trust of clients | <trait>让我赢得了客户的信任
   you will find me <trait> from day one | 您会发现我始终<trait>
-trait: [patient|耐心细致, reliable|踏实可靠, curious|好奇心强, calm|沉着冷静, well organized|做事有条理,
+trait: [patient|耐心细致, reliable|踏实可靠, curious|勤学好问, calm|沉着冷静, well organized|做事有条理,
   honest|诚实守信, quick to learn|善于学习, easy to work with|容易相处, decisive|行事果断, hard working|勤奋努力,
   optimistic|积极乐观, modest|谦虚低调]
 goal: |
-  next I hope to <aim> | 下一步我希望<aim>
+  as a next step I hope to <aim> | 下一步我希望<aim>
   I am changing jobs in order to <aim> | 这次换工作是为了<aim>
   the ideal post would let me <aim> | 理想的岗位能让我<aim>
   my long term plan is to <aim> | 我的长期规划是<aim>
-  your opening appeals because I could <aim> | 贵司职位吸引我之处在于可以<aim>
+  your opening appeals to me because I could <aim> | 贵司职位吸引我之处在于可以<aim>
   given the chance, I would like to <aim> | 若有机会，我愿意<aim>
 aim: [lead a small team|带领一个小团队, work on overseas projects|参与海外项目, live closer to my parents|离父母更近一些,
   tackle harder problems|解决更难的问题, mentor new staff|指导新员工, build something from scratch|从零开始做一番事业,

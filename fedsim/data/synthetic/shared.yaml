@@ -1,4 +1,6 @@
-# Synthetic names of people and places, put together from syllables. The format is described in grammar.py.
+# Rules that all synthetic domains share. The format is described in grammar.py.
+few: [3, 4, 5, 6, 7, 8, 9]
+# Names of people and places are put together from syllables.
 surname: [Wang|王, Li|李, Zhang|张, Liu|刘, Chen|陈, Yang|杨, Huang|黄, Zhao|赵, Wu|吴, Zhou|周, Xu|徐, Sun|孙,
   Ma|马, Zhu|朱, Hu|胡, Guo|郭, Lin|林, Gao|高, Luo|罗, Zheng|郑, Liang|梁, Xie|谢, Song|宋, Tang|唐, Han|韩,
   Feng|冯, Deng|邓, Cao|曹, Peng|彭, Zeng|曾, Xiao|肖, Tian|田, Dong|董, Pan|潘, Yuan|袁, Cai|蔡, Jiang|蒋, Yu|余,
