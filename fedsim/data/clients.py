@@ -1,16 +1,24 @@
 """From the config's entries to the clients of a federation."""
 
-import json
+import math
 import random
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
 
-from fedsim.data.records import Entity, Language, Record, Splits, Task
-from fedsim.data.source import BUILTIN_PREFIX, DataSource
+from fedsim.data.canaries import make_canaries
+from fedsim.data.corpus import Corpus, read_corpus
+from fedsim.data.labels import look_alikes
+from fedsim.data.notes import excerpt, listed
+from fedsim.data.partition import partition, split_records, unique_name
+from fedsim.data.records import Language, Record, Splits, Task
+from fedsim.data.source import DataSource
 from fedsim.data.tags import tag_set
-from fedsim.data.text import read_text
-from fedsim.errors import InputError, suggest
+from fedsim.errors import InputError
+
+# With a single class the loss is always zero, so the gradient would be too, and the client would look safe.
+SPARE_CLASS = "(other)"
+_BUILTIN_SHARES = (0.8, 0.1, 0.1)
 
 
 @dataclass
@@ -38,42 +46,104 @@ def load_clients(
     split: tuple[float, float, float],
     seed: int,
 ) -> Federation:
-    clients = []
-    for name, source in sources.items():
-        if source.is_builtin:
-            from fedsim.data.synthetic import DOMAINS, generate
+    if not sources:
+        raise InputError("There are no clients. Name at least one under `clients`.")
+    if min(split) < 0 or split[0] <= 0:
+        raise InputError(
+            "`split` leaves nothing to train on. Give shares for train, dev and test, as in [8, 1, 1]."
+        )
+    clients, warnings = [], []
+    taken = {entry.casefold() for entry in sources}
+    for entry, source in sources.items():
+        corpus = read_corpus(source, language)
+        trains_on_sensitive = _check_targets(corpus, source, task)
+        # A generator for each entry, so that adding a client leaves the others' records where they were.
+        rng = random.Random(f"{seed}:{entry}")
+        for value, splits in _divide(corpus, source, task, split, rng):
+            labels = [record.label for record in splits.train]
+            for canary in make_canaries(source.sensitive.canaries, language, labels, rng):
+                splits.train.insert(rng.randint(0, len(splits.train)), canary)
+            if trains_on_sensitive:
+                splits = Splits(*([_sensitive_as_entities(record) for record in part] for part in splits))
+            name = entry if value is None else unique_name(entry, value, taken)
+            clients.append(ClientData(name, entry, splits, source.is_builtin))
+        warnings += corpus.notes.warnings
+    if split[2] > 0 and (untested := [client.name for client in clients if not client.splits.test]):
+        warnings.append(
+            f"Too few records for a test split, so no part in the utility score: {listed(untested)}."
+        )
+    return Federation(clients, _unite_labels(clients, task, warnings), warnings)
 
-            domain = source.path.removeprefix(BUILTIN_PREFIX)
-            if domain not in DOMAINS:
-                raise InputError(f"There is no built-in domain '{domain}'. {suggest(domain, DOMAINS)}")
-            splits = generate(domain, language)
-            if not split[0] == 8 * split[1] == 8 * split[2]:
-                splits = _split([record for part in splits for record in part], split, seed)
-        else:
-            rows = [json.loads(line) for line in read_text(Path(source.path)).split("\n") if line.strip()]
-            records = [
-                Record(
-                    row["text"],
-                    None if row.get("label") is None else str(row["label"]),
-                    tuple(Entity(**entity) for entity in row.get("entities", ())),
-                )
-                for row in rows
-            ]
-            splits = _split(records, split, seed)
-        clients.append(ClientData(name, name, splits, source.is_builtin))
+
+def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
+    """Refuse a source that gives the task nothing to learn. True if NER must learn the sensitive spans."""
+    records, notes = corpus.records, corpus.notes
+    has_labels = any(record.label is not None for record in records)
+    has_entities = any(record.entities for record in records)
+    if task == "ner":
+        if has_entities:
+            return False
+        if source.sensitive.canaries or any(record.sensitive for record in records):
+            notes.warn("it has no entities, so NER is trained on what `sensitive` marks")
+            return True
+        other_way = "It has labels, so" if has_labels else "With `default_label: NAME`,"
+        raise notes.error(
+            "it has no entities for `task: ner`. Name their field with `entities`, or say what is "
+            "sensitive, as in `sensitive: {patterns: [email, phone, id, date], canaries: 20}`. "
+            f"{other_way} `task: classification` would work too."
+        )
+    if not has_labels:
+        columns = corpus.label_candidates or corpus.fields["unused"]
+        raise notes.error(
+            "it has no labels for `task: classification`. "
+            + (f"Set `label` to one of its columns ({listed(columns)}), or give" if columns else "Give")
+            + " all its records one class with `default_label: NAME`. "
+            + ("It has entities, so" if has_entities else "With `sensitive` patterns, columns or canaries,")
+            + " `task: ner` would work too."
+        )
+    for index, record in enumerate(records):
+        if record.label is None:
+            raise notes.error(
+                "the record has no label. Add one, or set `default_label`.", corpus.places[index]
+            )
+    return False
+
+
+def _divide(
+    corpus: Corpus, source: DataSource, task: Task, split: tuple[float, float, float], rng: random.Random
+) -> Iterator[tuple[str | None, Splits]]:
+    is_builtin_split = all(map(math.isclose, (share / sum(split) for share in split), _BUILTIN_SHARES))
+    if source.partition:
+        for value, records in partition(corpus, source.partition, task, rng).items():
+            yield value, split_records(records, split, rng)
+    elif corpus.split_sizes and is_builtin_split:
+        remaining = iter(corpus.records)
+        yield None, Splits(*(list(islice(remaining, size)) for size in corpus.split_sizes))
+    else:
+        yield None, split_records(corpus.records, split, rng)
+
+
+def _sensitive_as_entities(record: Record) -> Record:
+    return replace(record, entities=record.sensitive, sensitive=())
+
+
+def _unite_labels(clients: list[ClientData], task: Task, warnings: list[str]) -> list[str]:
     records = [record for client in clients for part in client.splits for record in part]
     if task == "ner":
-        labels = tag_set(entity.type for record in records for entity in record.entities)
+        kinds = {entity.type for record in records for entity in record.entities}
     else:
-        labels = sorted({record.label for record in records if record.label is not None})
-        if len(labels) == 1:
-            labels.append("(other)")
-    if len(labels) < 2:
-        raise InputError(f"The clients have no labels for the task {task}.")
-    return Federation(clients, labels, [])
-
-
-def _split(records: list[Record], split: tuple[float, float, float], seed: int) -> Splits:
-    shuffled = random.Random(seed).sample(records, len(records))
-    dev, test = (int(len(records) * share / sum(split)) for share in split[1:])
-    return Splits(shuffled[dev + test :], shuffled[:dev], shuffled[dev : dev + test])
+        kinds = {record.label for record in records if record.label is not None}
+    warnings += [
+        f"The labels {listed(group)} differ only in case, and stay separate." for group in look_alikes(kinds)
+    ]
+    if task == "ner":
+        return tag_set(kinds)
+    labels = sorted(kinds)
+    if len(labels) == 1:
+        spare = SPARE_CLASS if labels != [SPARE_CLASS] else f"not {SPARE_CLASS}"
+        warnings.append(
+            f"Every record has the label {excerpt(labels[0])}. An empty class, '{spare}', was added so that "
+            "training has a gradient. Leakage is measured as usual, but the utility score means nothing."
+        )
+        labels.append(spare)
+    return labels

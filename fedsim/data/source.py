@@ -7,14 +7,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedsim.data.limits import MAX_CANARIES, MAX_CLIENTS
+from fedsim.data.patterns import READY_PATTERNS
 from fedsim.errors import suggest
 from fedsim.options import Options
 
 BUILTIN_PREFIX = "builtin:"
 HUB_PREFIX = "hf:"
-
-ReadyPattern = Literal["email", "phone", "id", "date"]
-READY_PATTERN_NAMES: tuple[ReadyPattern, ...] = ("email", "phone", "id", "date")
 
 
 def _as_list(value: Any) -> Any:
@@ -43,18 +41,18 @@ class SpanFields(Options):
 class Sensitive(Options):
     """What counts as a secret, beyond the file's own entities."""
 
-    columns: Columns = []
-    patterns: Annotated[list[str], BeforeValidator(_as_list)] = []
-    regex: dict[str, str] = {}
+    columns: Columns = Field(default_factory=list)
+    patterns: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    regex: dict[str, str] = Field(default_factory=dict)
     canaries: int = Field(0, ge=0, le=MAX_CANARIES)
 
     @field_validator("patterns")
     @classmethod
     def _are_ready_made(cls, names: list[str]) -> list[str]:
         for name in names:
-            if name not in READY_PATTERN_NAMES:
+            if name not in READY_PATTERNS:
                 raise ValueError(
-                    f"there is no ready pattern '{name}'. {suggest(name, READY_PATTERN_NAMES)} "
+                    f"there is no ready pattern '{name}'. {suggest(name, READY_PATTERNS)} "
                     "Your own go under `regex`, as {TYPE: expression}."
                 )
         return names
@@ -108,6 +106,9 @@ class DataSource(Options):
     default_label: Column | None = None
     entities: Columns | None = None
     span: SpanFields = SpanFields()
+    # What the tags 0, 1, 2... stand for, where a file gives them as numbers.
+    tag_names: list[str] | None = None
+    skip_bad_records: bool = False
     sensitive: Sensitive = Sensitive()
     partition: Partition | None = None
 

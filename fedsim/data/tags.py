@@ -10,7 +10,11 @@ OUTSIDE = "O"
 # The type of a span whose file names none, as with bare B and I tags.
 UNTYPED = "ENTITY"
 
-_TAG = re.compile(r"([BIMESLU])(?:[-_](\S.*))?|([bimeslu])-(\S.*)")
+_TAG_FORMS = (
+    re.compile(r"(?P<position>[BIMESLU])(?:[-_](?P<type>\S.*))?"),
+    re.compile(r"(?P<position>[bimeslu])-(?P<type>\S+)"),
+    re.compile(r"(?P<type>\S+)[-_](?P<position>[BIMES])"),
+)
 
 
 @lru_cache(maxsize=4096)
@@ -18,10 +22,10 @@ def split_tag(tag: str) -> tuple[str, str] | None:
     """A tag's position letter and type, or None if it has no such letter."""
     if tag in (OUTSIDE, "o"):
         return OUTSIDE, ""
-    match = _TAG.fullmatch(tag)
-    if not match:
-        return None
-    return (match[1] or match[3]).upper(), match[2] or match[4] or ""
+    for form in _TAG_FORMS:
+        if match := form.fullmatch(tag):
+            return match["position"].upper(), match["type"] or ""
+    return None
 
 
 def spans_from_tags(tags: Sequence[str], untyped: str = UNTYPED) -> list[Span]:

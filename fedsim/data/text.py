@@ -113,13 +113,20 @@ def _detect(raw: bytes, name: str) -> str:
 
 
 def _unmarked_utf16(sample: bytes) -> str | None:
-    """Spaces and line breaks, which even Chinese files have, show the byte order."""
-    counts = {
-        encoding: sum(map(sample.decode(encoding, "replace").count, " \t\n,"))
-        for encoding in ("utf-16-le", "utf-16-be")
-    }
-    best = max(counts, key=counts.__getitem__)
-    return best if 2 * counts[best] > sum(map(sample.count, b" \t\n,")) else None
+    """English shows by its ASCII. Chinese shows by its line breaks, which have a zero byte beside them."""
+    for encoding in sorted(("utf-16-le", "utf-16-be"), key=lambda name: -_ascii_share(sample, name)):
+        text = sample.decode(encoding, "replace")
+        breaks = text.count("\n") + text.count("\r")
+        has_breaks = breaks >= min(20, (sample.count(b"\n") + sample.count(b"\r") + 1) // 2) and breaks > 0
+        is_other = text.count("\ufffd") > 1 or "\ufffd" not in sample[:-3].decode("utf-8", "replace")
+        if _ascii_share(sample, encoding) > 0.4 or (has_breaks and not is_other):
+            return encoding
+    return None
+
+
+def _ascii_share(sample: bytes, encoding: str) -> float:
+    text = sample.decode(encoding, "replace")
+    return sum("\t" <= char <= "~" for char in text) / len(text)
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:

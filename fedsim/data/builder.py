@@ -1,0 +1,158 @@
+"""From one row of a file to one record, given which field plays which part."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, field
+
+from fedsim.data.fields import Field, Roles
+from fedsim.data.formats.rows import Row, Rows
+from fedsim.data.labels import label_studio_choices, read_label
+from fedsim.data.limits import MAX_RECORD_CHARACTERS
+from fedsim.data.mentions import Mention, MentionFinder
+from fedsim.data.notes import BadRecord, excerpt
+from fedsim.data.offsets import check_bounds, pin
+from fedsim.data.records import Entity, Record
+from fedsim.data.source import DataSource
+from fedsim.data.tagged import (
+    Offsets,
+    TagLayer,
+    are_characters,
+    as_sequence,
+    implied_tokens,
+    join_tokens,
+    locate_tokens,
+)
+from fedsim.data.values import is_blank, unpacked
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(slots=True)
+class Draft:
+    """A record whose mentions wait for the whole file to show whether ends are inclusive."""
+
+    text: str
+    label: str | None = None
+    entities: list[Entity] = field(default_factory=list)
+    mentions: list[Mention] = field(default_factory=list)
+    sensitive: list[Mention] = field(default_factory=list)
+
+
+class RecordBuilder:
+    def __init__(self, rows: Rows, roles: Roles, source: DataSource) -> None:
+        self._roles, self._source, self._notes = roles, source, rows.notes
+        self._finder = MentionFinder(source.span)
+        # Offsets count from the text as it stands.
+        self._tidies = not (rows.is_verbatim or roles.spans or roles.tags or roles.sensitive)
+        self._layers = {
+            found: TagLayer(
+                found.path[-1], (unpacked(found.get(row)) for row in rows.items), source.tag_names
+            )
+            for found in roles.tags
+        }
+        tokens = roles.tokens
+        self._has_character_tokens = tokens is not None and are_characters(
+            as_sequence(unpacked(tokens.get(row))) for row in rows.items[:300]
+        )
+
+    def draft(self, row: Row, place: int) -> Draft | None:
+        """None for a record without text."""
+        text, offsets = self._text(row)
+        if len(text) > MAX_RECORD_CHARACTERS:
+            raise BadRecord(
+                f"its text has {len(text):,} characters, over the limit of {MAX_RECORD_CHARACTERS:,}."
+            )
+        if is_blank(text):
+            self._notes.warn("a record without text was left out", place)
+            return None
+        if not text.isascii() and _SURROGATE.search(text):
+            self._notes.warn("half of a surrogate pair, which is no character, became U+FFFD", place)
+            text = _SURROGATE.sub("\ufffd", text)
+        draft = Draft(self._tidy(text) if self._tidies else text, self._label(row, place))
+        for found, layer in self._layers.items():
+            tags = as_sequence(unpacked(found.get(row)))
+            draft.entities += layer.entities(tags, offsets or implied_tokens(text, len(tags)))
+        for found in self._roles.spans:
+            draft.mentions += self._mentions(found, row, text, place)
+        if offsets and not self._roles.text:
+            draft.mentions = [self._in_characters(mention, offsets, text) for mention in draft.mentions]
+        if self._roles.sensitive:
+            draft.sensitive = self._mentions(self._roles.sensitive, row, text, place)
+        return draft
+
+    def finish(self, draft: Draft, inclusive: bool, place: int) -> Record:
+        entities, repeats = pin(draft.text, draft.mentions, inclusive, self._notes, place)
+        if repeats:
+            self._notes.remark(
+                "Where a listed value recurs in its text, the repeats are marked as sensitive."
+            )
+        marked, _ = pin(draft.text, draft.sensitive, inclusive, self._notes, place)
+        return Record(
+            draft.text, draft.label, tuple(sorted(draft.entities + entities)), tuple(sorted(marked + repeats))
+        )
+
+    def _text(self, row: Row) -> tuple[str, Offsets | None]:
+        """The text, and where the record's tokens lie in it if it has any."""
+        text_field, tokens_field = self._roles.text, self._roles.tokens
+        main = text_field or tokens_field
+        if main and main.path[0] not in row:
+            raise BadRecord(f"it has no field {excerpt(main.name)}.")
+        value = text_field.get(row) if text_field else None
+        if not isinstance(value, str) and not is_blank(value):
+            raise BadRecord(f"its text is {excerpt(value)}, which is not a string.")
+        text = value if isinstance(value, str) else ""
+        if tokens_field is None or (text_field and not self._layers):
+            return text, None
+        tokens = as_sequence(unpacked(tokens_field.get(row)))
+        if not all(isinstance(token, str) and token for token in tokens):
+            if any(isinstance(token, list | dict) for token in tokens):
+                raise BadRecord("its tokens are not all strings.")
+            tokens = [" " if is_blank(token) else str(token) for token in tokens]
+        if text and (offsets := locate_tokens(text, tokens)):
+            return text, offsets
+        if text:
+            self._notes.remark("Where a record's tokens do not spell its text, the tokens were read.")
+        return join_tokens(tokens, self._has_character_tokens)
+
+    def _tidy(self, text: str) -> str:
+        trimmed = text.strip()
+        if len(trimmed) < len(text):
+            self._notes.remark("Spaces around texts were trimmed.")
+        composed = unicodedata.normalize("NFC", trimmed)
+        if composed != trimmed:
+            self._notes.remark("Accents stored apart from their letters were joined to them (NFC).")
+        return composed
+
+    def _label(self, row: Row, place: int) -> str | None:
+        if self._roles.label:
+            value = self._roles.label.get(row)
+        else:
+            value = None if self._source.label is False else list(label_studio_choices(row))
+        return (read_label(value, self._notes, place) if value != [] else None) or self._source.default_label
+
+    def _mentions(self, found: Field, row: Row, text: str, place: int) -> list[Mention]:
+        raw = found.get(row)
+        value = unpacked(raw)
+        if is_blank(value):
+            return []
+        if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and value not in text:
+            raise BadRecord(f"its {excerpt(found.name)} is not valid JSON: {excerpt(raw)}.")
+        mentions = self._finder.find(value, text, takes_bare_values=found in self._roles.values)
+        if not mentions and not isinstance(value, list | dict):
+            raise BadRecord(f"its {excerpt(found.name)} is {excerpt(value)}, where other records have spans.")
+        # A column of plain values names their type.
+        column_type = (
+            found.path[-1] if self._source.entities and len(mentions) and mentions[0].start is None else None
+        )
+        return [mention if mention.type else mention._replace(type=column_type) for mention in mentions]
+
+    def _in_characters(self, mention: Mention, offsets: Offsets, text: str) -> Mention:
+        """Beside a list of tokens and no text, offsets count tokens."""
+        if mention.start is None or mention.end is None:
+            return mention._replace(start=None)
+        end = mention.end + bool(self._source.span.inclusive)
+        if mention.quote and 0 <= mention.start < len(offsets):
+            return Mention(mention.type, offsets[mention.start][0], None, mention.quote)
+        check_bounds(mention.start, end, len(offsets), "tokens")
+        start, end = offsets[mention.start][0], offsets[end - 1][1]
+        return Mention(mention.type, start, None, text[start:end])

@@ -1,0 +1,142 @@
+"""Reading one source, whatever its format, into records."""
+
+from dataclasses import dataclass, field
+
+from fedsim.data.builder import Draft, RecordBuilder
+from fedsim.data.fields import Field, Fields, Roles
+from fedsim.data.formats.detect import read_rows
+from fedsim.data.formats.rows import Row, Rows
+from fedsim.data.labels import look_alikes
+from fedsim.data.notes import BadRecord, Notes, excerpt, listed
+from fedsim.data.offsets import ends_are_inclusive
+from fedsim.data.records import Language, Record, Splits
+from fedsim.data.sensitive import Marker
+from fedsim.data.source import BUILTIN_PREFIX, DataSource
+from fedsim.data.values import as_name
+from fedsim.errors import InputError, suggest
+
+
+@dataclass
+class Corpus:
+    records: list[Record]
+    notes: Notes
+    format: str
+    encoding: str | None = None
+    # Where each record starts in its file.
+    places: list[int] = field(default_factory=list)
+    # Each record's value in the column that `partition.by` names.
+    groups: list[str | None] = field(default_factory=list)
+    # The names of the fields that were read as text, label and entities, and of the unused ones.
+    fields: dict[str, list[str]] = field(default_factory=dict)
+    label_candidates: list[str] = field(default_factory=list)
+    # The sizes of a built-in domain's own train, dev and test splits, which `records` holds in that order.
+    split_sizes: tuple[int, ...] | None = None
+
+
+def read_corpus(source: DataSource, language: Language = "en") -> Corpus:
+    """`language` matters only to built-in domains."""
+    notes = Notes(source.path, source.skip_bad_records)
+    marker = Marker(source.sensitive, notes)
+    corpus = (
+        _read_builtin(source, language, marker, notes)
+        if source.is_builtin
+        else _read_file(source, marker, notes)
+    )
+    marker.report_unmatched()
+    return corpus
+
+
+def _read_builtin(source: DataSource, language: Language, marker: Marker, notes: Notes) -> Corpus:
+    from fedsim.data.synthetic import DOMAINS, generate
+
+    domain = source.path.removeprefix(BUILTIN_PREFIX)
+    if domain not in DOMAINS:
+        raise InputError(f"There is no built-in domain {excerpt(domain)}. {suggest(domain, DOMAINS)}")
+    plain = DataSource(path=source.path)
+    unusable = [
+        option
+        for option in DataSource.model_fields
+        if option not in ("sensitive", "partition") and getattr(source, option) != getattr(plain, option)
+    ]
+    if source.sensitive.columns:
+        unusable.append("sensitive.columns")
+    if source.partition and source.partition.by not in (None, "label"):
+        unusable.append("partition.by")
+    if unusable:
+        raise notes.error(f"`{unusable[0]}` is for files, and this is a built-in domain.")
+    splits: Splits = generate(domain, language)
+    records = [marker.mark(record, {}) for split in splits for record in split]
+    groups = [record.label for record in records]
+    return Corpus(records, notes, "synthetic", groups=groups, split_sizes=tuple(map(len, splits)))
+
+
+def _read_file(source: DataSource, marker: Marker, notes: Notes) -> Corpus:
+    rows = read_rows(source, notes)
+    if not rows.items:
+        raise _no_records(notes)
+    fields = Fields(rows)
+    roles = fields.assign_roles(source)
+    sensitive = {name: fields.named(name, "sensitive.columns") for name in source.sensitive.columns}
+    by = source.partition.by if source.partition else None
+    group = fields.named(by, "partition.by") if by and by != "label" else None
+    builder = RecordBuilder(rows, roles, source)
+    drafts = _draft_all(rows, builder)
+    inclusive = source.span.inclusive
+    if inclusive is None:
+        inclusive = ends_are_inclusive(((draft.text, draft.mentions) for _, _, draft in drafts), notes)
+    corpus = Corpus([], notes, rows.format, rows.encoding, label_candidates=roles.label_candidates)
+    for place, row, draft in drafts:
+        try:
+            record = builder.finish(draft, inclusive, place)
+        except BadRecord as problem:
+            notes.reject(str(problem), place)
+            continue
+        corpus.records.append(
+            marker.mark(record, {name: found.get(row) for name, found in sensitive.items()}, place)
+        )
+        corpus.places.append(place)
+        if by:
+            corpus.groups.append(as_name(group.get(row)) if group else record.label)
+    if not corpus.records:
+        raise _no_records(notes)
+    corpus.fields = _describe(fields, roles)
+    _check_labels(corpus)
+    if not sensitive and (restated := [found.name for found in fields.restated_in_text(roles)]):
+        notes.remark(
+            f"The values of {listed(restated)} occur in the text; `sensitive.columns` would mark them."
+        )
+    return corpus
+
+
+def _no_records(notes: Notes) -> InputError:
+    return InputError(" ".join([f"{notes.name} holds no records.", *notes.warnings]))
+
+
+def _draft_all(rows: Rows, builder: RecordBuilder) -> list[tuple[int, Row, Draft]]:
+    drafts = []
+    for place, row in zip(rows.places, rows.items, strict=True):
+        try:
+            if draft := builder.draft(row, place):
+                drafts.append((place, row, draft))
+        except BadRecord as problem:
+            rows.notes.reject(str(problem), place + problem.token * rows.has_token_per_line)
+    return drafts
+
+
+def _describe(fields: Fields, roles: Roles) -> dict[str, list[str]]:
+    described: dict[str, list[Field | None]] = {
+        "text": [roles.text or roles.tokens],
+        "label": [roles.label],
+        "entities": [*roles.tags, *roles.spans],
+        "unused": [*fields.unused(roles)],
+    }
+    return {role: [found.name for found in chosen if found] for role, chosen in described.items()}
+
+
+def _check_labels(corpus: Corpus) -> None:
+    labels = {record.label for record in corpus.records if record.label is not None}
+    for place, record in zip(corpus.places, corpus.records, strict=True):
+        if labels and record.label is None:
+            corpus.notes.warn("a record has no label, though others do", place)
+    for group in look_alikes(labels):
+        corpus.notes.warn(f"the labels {listed(group)} differ only in case, and stay separate classes")

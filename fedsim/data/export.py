@@ -1,0 +1,36 @@
+"""Writing records as plain JSON Lines."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from fedsim.data.records import Record
+from fedsim.errors import InputError
+from fedsim.store.files import atomically
+
+
+def check_target(path: Path, force: bool) -> None:
+    if not os.path.lexists(path):
+        return
+    if not path.is_file():
+        raise InputError(f"{path} is a folder or a device. Name a file to write to.")
+    if not force:
+        raise InputError(f"{path} exists already. Choose another name, or add --force to replace it.")
+
+
+def write_records(records: Iterable[Record], path: Path) -> None:
+    """The file appears whole or not at all, and only its owner can read it: the text is private."""
+    try:
+        with atomically(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+            file.writelines(map(_as_line, records))
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _as_line(record: Record) -> str:
+    line = json.dumps(record.to_json(), ensure_ascii=False)
+    # Valid in JSON as they are, but some readers would break the line at them.
+    for separator in "\x85\u2028\u2029":
+        line = line.replace(separator, f"\\u{ord(separator):04x}")
+    return line + "\n"

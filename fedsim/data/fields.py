@@ -1,0 +1,380 @@
+"""Which field of a file holds the text, the label and the entities: as configured, by name, or by shape."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedsim.data import names
+from fedsim.data.formats.rows import Row, Rows
+from fedsim.data.limits import MAX_COLUMNS
+from fedsim.data.mentions import MentionFinder
+from fedsim.data.notes import BadRecord, excerpt, listed
+from fedsim.data.offsets import fold, occurrences
+from fedsim.data.source import DataSource
+from fedsim.data.tagged import are_chunk_tags, are_tags, as_sequence
+from fedsim.data.values import as_integer, as_name, is_blank, is_categorical, mean_word_count, unpacked
+from fedsim.errors import suggest
+
+_SAMPLE_VALUES = 300
+_NAMED_DEPTH = 3
+# The field in which `fedsim data convert` writes sensitive spans.
+SENSITIVE = "sensitive"
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column, or a path into nested objects."""
+
+    path: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def key(self) -> str:
+        return names.simple(self.path[-1])
+
+    def get(self, row: Row) -> Any:
+        value: Any = row
+        for step in self.path:
+            if isinstance(value, dict):
+                value = value.get(step)
+            elif isinstance(value, list) and step.isdecimal():
+                value = value[int(step)] if int(step) < len(value) else None
+            elif isinstance(value, list):
+                value = [item.get(step) for item in value if isinstance(item, dict)]
+            else:
+                return None
+        return value
+
+
+@dataclass
+class Roles:
+    text: Field | None = None
+    tokens: Field | None = None
+    label: Field | None = None
+    tags: list[Field] = field(default_factory=list)
+    spans: list[Field] = field(default_factory=list)
+    # Those of `spans` in which a plain string is a mention.
+    values: list[Field] = field(default_factory=list)
+    sensitive: Field | None = None
+    # Fields that could each be the label, where none was chosen.
+    label_candidates: list[str] = field(default_factory=list)
+
+    def in_use(self) -> list[Field]:
+        single = [self.text, self.tokens, self.label, self.sensitive]
+        return [*filter(None, single), *self.tags, *self.spans]
+
+
+class Fields:
+    """The fields of a file, each with a sample of the rows in which it has a value."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._notes = rows, rows.notes
+        self._samples: dict[Field, list[Row]] = {}
+        self._filled: Counter[str] = Counter()
+        by_key: defaultdict[str, list[Row]] = defaultdict(list)
+        for row in rows.items:
+            for key, value in row.items():
+                holders = by_key[key]
+                if not is_blank(value):
+                    holders.append(row)
+        if len(by_key) > MAX_COLUMNS:
+            raise self._notes.error(f"its records have more than the limit of {MAX_COLUMNS:,} fields.")
+        for key, holders in by_key.items():
+            self._filled[key] = len(holders)
+            # Spread over the file, which may be sorted by label.
+            self._add(Field((key,)), holders[:: max(1, len(holders) // _SAMPLE_VALUES)])
+
+    def _add(self, found: Field, sample: list[Row]) -> None:
+        self._samples[found] = sample
+        if len(found.path) == _NAMED_DEPTH or names.simple(found.path[0]) in names.ENTITIES:
+            return
+        objects = [value for row in sample if isinstance(value := found.get(row), dict)]
+        for key, _ in Counter(key for value in objects for key in value).most_common(50):
+            inner = Field((*found.path, key))
+            self._add(inner, [row for row in sample if not is_blank(inner.get(row))])
+
+    def named(self, name: str, option: str) -> Field:
+        """The field that an option names."""
+        known = {found.name: found for found in self._samples}
+        alike = [found for found in known.values() if names.simple(found.name) == names.simple(name)]
+        alike = alike or [found for found in known.values() if found.key == names.simple(name)]
+        if name in known or len(alike) == 1:
+            return known.get(name) or alike[0]
+        if name.isdecimal() and 1 <= int(name) <= len(self._rows.columns):
+            return Field((self._rows.columns[int(name) - 1],))
+        deep = Field(tuple(name.split(".")))
+        sample = [row for row in self._rows.items if not is_blank(deep.get(row))][:_SAMPLE_VALUES]
+        if sample:
+            self._samples[deep] = sample
+            return deep
+        raise self._notes.error(
+            f"`{option}` names {excerpt(name)}, which the file lacks. {suggest(name, known)}"
+        )
+
+    def assign_roles(self, source: DataSource) -> Roles:
+        roles = Roles()
+        if self._rows.has_token_per_line:
+            roles.tokens, *roles.tags = self._samples
+            return roles
+        if source.label:
+            roles.label = self.named(source.label, "label")
+        self._find_text(roles, source)
+        self._find_entities(roles, source)
+        if source.label is None:
+            self._find_label(roles, source)
+        return roles
+
+    def unused(self, roles: Roles) -> list[Field]:
+        used = [found.path for found in roles.in_use()]
+        return [
+            found
+            for found, sample in self._samples.items()
+            if sample
+            and not isinstance(found.get(sample[0]), dict)
+            and not any(found.path[: len(path)] == path for path in used)
+        ]
+
+    def restated_in_text(self, roles: Roles) -> list[Field]:
+        """Unused columns whose values mostly occur in the text, such as a name beside a note."""
+        if not (text := roles.text):
+            return []
+        restated = []
+        for found in self.unused(roles):
+            pairs = [(text.get(row), as_name(found.get(row)) or "") for row in self._samples[found][:30]]
+            hits = sum(len(value) > 1 and bool(occurrences(fold(str(body)), value)) for body, value in pairs)
+            if hits > 0.7 * len(pairs):
+                restated.append(found)
+        return restated
+
+    def _values(self, found: Field) -> list[Any]:
+        return [unpacked(found.get(row)) for row in self._samples[found]]
+
+    def _find_text(self, roles: Roles, source: DataSource) -> None:
+        named = self.named(source.text, "text") if source.text else None
+        token_lists = [found for found in ([named] if named else self._samples) if self._holds_tokens(found)]
+        known_lists = [found for found in token_lists if found.key in names.TOKENS + names.TEXT or named]
+        roles.tokens = next(iter(known_lists), None)
+        if named:
+            roles.text = None if roles.tokens else named
+            return
+        strings = {
+            found: values
+            for found in self._samples
+            if found != roles.label
+            and found not in token_lists
+            and not self._holds_tags(found)
+            and (values := [value for value in self._values(found) if isinstance(value, str)])
+            and (found.key in names.SURELY_TEXT or 2 * len(values) > len(self._samples[found]))
+        }
+        surely = [found for found in strings if found.key in names.SURELY_TEXT]
+        if surely:
+            roles.text = min(surely, key=lambda found: (names.SURELY_TEXT.index(found.key), len(found.path)))
+        elif roles.tokens:
+            roles.text = next((found for found in strings if found.key in ("sentence", "content")), None)
+        elif token_lists and any(map(self._holds_tags, self._samples)):
+            roles.tokens = token_lists[0]
+        else:
+            roles.text = self._longest_prose(strings)
+
+    def _longest_prose(self, strings: dict[Field, list[str]]) -> Field:
+        lengths = {
+            found: mean_word_count(values) * self._filled[found.path[0]] / len(self._rows.items)
+            for found, values in strings.items()
+            if found.key not in names.SURELY_LABEL + names.IDENTIFIER
+            and not all(as_integer(value) is not None for value in values)
+        }
+        longest = max(lengths.values(), default=0)
+        rivals = [found for found, length in lengths.items() if length > 0.5 * longest]
+        rivals = [found for found in rivals if not is_categorical(strings[found])] or rivals
+        rivals = [found for found in rivals if found.key in names.TEXT] or rivals
+        is_prose = (
+            longest >= 1.5 or len(self._samples) <= 2 or any(found.key in names.TEXT for found in rivals)
+        )
+        if len(rivals) == 1 and is_prose:
+            others = [found.name for found in lengths if found.key in names.TEXT and found != rivals[0]]
+            if others:
+                self._notes.warn(
+                    f"{excerpt(rivals[0].name)} was read as the text, being longer than {listed(others)}; "
+                    "set `text` if that is wrong"
+                )
+            return rivals[0]
+        if rivals and is_prose:
+            choices = listed([found.name for found in rivals])
+            raise self._notes.error(f"the text could be in any of the columns {choices}. Set `text` to one.")
+        choices = listed([found.name for found in self._samples])
+        raise self._notes.error(
+            f"none of its columns ({choices}) looks like text. Set `text` to the right one."
+        )
+
+    def _holds_tokens(self, found: Field) -> bool:
+        values = self._values(found)
+        lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], str)]
+        return 2 * len(lists) > len(values) and not self._holds_tags(found)
+
+    def _holds_tags(self, found: Field) -> bool:
+        values = self._values(found)
+        sequences = [
+            as_sequence(value) for value in values if not isinstance(value, str) or len(value) < 10**5
+        ]
+        if all(len(sequence) < 2 for sequence in sequences) and not any(isinstance(v, list) for v in values):
+            return False
+        tags = Counter(tag for sequence in sequences for tag in sequence if isinstance(tag, str))
+        has_one_each = all(len(sequence) < 2 for sequence in sequences)
+        return are_tags(tags) and not (has_one_each and found.key in names.LABEL and "O" not in tags)
+
+    def _holds_numbered_tags(self, found: Field, tokens: Field | None) -> bool:
+        if tokens is None or not any(word in found.key for word in ("tag", "label", "ner")):
+            return False
+        pairs = [(unpacked(found.get(row)), unpacked(tokens.get(row))) for row in self._samples[found]]
+        fitting = sum(
+            isinstance(tags, list)
+            and len(tags) == len(as_sequence(words))
+            and all(type(tag) is int for tag in tags)
+            for tags, words in pairs
+        )
+        return 2 * fitting > len(pairs)
+
+    def _find_entities(self, roles: Roles, source: DataSource) -> None:
+        if source.entities is not None:
+            for found in (self.named(name, "entities") for name in source.entities):
+                if self._holds_tags(found) or (
+                    source.tag_names and self._holds_numbered_tags(found, roles.tokens)
+                ):
+                    roles.tags.append(found)
+                else:
+                    roles.spans.append(found)
+            roles.values = roles.spans
+            return
+        free = [
+            found
+            for found in self._samples
+            if found not in roles.in_use() and names.simple(found.path[0]) not in names.NOT_ENTITIES
+        ]
+        finder = MentionFinder(source.span)
+        spans = [found for found in free if self._holds_mentions(found, roles, finder)]
+        spans = [found for found in spans if Field(found.path[:-1]) not in spans]
+        if Field((SENSITIVE,)) in spans:
+            roles.sensitive = spans.pop(spans.index(Field((SENSITIVE,))))
+        known = [found for found in spans if found.key in names.ENTITIES]
+        roles.spans = [min(known, key=lambda found: names.ENTITIES.index(found.key))] if known else spans
+        roles.values = [
+            found for found in roles.spans if found.key in names.SURELY_ENTITIES or self._is_by_type(found)
+        ]
+        tags = [
+            found
+            for found in free
+            if self._holds_tags(found)
+            and not are_chunk_tags(str(tag) for value in self._values(found) for tag in as_sequence(value))
+        ]
+        if not roles.spans:
+            roles.tags = tags or self._numbered_tags(free, roles, source)
+        if others := [found.name for found in spans + tags if found not in roles.in_use()]:
+            self._notes.warn(
+                f"{listed(others)} may hold entities too, but went unread; `entities` takes a list"
+            )
+
+    def _numbered_tags(self, free: list[Field], roles: Roles, source: DataSource) -> list[Field]:
+        numbered = [found for found in free if self._holds_numbered_tags(found, roles.tokens)]
+        if numbered and not source.tag_names:
+            raise self._notes.error(
+                f"the tags in {excerpt(numbered[0].name)} are numbers, and the file does not say what they "
+                "mean. List their names in order, as in `tag_names: [O, B-PER, I-PER]`."
+            )
+        return numbered[:1]
+
+    def _is_by_type(self, found: Field) -> bool:
+        """Whether the field is like {type: [value, ...]}."""
+        return found.key in names.ENTITIES and all(
+            isinstance(value, dict) and all(isinstance(item, list | str) for item in value.values())
+            for value in self._values(found)
+        )
+
+    def _holds_mentions(self, found: Field, roles: Roles, finder: MentionFinder) -> bool:
+        if self._holds_tags(found) or self._holds_numbered_tags(found, roles.tokens):
+            return False
+        is_named, is_by_type = found.key in names.ENTITIES, self._is_by_type(found)
+        body = roles.text or roles.tokens
+        located = quoted = present = 0
+        for row in self._samples[found]:
+            value, text = unpacked(found.get(row)), str(body.get(row) if body else "")
+            if not isinstance(value, list | dict):
+                continue
+            if found.key in names.SURELY_ENTITIES:
+                return True
+            try:
+                mentions = finder.find(value, text, is_by_type)
+            except BadRecord:
+                located += is_named
+                continue
+            located += sum(
+                mention.start is not None and (is_named or bool(mention.type)) for mention in mentions
+            )
+            quotes = [mention.quote for mention in mentions if mention.start is None and mention.quote]
+            quoted, present = quoted + len(quotes), present + sum(quote in text for quote in quotes)
+        return located > 0 or 2 * present > quoted
+
+    def _find_label(self, roles: Roles, source: DataSource) -> None:
+        unused = self.unused(roles)
+        by_name = [
+            found
+            for found in self._samples
+            if found.key in names.LABEL
+            and (found in unused or found.key == "cats")
+            and self._holds_labels(found)
+        ]
+        surely = [found for found in by_name if found.key in names.SURELY_LABEL]
+        is_annotated = roles.tags or roles.spans
+        candidates = surely[:1] or by_name
+        if not candidates and not is_annotated and not source.default_label:
+            taken = [self.named(name, "sensitive.columns") for name in source.sensitive.columns]
+            if source.partition and source.partition.by not in (None, "label"):
+                taken.append(self.named(source.partition.by or "", "partition.by"))
+            candidates = self._shaped_like_labels([found for found in unused if found not in taken])
+            if len(candidates) == 1 and (self._rows.has_names or len(unused) > 1):
+                self._notes.warn(
+                    f"column {excerpt(candidates[0].name)} was taken for the label; set `label` if not"
+                )
+        if len(candidates) == 1:
+            roles.label = candidates[0]
+        elif candidates:
+            roles.label_candidates = [found.name for found in candidates]
+            if not is_annotated:
+                self._notes.warn(
+                    f"the label could be in any of the columns {listed(roles.label_candidates)}, "
+                    "so none was read; set `label` to one"
+                )
+
+    def _holds_labels(self, found: Field) -> bool:
+        items = (item for value in self._values(found) for item in (value if isinstance(value, list) else ()))
+        return not any(isinstance(item, list | dict) for item in items)
+
+    def _shaped_like_labels(self, unused: list[Field]) -> list[Field]:
+        columns = {}
+        for found in unused:
+            values = self._values(found)
+            is_flat = not any(isinstance(value, list | dict) for value in values)
+            is_mostly_filled = self._filled[found.path[0]] >= 0.8 * len(self._rows.items)
+            if is_flat and is_mostly_filled and not _is_identifier(found, values):
+                columns[found] = [as_name(value) or "" for value in values]
+        if len(unused) == 1:
+            return [
+                found
+                for found, values in columns.items()
+                if is_categorical(values) or (len(values) < 20 and mean_word_count(values) <= 4)
+            ]
+        recurring = [found for found, values in columns.items() if is_categorical(values)]
+        varied = [found for found in recurring if len(set(columns[found])) > 1]
+        # With no names to go by, a column of class numbers is preferred to one of codes, as in CoLA.
+        numbered = [
+            found for found, values in columns.items() if all(len(v) == 1 and v.isdigit() for v in values)
+        ]
+        return numbered if len(numbered) == 1 and not self._rows.has_names else varied
+
+
+def _is_identifier(found: Field, values: list[Any]) -> bool:
+    numbers = [number for value in values if (number := as_integer(value)) is not None]
+    counts_up = len(numbers) == len(values) > 2 and numbers == sorted(set(numbers))
+    return counts_up or found.key in names.IDENTIFIER or found.path[-1].lower().endswith(("_id", " id"))

@@ -1,0 +1,205 @@
+"""One token a line with its tags beside it: CoNLL, and the same layout saved as CSV or xlsx."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from fedsim.data import names
+from fedsim.data.formats.cells import CellSplitter
+from fedsim.data.formats.rows import GridRow, Rows, numbered_lines
+from fedsim.data.notes import Notes, excerpt, listed
+from fedsim.data.source import DataSource
+from fedsim.data.tagged import are_chunk_tags, are_tags, has_positions
+from fedsim.data.tags import split_tag
+from fedsim.data.values import mean_word_count
+
+SAMPLE_LINES = 3000
+_DOCUMENT_START = "-DOCSTART-"
+_SPACES = re.compile(r"[ \t]+")
+_TAG_HEADINGS = (*names.ENTITIES, "tag", "tags", "nertag", "bio", "iob", "ne", "标签")
+
+
+@dataclass
+class Layout:
+    """Which column holds what, counted from 0."""
+
+    width: int
+    token: int
+    layers: dict[str, int]
+    sentence_number: int | None
+    # The header's line, or 0.
+    header_place: int
+    # False for bare types and numbers, which cannot be told from other words.
+    has_positions: bool
+
+
+def read_text(text: str, source: DataSource, notes: Notes) -> Rows | None:
+    """None if the text is not tagged tokens."""
+    sample = [(number, line[:1000]) for number, line in islice(numbered_lines(text), SAMPLE_LINES)]
+    for delimiter in source.delimiter or "\t ,;":
+        split = _split_at_spaces if delimiter == " " else _line_splitter(delimiter)
+        if layout := find_layout([(number, split(line)) for number, line in sample], source, notes):
+            return read(((number, split(line)) for number, line in numbered_lines(text)), layout, notes)
+    return None
+
+
+def _split_at_spaces(line: str) -> list[str]:
+    cells = _SPACES.split(line.rstrip(" \t"))
+    # A line that starts with a space is either indented, or tags that space.
+    return cells[1:] if not cells[0] and len(cells) > 2 and not split_tag(cells[1]) else cells
+
+
+def _line_splitter(delimiter: str) -> Callable[[str], list[str]]:
+    splitter = CellSplitter(delimiter)
+
+    def split_at_tabs(line: str) -> list[str]:
+        # Spaces in a file of tabs are common after editing by hand.
+        if "\t" not in line:
+            return _split_at_spaces(line)
+        cells = line.split("\t")
+        return cells if '"' in cells or '"' not in line else splitter.split_line(line)
+
+    return split_at_tabs if delimiter == "\t" else splitter.split_line
+
+
+def find_layout(sample: list[GridRow], source: DataSource, notes: Notes) -> Layout | None:
+    filled = [
+        (place, [cell.strip() for cell in cells])
+        for place, cells in sample
+        if any(map(str.strip, cells)) and not cells[0].startswith(("#", _DOCUMENT_START))
+    ]
+    if not filled:
+        return None
+    width, count = Counter(len(cells) for _, cells in filled).most_common(1)[0]
+    if width < 2 or count < 0.6 * len(filled):
+        return None
+    regular = [row for row in filled if len(row[1]) == width]
+    header_place, heading = _find_header(regular, source)
+    body = [cells for place, cells in regular if place > header_place]
+    columns = [[cells[position] for cells in body if cells[position]] for position in range(width)]
+    labels = [name or str(position + 1) for position, name in enumerate(heading or [""] * width)]
+    tagged = [position for position in range(width) if are_tags(Counter(columns[position]))]
+    if source.tag_names:
+        tagged = tagged or [width - 1]
+    token = _token_column(columns, labels, tagged)
+    if not tagged or token is None:
+        return None
+    if source.text:
+        token = _position(source.text, labels, notes)
+    if mean_word_count(columns[token]) > 1.5 and source.format != "conll":
+        return None
+    if source.entities:
+        layers = [_position(name, labels, notes) for name in source.entities]
+    else:
+        layers = _entity_columns(columns, labels, tagged, notes)
+    numbered = [
+        position
+        for position, name in enumerate(heading)
+        if names.simple(name) in names.SENTENCE_NUMBER and position != token
+    ]
+    return Layout(
+        width,
+        token,
+        {labels[position]: position for position in layers},
+        min(numbered, key=lambda at: names.SENTENCE_NUMBER.index(names.simple(heading[at])), default=None),
+        header_place,
+        all(has_positions(Counter(columns[position])) for position in layers),
+    )
+
+
+def _find_header(regular: list[GridRow], source: DataSource) -> tuple[int, list[str]]:
+    if source.header is False:
+        return 0, []
+    for place, cells in regular[:5]:
+        if type(source.header) is int:
+            is_header = place == source.header
+        else:
+            is_named = any(names.simple(cell) in names.TOKENS + _TAG_HEADINGS for cell in cells)
+            is_header = bool(source.header) or (is_named and not any(map(split_tag, cells)))
+        if is_header:
+            return place, cells
+        if any(map(split_tag, cells)):
+            break
+    return 0, []
+
+
+def _token_column(columns: list[list[str]], labels: list[str], tagged: list[int]) -> int | None:
+    """The one so named, or else the most varied of those that hold words rather than numbers."""
+    others = [position for position, column in enumerate(columns) if column and position not in tagged]
+    for position in others:
+        if names.simple(labels[position]) in names.TOKENS:
+            return position
+    # Sentences beside a column of B and M, or S, M and L, are a table for classification.
+    if any(mean_word_count(columns[position]) > 3 for position in others):
+        return None
+    return max(
+        others,
+        key=lambda position: len({value for value in columns[position] if not value[0].isdigit()}),
+        default=None,
+    )
+
+
+def _entity_columns(
+    columns: list[list[str]], labels: list[str], tagged: list[int], notes: Notes
+) -> list[int]:
+    positioned = [position for position in tagged if has_positions(Counter(columns[position]))] or tagged
+    chunks = [position for position in positioned if are_chunk_tags(columns[position])]
+    if len(chunks) == len(positioned):
+        return positioned
+    for position in chunks:
+        notes.remark(f"Column {labels[position]} holds syntactic chunks, which are not entities.")
+    return [position for position in positioned if position not in chunks]
+
+
+def _position(name: str, labels: list[str], notes: Notes) -> int:
+    for position, label in enumerate(labels):
+        if names.simple(name) in (names.simple(label), str(position + 1)):
+            return position
+    raise notes.error(f"there is no column {excerpt(name)}. Its columns are {listed(labels)}.")
+
+
+def read(grid: Iterable[GridRow], layout: Layout, notes: Notes) -> Rows:
+    rows = Rows("conll", notes, has_token_per_line=True)
+    tokens: list[str] | None = None
+    layers: list[tuple[int, list[str]]] = []
+    sentence_number = None
+    needed = max(layout.token, *layout.layers.values()) + 1
+    for place, cells in grid:
+        if place <= layout.header_place:
+            if place < layout.header_place and any(map(str.strip, cells)):
+                notes.warn("what stands above the header was left out", place)
+            continue
+        if cells[0].startswith(_DOCUMENT_START) or not any(map(str.strip, cells)):
+            tokens = None
+            continue
+        if len(cells) != layout.width or cells[0].startswith("#") or not rows.items:
+            is_whole = len(cells) >= needed and not any(map(str.strip, cells[layout.width :]))
+            is_tagged = is_whole and all(split_tag(cells[at].strip()) for at in layout.layers.values())
+            if cells[0].startswith("#") and not is_tagged and (tokens is None or not is_whole):
+                notes.remark("Comment lines, which start with #, were ignored.")
+                continue
+            if not rows.items and not is_tagged and (layout.has_positions or not is_whole):
+                notes.warn("what stands above the first token was left out", place, excerpt(" ".join(cells)))
+                continue
+            if len(cells) == layout.width - 1 and layout.token == 0 and all(map(split_tag, cells)):
+                notes.warn("a tag has no token, and was taken to stand for a space", place)
+                cells = [" ", *cells]
+            elif not is_whole:
+                notes.reject(
+                    f"{excerpt(' '.join(cells))} does not have the file's {layout.width} columns.", place
+                )
+                continue
+        if layout.sentence_number is not None and (number := cells[layout.sentence_number].strip()):
+            tokens = tokens if number == sentence_number else None
+            sentence_number = number
+        if tokens is None:
+            tokens, layers = [], [(position, []) for position in layout.layers.values()]
+            rows.add(place, {"tokens": tokens})
+            rows.items[-1].update((name, tags) for name, (_, tags) in zip(layout.layers, layers, strict=True))
+        tokens.append(sys.intern(cells[layout.token].strip(" ") or " "))
+        for position, tags in layers:
+            tags.append(sys.intern(cells[position].strip()))
+    return rows

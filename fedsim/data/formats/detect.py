@@ -1,0 +1,68 @@
+"""Which format a source is in, judged by its content and never by its extension."""
+
+import re
+
+from fedsim.data.formats import blocks, conll, delimited, hub, json_records, lines, workbook
+from fedsim.data.formats.rows import Rows
+from fedsim.data.notes import Notes
+from fedsim.data.source import DataSource, local_path
+from fedsim.data.text import decode, read_bytes
+
+_UNREADABLE = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as a plain xlsx or as CSV",
+    b"%PDF-": "a PDF. Export its text, one record a line",
+    b"{\\rtf": "rich text (RTF). Save it as plain text",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"PAR1\x15": "a Parquet file. Open it with Hugging Face `datasets`, `save_to_disk` and name that folder",
+    b"SQLite format 3": "a database. Export the table as CSV",
+}
+_CODE_FENCE = re.compile(r"\s*```[\w-]*[ \t]*(?=\n)")
+_MARKUP = re.compile(r"\s*<(?:\?xml|!doctype|html)", re.IGNORECASE)
+
+
+def read_rows(source: DataSource, notes: Notes) -> Rows:
+    path = local_path(source.path)
+    if source.is_on_hub or hub.is_saved_folder(path):
+        return hub.read(source, notes)
+    raw = read_bytes(path)
+    if raw.startswith(b"PK\x03\x04"):
+        return workbook.read(raw, source, notes)
+    for signature, description in _UNREADABLE.items():
+        if raw.startswith(signature):
+            raise notes.error(f"it is {description}.")
+    if source.part:
+        raise notes.error("`part` names a sheet or a split, and this file has neither.")
+    text, encoding = decode(raw, notes.name, source.encoding)
+    del raw
+    if not source.encoding and not encoding.startswith("utf"):
+        notes.warn(f"it is not UTF-8 and was read as {encoding}; set `encoding` if that is wrong")
+    rows = _read_text(_without_code_fence(text, notes), source, notes)
+    rows.encoding = encoding
+    return rows
+
+
+def _read_text(text: str, source: DataSource, notes: Notes) -> Rows:
+    if not text or text.isspace():
+        raise notes.error("it is empty.")
+    wanted = source.format
+    if wanted == "lines":
+        return lines.read(text, notes)
+    if not wanted and _MARKUP.match(text):
+        raise notes.error("it is XML or HTML. Export it as a table or JSON, or set `format: lines`.")
+    if not wanted and blocks.has_markers(text):
+        return blocks.read(text, notes)
+    if wanted == "json" or (not wanted and not source.delimiter and json_records.is_json(text)):
+        return json_records.read(text, source, notes)
+    if wanted != "table" and (tagged := conll.read_text(text, source, notes)):
+        return tagged
+    if wanted == "conll":
+        raise notes.error("no column holds tags such as O, B-PER or I-PER beside a column of tokens.")
+    return delimited.read(text, source, notes) or lines.read(text, notes)
+
+
+def _without_code_fence(text: str, notes: Notes) -> str:
+    opening = _CODE_FENCE.match(text)
+    if not opening or not text.rstrip().endswith("\n```"):
+        return text
+    notes.remark("The Markdown code fence around the file was ignored.")
+    return "\n" * opening[0].count("\n") + text.rstrip()[opening.end() : -3]

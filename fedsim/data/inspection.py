@@ -1,0 +1,96 @@
+"""What was understood of a source, as plain data for `fedsim data inspect`."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from pydantic import Field
+
+from fedsim.config.schema import DEFAULT_MODELS
+from fedsim.data.corpus import Corpus, read_corpus
+from fedsim.data.encoding import measure_coverage
+from fedsim.data.records import Language, Record
+from fedsim.data.source import DataSource
+from fedsim.data.values import HANZI, word_count
+from fedsim.errors import InputError
+
+_EXAMPLES = 3
+# Tokenizing takes several times as long as reading, and a sample tells as much.
+_TOKENIZED_RECORDS = 5000
+
+
+class Request(DataSource):
+    """A source, and those settings of a run that decide how much of it the model sees."""
+
+    model: str | None = None
+    language: Language | None = None
+    max_length: int = Field(256, ge=3)
+
+    def remarks_on_run_options(self) -> list[str]:
+        if self.sensitive.canaries or self.partition:
+            return ["`sensitive.canaries` and `partition` take effect in a run only."]
+        return []
+
+
+def inspect_source(request: Request) -> dict[str, Any]:
+    corpus = read_corpus(request, request.language or "en")
+    # Imported only now, so that a bad file is refused without the wait for transformers.
+    from fedsim.models import load_tokenizer
+
+    language = request.language or _guess_language(corpus.records)
+    model = request.model or DEFAULT_MODELS[language]
+    summary = {"path": request.path, **_summarize(corpus), "language": language, "model": model}
+    summary |= {"max_length": request.max_length, "coverage": None}
+    summary["remarks"] += request.remarks_on_run_options()
+    try:
+        tokenizer = load_tokenizer(model)
+    except InputError as error:
+        # Looking at a file should work offline, unless a model was asked for.
+        if request.model:
+            raise
+        summary["warnings"].append(f"Truncation and [UNK] were not measured. {error}")
+    else:
+        sample = _spread(corpus.records, _TOKENIZED_RECORDS)
+        summary["coverage"] = asdict(measure_coverage(sample, tokenizer, request.max_length))
+    return summary
+
+
+def _summarize(corpus: Corpus) -> dict[str, Any]:
+    records = corpus.records
+    lengths = [len(record.text) for record in records]
+    entity_types = Counter(entity.type for record in records for entity in record.entities)
+    sensitive_types = Counter(span.type for record in records for span in record.sensitive)
+    marked = [record for record in records if record.entities or record.sensitive]
+    return {
+        "format": corpus.format,
+        "encoding": corpus.encoding,
+        "fields": corpus.fields,
+        "records": len(records),
+        "entities": entity_types.total(),
+        "sensitive": sensitive_types.total(),
+        "labels": _by_frequency(Counter(record.label for record in records if record.label is not None)),
+        "entity_types": _by_frequency(entity_types),
+        "sensitive_types": _by_frequency(sensitive_types),
+        "characters": {"min": min(lengths), "median": statistics.median_low(lengths), "max": max(lengths)},
+        "examples": [record.to_json() for record in (marked or records)[:_EXAMPLES]],
+        "remarks": list(corpus.notes.remarks),
+        "warnings": corpus.notes.warnings,
+    }
+
+
+def _guess_language(records: Sequence[Record]) -> Language:
+    texts = [record.text[:1000] for record in _spread(records, 200)]
+    chinese_words = sum(len(HANZI.findall(text)) for text in texts) / 2
+    return "zh" if 2 * chinese_words > sum(map(word_count, texts)) else "en"
+
+
+def _spread(records: Sequence[Record], most: int) -> Sequence[Record]:
+    if len(records) <= most:
+        return records
+    return [records[index * len(records) // most] for index in range(most)]
+
+
+def _by_frequency(counts: Counter[str]) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))

@@ -1,0 +1,38 @@
+"""What people call their columns and fields. Earlier names are preferred to later ones."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+
+def _names(spaced: str) -> tuple[str, ...]:
+    return tuple(spaced.split())
+
+
+SURELY_TEXT = _names("text fulltext sourcetext originaltext rawtext 文本 正文")
+TEXT = SURELY_TEXT + _names(
+    "texts sentence content context body document review note notes query question message paragraph passage "
+    "comment tweet utterance abstract description narrative resume resumestr transcription input texta "
+    "内容 句子 评论 描述 问题 摘要 病历 简历 文本内容"
+)
+SURELY_LABEL = _names("label labels classlabel goldlabel 标签")
+LABEL = SURELY_LABEL + _names(
+    "class category target sentiment polarity intent topic y cats accept labelname labeltext 类别 分类 类型"
+)
+IDENTIFIER = _names("id idx index no number uid uuid guid docid rowid unnamed0 序号 编号")
+SURELY_ENTITIES = _names(
+    "entities ents entity entitylist entitymentions mentions mentiondata privacymask pii phi ner nertags 实体"
+)
+ENTITIES = SURELY_ENTITIES + _names("spans annotations annotation completions label labels")
+TOKENS = _names("tokens words token word chars characters char form 字 词")
+SENTENCE_NUMBER = _names("sentence sentenceid sentenceidx sentenceno sentid sent docid document")
+# Annotation, but not of entities, or not by people.
+NOT_ENTITIES = _names(
+    "tokens sents sentences relations predictions drafts pos postags upos xpos chunk chunks chunktags"
+)
+
+
+@lru_cache(maxsize=4096)
+def simple(name: str) -> str:
+    """A name without case, spaces or punctuation, so that `Full Text`, `full_text` and `fullText` agree."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -1,0 +1,138 @@
+"""Pinning mentions to the text: checking offsets against quotes, and finding values that have none."""
+
+from collections.abc import Iterable, Sequence
+
+from fedsim.data.mentions import Mention
+from fedsim.data.notes import BadRecord, Notes, excerpt
+from fedsim.data.records import Entity
+from fedsim.data.tags import UNTYPED
+
+_LOOK_ALIKES = str.maketrans("‘’“”–—\u00a0\u3000\n\t\u0130", "''\"\"--    i")
+_LEAST_EVIDENCE = 3
+
+
+def fold(text: str) -> str:
+    """Text to compare, without case or typographic quotes, and of the same length."""
+    return text.translate(_LOOK_ALIKES).lower()
+
+
+def _splits_word(text: str, position: int) -> bool:
+    """Only scripts that put spaces between their words can tell."""
+    pair = text[position - 1 : position + 1] if position > 0 else ""
+    return len(pair) == 2 and pair.isalnum() and max(pair) < "\u2e80"
+
+
+def occurrences(folded_text: str, value: str, whole_words: bool = True) -> list[tuple[int, int]]:
+    wanted, spans = fold(value.strip()), []
+    start = folded_text.find(wanted) if wanted else -1
+    while start >= 0:
+        end = start + len(wanted)
+        if whole_words and (_splits_word(folded_text, start) or _splits_word(folded_text, end)):
+            end = start + 1
+        else:
+            spans.append((start, end))
+        start = folded_text.find(wanted, end)
+    return spans
+
+
+def ends_are_inclusive(annotated: Iterable[tuple[str, Sequence[Mention]]], notes: Notes) -> bool:
+    """Quoted mentions settle it. Failing those, the ends of words do."""
+    quoted, at_word_end = [0, 0], [0, 0]
+    for text, mentions in annotated:
+        for _, start, end, quote in mentions:
+            if start is None or end is None:
+                continue
+            for extra in (0, 1):
+                if quote:
+                    quoted[extra] += text[start : end + extra] == quote
+                else:
+                    last = text[end + extra - 1 : end + extra]
+                    at_word_end[extra] += last.isalnum() and not _splits_word(text, end + extra)
+    if any(quoted):
+        if quoted[1] > quoted[0]:
+            notes.remark("Ends of spans are inclusive, as the quoted mentions show.")
+        return quoted[1] > quoted[0]
+    if at_word_end[1] <= 4 * at_word_end[0]:
+        return False
+    if at_word_end[1] < _LEAST_EVIDENCE:
+        notes.warn(
+            "spans stop one character short of a word's end; set `span.inclusive` if ends are inclusive"
+        )
+        return False
+    notes.warn(
+        "ends of spans were read as inclusive, since only so do they end words; `span.inclusive` settles it"
+    )
+    return True
+
+
+def pin(
+    text: str, mentions: Sequence[Mention], inclusive: bool, notes: Notes, place: int
+) -> tuple[list[Entity], list[Entity]]:
+    """One entity for each mention, and the further occurrences of values that came without offsets."""
+    entities, values = [], []
+    for kind, start, end, quote in mentions:
+        if start is None:
+            values.append((kind or UNTYPED, quote or ""))
+        elif quote:
+            if span := _check_quote(
+                text, start, None if end is None else end + inclusive, quote, notes, place
+            ):
+                entities.append(Entity(*span, kind or UNTYPED))
+        elif end is not None:
+            check_bounds(start, end + inclusive, len(text), "characters")
+            entities.append(Entity(start, end + inclusive, kind or UNTYPED))
+    return entities, _place_values(text, values, entities, notes, place) if values else []
+
+
+def check_bounds(start: int, end: int, length: int, unit: str) -> None:
+    if start == end:
+        raise BadRecord(
+            f"the span {start}-{end} is empty; if ends are inclusive, set `span.inclusive: true`."
+        )
+    if not 0 <= start < end <= length:
+        raise BadRecord(f"the span {start}-{end} does not lie within the text's {length} {unit}.")
+
+
+def _check_quote(
+    text: str, start: int, end: int | None, quote: str, notes: Notes, place: int
+) -> tuple[int, int] | None:
+    end = start + len(quote) if end is None else end
+    if 0 <= start < end <= len(text):
+        found = text[start:end]
+        if found == quote:
+            return start, end
+        if fold(found).split() == fold(quote).split():
+            example = f"{excerpt(quote)} for {excerpt(found)}"
+            notes.warn(
+                "a quoted mention differs from the text in case, quotes or spaces only", place, example
+            )
+            return start, end
+    example = f"{excerpt(quote)} at {start}"
+    spans = occurrences(fold(text), quote, whole_words=False)
+    if not spans:
+        notes.warn("a quoted mention is not in the text, and was left out", place, example)
+        return None
+    notes.warn("offsets miss the quoted mention, and were moved to its nearest occurrence", place, example)
+    return min(spans, key=lambda span: abs(span[0] - start))
+
+
+def _place_values(
+    text: str, values: list[tuple[str, str]], entities: list[Entity], notes: Notes, place: int
+) -> list[Entity]:
+    """Add each value to `entities`, and return its repeats. Long ones go first: they may hold others."""
+    folded, taken = fold(text), bytearray(len(text))
+    repeats: dict[tuple[int, int], str] = {}
+    for kind, value in sorted(values, key=lambda item: -len(item[1])):
+        spans = occurrences(folded, value) or occurrences(folded, value, whole_words=False)
+        if not spans:
+            notes.warn("a listed value is not in the text, and was left out", place, excerpt(value))
+            continue
+        free = [(start, end) for start, end in spans if not any(taken[start:end])]
+        start, end = min(free or spans, key=lambda span: text[span[0] : span[1]] != value)
+        if text[start:end] != value.strip():
+            example = f"{excerpt(value)} for {excerpt(text[start:end])}"
+            notes.warn("a listed value differs from the text in case, quotes or spaces only", place, example)
+        entities.append(Entity(start, end, kind))
+        taken[start:end] = b"\1" * (end - start)
+        repeats.update(dict.fromkeys(free, kind))
+    return [Entity(start, end, kind) for (start, end), kind in repeats.items() if not any(taken[start:end])]
