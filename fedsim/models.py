@@ -1,10 +1,11 @@
 """Loading Hugging Face models and tokenizers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import huggingface_hub
 import transformers
 
 from fedsim.config.schema import DEFAULT_MODELS
@@ -41,11 +42,10 @@ def from_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:
     """Call `load` on what is on disk, and turn to the hub only when something is missing."""
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"There is no model folder {name}. Give a folder or a hub name.")
-    try:
-        with quietly():
-            return load(name, local_files_only=True, **options)
-    except (OSError, ValueError):
-        pass
+    with suppress(OSError, ValueError), quietly():
+        # By folder: given a name, transformers asks the hub about adapters even under local_files_only.
+        if folder := _folder_on_disk(name):
+            return load(folder, **options)
     verbosity = transformers.utils.logging.get_verbosity()
     transformers.utils.logging.set_verbosity_error()
     try:
@@ -59,6 +59,13 @@ def from_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:
         transformers.utils.logging.set_verbosity(verbosity)
 
 
+def _folder_on_disk(name: str) -> str | None:
+    if Path(name).is_dir():
+        return name
+    config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    return str(Path(config).parent) if isinstance(config, str) else None
+
+
 def load_tokenizer(name: str) -> Tokenizer:
     def with_vocabulary(name: str, **options: Any) -> Tokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
@@ -70,7 +77,9 @@ def load_tokenizer(name: str) -> Tokenizer:
     return from_pretrained(with_vocabulary, name)
 
 
-def build_model(name: str, task: Task, labels: Sequence[str], tunings: Sequence["Tuning"], seed: int) -> Model:
+def build_model(
+    name: str, task: Task, labels: Sequence[str], tunings: Sequence["Tuning"], seed: int
+) -> Model:
     """The pretrained model with a head for `labels`. Every party builds the same one from `seed`."""
     import torch
 

@@ -68,7 +68,9 @@ def _find(kind: Kind, reference: str, base: type) -> Any:
         hint = "Add the class, as in file.py:Name." if reference.endswith(".py") else None
         raise InputError(f"Unknown {kind} '{reference}'. {hint or suggest(reference, installed_names(kind))}")
     file = modules[reference]
-    return _only_subclass(_import_file(file) if file else importlib.import_module(f"{kind}s.{reference}"), base)
+    return _only_subclass(
+        _import_file(file) if file else importlib.import_module(f"{kind}s.{reference}"), base
+    )
 
 
 def _modules(kind: Kind) -> dict[str, Path | None]:

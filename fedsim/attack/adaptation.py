@@ -1,0 +1,55 @@
+"""From an update as it arrived to the gradient that an attacker can match."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fedsim.defense.base import Defense, overrides
+from fedsim.defense.view import View
+from fedsim.tensors import Tensors
+from fedsim.training.local import is_frozen
+
+
+def plain_view(received: View, decay: Tensors) -> View:
+    """Only the protocol is undone: a weight difference is divided by the distance that SGD travels."""
+    training = received.training
+    update = {name: tensor for name, tensor in received.update.items() if not is_frozen(name, training)}
+    if training.upload == "gradients":
+        return received.replace(update=update)
+    factor, imitate = -training.lr * training.steps, received.imitate
+
+    def as_gradient(name: str, difference: torch.Tensor) -> torch.Tensor:
+        if name in decay:
+            # An entry that a defense zeroed has lost its decay as well.
+            difference = (difference - decay[name]).masked_fill_(difference == 0, 0)
+        return difference / factor
+
+    return received.replace(
+        update={name: as_gradient(name, tensor) for name, tensor in update.items()},
+        noise={name: deviation / -factor for name, deviation in received.noise.items()},
+        imitate=(lambda name, guess: imitate(name, guess * factor) / factor) if imitate else None,
+    )
+
+
+def adaptive_view(
+    received: View, defenses: Sequence[tuple[str, object]], decay: Tensors
+) -> tuple[View, list[str]]:
+    """Undo, last first, what happened to the update. Also names the defenses that were allowed for."""
+    allowed_for = []
+
+    def allow(view: View, on_the_way_out: bool) -> View:
+        for name, defense in reversed(defenses):
+            if isinstance(defense, Defense) and overrides(defense, "protect") == on_the_way_out:
+                answer = defense.allow_for(view)
+                if answer is not None:
+                    view = answer
+                    allowed_for.append(name)
+        return view
+
+    training = received.training
+    view = plain_view(allow(received, on_the_way_out=True), decay)
+    if training.upload == "weights" and training.optimizer != "sgd":
+        # Adam's first steps move every weight by about the learning rate, whatever its gradient's size.
+        view = view.with_signs_only()
+    view = view.replace(dropout=view.dropout or training.dropout != 0)
+    return allow(view, on_the_way_out=False), allowed_for

@@ -1,0 +1,44 @@
+"""What every attack must keep to, as a check for its author's tests."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from fedsim.attack.base import Attack
+from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.pipeline import AttackRun
+from fedsim.attack.rehearsal import Rehearsal
+from fedsim.data.records import Record
+from fedsim.store.plans import ModelPlan
+from fedsim.tensors import choose_device
+from fedsim.training.settings import Training
+
+TINY_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+_RECORDS = (
+    Record("the patient has asthma", "medical"),
+    Record("he was charged with fraud last year", "legal"),
+)
+
+
+def check_attack(attack: Attack, model: str = TINY_MODEL) -> None:
+    """Raise AssertionError unless `attack` runs on a real capture of two short records, and repeats itself.
+
+    Unless it asks for `knowledge`, the truth is deleted first.
+    """
+    name = type(attack).__name__
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = ModelPlan(name=model, task="classification", language="en", labels=("legal", "medical"))
+        rehearsal = Rehearsal(Path(scratch), plan)
+        rehearsal.capture("check", _RECORDS, Training(batch_size=2, dropout=0))
+        folder = rehearsal.folder
+        if not attack.knowledge:
+            shutil.rmtree(folder.truth("check", 1).parent)
+        attack.prepare("en")
+        work = AttackRun(name, attack, folder, CaptureFolder(folder.captures), 0, choose_device("cpu"))
+        first, second = (work.run(lambda _: lambda done, total: None)[0] for _ in range(2))
+    if first.status != "ok":
+        raise AssertionError(f"{name} ends as {first.status} on an undefended gradient: {first.reason}")
+    if first.ids is not None and len(first.ids) > len(_RECORDS):
+        raise AssertionError(f"{name} returns {len(first.ids)} texts for {len(_RECORDS)} records.")
+    if first.texts != second.texts:
+        raise AssertionError(f"{name} gives another answer for the same seed. Draw from context.seed.")

@@ -1,0 +1,20 @@
+"""From config entries to attacks."""
+
+import inspect
+
+from fedsim.attack.base import Attack
+from fedsim.config.schema import PluginEntry
+from fedsim.config.validation import validate
+from fedsim.errors import InputError
+from fedsim.plugins import find
+
+
+def load_attack(entry: PluginEntry) -> Attack:
+    found = find("attack", entry.name, Attack)
+    if not (inspect.isclass(found) and issubclass(found, Attack)):
+        raise InputError(f"The attack '{entry.name}' is not a subclass of fedsim.Attack.")
+    return validate(found, entry.options, f"The attack '{entry.name}'")
+
+
+def tampers(attack: Attack) -> bool:
+    return type(attack).tamper is not Attack.tamper

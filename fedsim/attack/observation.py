@@ -1,0 +1,180 @@
+"""All that an attack is given: what the server saw, and nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from fedsim.attack.adaptation import adaptive_view, plain_view
+from fedsim.config.schema import PluginEntry
+from fedsim.data.records import Language, Task
+from fedsim.defense.loading import load_defense, load_tunings
+from fedsim.defense.view import View
+from fedsim.errors import InputError
+from fedsim.models import HEADS, Model, Tokenizer, load_tokenizer
+from fedsim.plugins import names_code, short_name
+from fedsim.store import captures
+from fedsim.store.captures import Capture
+from fedsim.store.files import read_tensors
+from fedsim.store.plans import ModelPlan
+from fedsim.tensors import Tensors
+from fedsim.training.local import is_frozen
+from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
+
+
+class CaptureFolder:
+    """A run's captures/, opened for attack.
+
+    A capture may name a defense by its file. That file is run only with `load_code`, since captures may
+    come from someone else.
+    """
+
+    def __init__(self, path: Path, load_code: bool = False) -> None:
+        self.path, self.load_code = path, load_code
+        self.files = captures.list_captures(path)
+        self.plan = ModelPlan.load(path / captures.MODEL_FOLDER / captures.MODEL_PLAN)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(str((self.path / captures.MODEL_FOLDER).absolute()))
+
+    def observations(self, adaptive: bool = True) -> list["Observation"]:
+        found = [Observation(self, file, Capture.load(file), adaptive) for file in self.files]
+        return sorted(found, key=lambda observation: (observation.round, observation.client))
+
+    def may_load(self, entry: PluginEntry) -> bool:
+        return self.load_code or not names_code(entry.name)
+
+
+@dataclass(eq=False)
+class Observation:
+    """One reply as it arrived, with the weights that it answers and the public settings."""
+
+    _folder: CaptureFolder
+    _file: Path
+    _capture: Capture
+    _adaptive: bool = True
+    # Granted by name in the attack's `knowledge`, in the order of the batch. Lengths count special tokens.
+    labels: list[list[int]] | None = None
+    lengths: list[int] | None = None
+    _allowed_for: list[str] = field(default_factory=list)
+
+    @property
+    def client(self) -> str:
+        return self._capture.client
+
+    @property
+    def contributors(self) -> Sequence[str]:
+        return self._capture.contributors
+
+    @property
+    def round(self) -> int:
+        return self._capture.round
+
+    @property
+    def training(self) -> Training:
+        return self._capture.training
+
+    @property
+    def defenses(self) -> Sequence[PluginEntry]:
+        return self._capture.defenses
+
+    @property
+    def task(self) -> Task:
+        return self._folder.plan.task
+
+    @property
+    def language(self) -> Language:
+        return self._folder.plan.language
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._folder.tokenizer
+
+    @property
+    def records(self) -> int:
+        """How many records went into the update: nominally, unless granted knowledge tells."""
+        granted = self.labels if self.lengths is None else self.lengths
+        nominal = self.training.batch_size * self.training.steps * len(self.contributors)
+        return nominal if granted is None else len(granted)
+
+    @property
+    def weights_id(self) -> str:
+        """Equal for the observations of a run that answer the same weights."""
+        return self._capture.weights
+
+    @property
+    def tampered(self) -> bool:
+        return self._capture.tampered
+
+    def weights(self) -> Tensors:
+        """The trained tensors as the server sent them."""
+        stored = read_tensors(self._folder.path / captures.WEIGHTS_FOLDER / self._capture.weights)
+        return {name: stored[name].float() for name in self._capture.tensors}
+
+    def reply(self) -> Tensors:
+        """The gradients or weights as they arrived, after every mod."""
+        stored = captures.read_reply(self._file)
+        if missing := set(self._capture.tensors) - set(stored):
+            raise InputError(
+                f"{captures.reply_file(self._file)} lacks {min(missing)}: it is not this capture's."
+            )
+        return {name: stored[name] for name in self._capture.tensors}
+
+    def update(self) -> Tensors:
+        """The gradients, or the weights less those that were sent."""
+        update = {name: tensor.float() for name, tensor in self.reply().items()}
+        if self.training.upload == "gradients":
+            return update
+        return {name: update[name] - sent for name, sent in self.weights().items()}
+
+    def model(self) -> Model:
+        """A new copy of the model that was sent, in eval mode. What the client trained has `requires_grad`."""
+        folder, plan = self._folder.path / captures.MODEL_FOLDER, self._folder.plan
+        if barred := [entry.name for entry in plan.tunings if not self._folder.may_load(entry)]:
+            raise InputError(
+                f"The model was built by {barred[0]}. If you trust it, pass --load-defense-code."
+            )
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with no_init_weights():
+            head = getattr(transformers, HEADS[self.task])
+            model = head.from_config(config, attn_implementation="eager", trust_remote_code=False).float()
+        for tuning in load_tunings(plan.tunings):
+            tuning.prepare(model)
+        model.load_state_dict({**read_tensors(folder / captures.FROZEN_TENSORS), **self.weights()})
+        for name, tensor in model.named_parameters():
+            tensor.requires_grad_(name in self._capture.tensors and not is_frozen(name, self.training))
+        return model.eval()
+
+    def view(self) -> View:
+        """The update as an estimate of the mean gradient, with the defenses allowed for if the attack adapts."""
+        received = View(self.update(), self.training)
+        if not self._adaptive:
+            return plain_view(received, self._decay())
+        defenses = [(short_name(entry.name), self._load(entry)) for entry in self.defenses]
+        view, self._allowed_for = adaptive_view(received, defenses, self._decay())
+        return view
+
+    def _load(self, entry: PluginEntry) -> object:
+        try:
+            return load_defense(entry) if self._folder.may_load(entry) else None
+        except InputError:
+            # Not installed here, so the scores are labelled non-adaptive.
+            return None
+
+    def _decay(self) -> Tensors:
+        """AdamW's share of a weight difference, replayed step by step so that it cancels to the bit."""
+        training = self.training
+        if training.upload != "weights" or training.optimizer != "adamw":
+            return {}
+        decay = {}
+        for name, sent in self.weights().items():
+            decayed = sent.clone()
+            for _ in range(training.steps):
+                decayed.mul_(1 - training.lr * ADAMW_WEIGHT_DECAY)
+            decay[name] = torch.sub(decayed, sent, out=decayed)
+        return decay

@@ -1,0 +1,142 @@
+"""Running one attack over a run's captures, and storing what it recovers."""
+
+import hashlib
+import json
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction
+from fedsim.attack.observation import CaptureFolder, Observation
+from fedsim.errors import InputError
+from fedsim.plugins import short_name
+from fedsim.scoring.text import as_text, text_ids
+from fedsim.seeds import derive_seed, seeded
+from fedsim.store.attempts import Attempt, attempt_folder
+from fedsim.store.folder import RunFolder
+from fedsim.store.truth import read_truth
+
+# Takes a description of the work, and returns the function that reports progress on it.
+Tracker = Callable[[str], Callable[[float, float], None]]
+
+
+@dataclass(frozen=True)
+class AttackRun:
+    reference: str
+    attack: Attack
+    folder: RunFolder
+    captures: CaptureFolder
+    seed: int
+    device: torch.device
+    caveats: Sequence[str] = ()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.attack.model_dump(mode="json")
+
+    def run(self, track: Tracker) -> list[Attempt]:
+        observations = self.captures.observations(self.attack.adaptive)
+        for observation in observations:
+            self._grant(observation)
+        out = attempt_folder(self.folder, self.reference, self.options, self.seed)
+        attempts = []
+        for group in self.attack.group(observations):
+            for attempt in self._attack(group, track):
+                attempt.save(attempt.file_in(out))
+                attempts.append(attempt)
+        return attempts
+
+    def _grant(self, observation: Observation) -> None:
+        """The one place where anything passes from truth/ to an attack."""
+        if not self.attack.knowledge:
+            return
+        truth = read_truth(self.folder, observation.contributors, observation.round)
+        if truth is None:
+            raise InputError(
+                f"`knowledge` comes from truth/, which has nothing on {observation.client} in round "
+                f"{observation.round}. Leave `knowledge` out to have labels and lengths inferred."
+            )
+        if "labels" in self.attack.knowledge:
+            observation.labels = [record.labels for record in truth.records]
+        if "lengths" in self.attack.knowledge:
+            observation.lengths = [len(record.ids) for record in truth.records]
+
+    def _attack(self, group: Sequence[Observation], track: Tracker) -> list[Attempt]:
+        start, limit = time.monotonic(), self.attack.max_seconds
+        clients = ", ".join(observation.client for observation in group)
+        progress = track(f"{short_name(self.reference)} on {clients}, round {group[0].round}")
+        context = AttackContext(
+            self.seed,
+            self.device,
+            deadline=start + limit * len(group) if limit else None,
+            checkpoints=self._checkpoints(group),
+            progress=progress,
+        )
+        try:
+            with seeded(derive_seed(self.seed, "attack", clients, group[0].round)):
+                found = self.attack.reconstruct_many(group, context)
+            outcomes = [self._outcome(*pair) for pair in zip(group, found, strict=True)]
+        except InputError:
+            raise
+        except Exception as error:
+            if len(group) > 1:
+                # One capture's trouble must not be charged to the others.
+                return [attempt for observation in group for attempt in self._attack([observation], track)]
+            skipped = isinstance(error, NotApplicable)
+            reason = str(error) if skipped else f"{type(error).__name__}: {error}"
+            status = "not_applicable" if skipped else "failed"
+            outcomes = [{"status": status, "reason": reason, "texts": [], "notes": []}]
+        finally:
+            progress(1, 1)
+        seconds = (time.monotonic() - start) / len(group)
+        return [self._attempt(*pair, seconds) for pair in zip(group, outcomes, strict=True)]
+
+    def _outcome(self, observation: Observation, found: Reconstruction) -> dict[str, Any]:
+        if not isinstance(found, Reconstruction):
+            raise TypeError(f"reconstruct returned {type(found).__name__}, not a Reconstruction.")
+        tokenizer = observation.tokenizer
+        outcome = {"status": "ok", "steps_run": int(found.steps_run), "notes": [*self.caveats, *found.notes]}
+        if found.token_set is not None:
+            tokens = [int(token) for token in found.token_set]
+            return {
+                **outcome,
+                "token_set": tokens,
+                "texts": [" ".join(tokenizer.convert_ids_to_tokens(tokens))],
+            }
+        if found.texts is not None:
+            texts = list(found.texts)
+            return {**outcome, "ids": [text_ids(text, tokenizer) for text in texts], "texts": texts}
+        ids = [[int(token) for token in record] for record in found.ids or ()]
+        return {**outcome, "ids": ids, "texts": [as_text(record, tokenizer) for record in ids]}
+
+    def _attempt(self, observation: Observation, outcome: dict[str, Any], seconds: float) -> Attempt:
+        defenses = [short_name(entry.name) for entry in observation.defenses]
+        not_allowed_for = list(Counter(defenses) - Counter(observation._allowed_for))
+        return Attempt(
+            attack=short_name(self.reference),
+            options=self.options,
+            seed=self.seed,
+            works_when=self.attack.works_when,
+            client=observation.client,
+            contributors=list(observation.contributors),
+            round=observation.round,
+            max_length=observation.training.max_length,
+            defenses=defenses,
+            tampered=observation.tampered,
+            knowledge=list(self.attack.knowledge),
+            adaptive=self.attack.adaptive and not not_allowed_for,
+            not_allowed_for=not_allowed_for,
+            seconds=round(seconds, 3),
+            **outcome,
+        )
+
+    def _checkpoints(self, group: Sequence[Observation]) -> Path:
+        # The time limit is left out, so that running again with more time carries on.
+        options = {name: value for name, value in self.options.items() if name != "max_seconds"}
+        work = [self.reference, options, self.seed, [(each.client, each.round) for each in group]]
+        return self.folder.checkpoints / hashlib.sha256(json.dumps(work).encode()).hexdigest()[:16]

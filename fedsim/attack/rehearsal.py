@@ -1,0 +1,75 @@
+"""One client's round without Flower, stored as a run stores it. For tests, benchmarks and notebooks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from fedsim.config.schema import PluginEntry
+from fedsim.data.records import Record
+from fedsim.defense.base import Defense, Tuning, configure_training
+from fedsim.defense.stacking import load_stack
+from fedsim.models import load_tokenizer, trained_tensors
+from fedsim.seeds import derive_seed
+from fedsim.store.captures import Capture, CaptureWriter
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ClientPlan, ModelPlan
+from fedsim.training.participant import Participant
+from fedsim.training.settings import Training
+
+
+class Rehearsal:
+    """A first round on `model`. Of the defenses, only subclasses of Defense can run here."""
+
+    def __init__(self, path: Path, model: ModelPlan, defenses: Sequence[PluginEntry] = ()) -> None:
+        self.folder, self.stack = RunFolder(path), load_stack(defenses)
+        tunings = tuple(listed.entry for listed in self.stack if isinstance(listed.mod, Tuning))
+        self.plan = model.model_copy(update={"tunings": tunings})
+        self._writer = CaptureWriter(self.folder.captures)
+        built = self.plan.build()
+        self._weights = {name: tensor.detach() for name, tensor in trained_tensors(built).items()}
+        self._writer.write_model(self.plan, built, load_tokenizer(model.name))
+        self._weights_file = self._writer.write_weights("r1", self._weights)
+
+    def capture(
+        self,
+        client: str,
+        records: Sequence[Record],
+        training: Training,
+        others: Sequence[Record] = (),
+        seed: int = 0,
+    ) -> None:
+        """Train on `records` and store the reply and the truth. `others` serve as decoys only."""
+        entries = tuple(listed.entry for listed in self.stack)
+        parts = {"train": records, "dev": others, "test": ()}
+        plan = ClientPlan(
+            name=client,
+            model=self.plan,
+            training=training,
+            defenses=entries,
+            rounds=1,
+            truth_rounds=(1,),
+            device="auto",
+            private_seed=seed,
+            memory_file=self.folder.client_memories / f"{client}.json",
+            records={part: [record.to_json() for record in own] for part, own in parts.items()},
+        )
+        participant = Participant(plan, self.folder)
+        mods = [(listed.name, listed.mod) for listed in self.stack]
+        training = configure_training(mods, training, participant.in_round(1))
+        sent = {name: tensor.cpu() for name, tensor in participant.train(self._weights, training, 1).items()}
+        start = self._weights if training.upload == "weights" else dict.fromkeys(sent, torch.tensor(0.0))
+        for index, (_, defense) in enumerate(mods):
+            assert isinstance(defense, Defense)
+            generator = torch.Generator().manual_seed(derive_seed(participant.seed, "mod", index))
+            update = defense.protect({name: sent[name] - start[name] for name in sent}, generator)
+            sent = {name: update[name] + start[name] for name in sent}
+        capture = Capture(
+            contributors=(client,),
+            round=1,
+            training=training,
+            defenses=entries,
+            tensors=tuple(sent),
+            weights=self._weights_file,
+        )
+        self._writer.write_reply(capture, sent)

@@ -1,0 +1,120 @@
+"""The base classes of defenses. docs/extending.md shows how to write one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+
+from fedsim.defense.view import View
+from fedsim.models import Model
+from fedsim.options import Options
+from fedsim.store.files import read_json, write_json
+from fedsim.tensors import Tensors
+from fedsim.training.settings import Training
+
+if TYPE_CHECKING:
+    from flwr.app import Context, Message
+
+
+class Strength(NamedTuple):
+    """The option that sets how hard a defense acts, and the range that is worth sweeping."""
+
+    option: str
+    weakest: float
+    strongest: float
+
+
+@dataclass(frozen=True)
+class Client:
+    """The client that a defense is running on, and its memory between rounds."""
+
+    name: str
+    records: int
+    round: int = 1
+    rounds: int = 1
+    # Without a file, the memory lasts as long as this object.
+    memory_file: Path | None = None
+    _memory: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def recall(self, key: str) -> Any:
+        """What `remember` stored under `key` in any round or process, or None."""
+        if self.memory_file and self.memory_file.exists():
+            self._memory.update(read_json(self.memory_file))
+        return self._memory.get(key)
+
+    def remember(self, key: str, value: Any) -> None:
+        """Keep a JSON value. It is on disk when this returns, and never sent."""
+        self.recall(key)
+        self._memory[key] = value
+        if self.memory_file:
+            write_json(self.memory_file, self._memory)
+
+
+class Defense(Options):
+    """A Flower mod that changes how a client trains, what it sends, or both. Fields are its options."""
+
+    strength: ClassVar[Strength | None] = None
+    # For a defense that must see the final settings, such as one that counts steps.
+    configures_last: ClassVar[bool] = False
+
+    def configure(self, training: Training, client: Client) -> Training:
+        """Change how the client trains. Raise ValueError to refuse the settings.
+
+        It is also called once before the run, as a check, so it must have no side effects.
+        """
+        return training
+
+    def protect(self, update: Tensors, generator: torch.Generator) -> Tensors:
+        """Return a changed gradient or weight difference, leaving `update` as it is."""
+        return update
+
+    def allow_for(self, view: View) -> View | None:
+        """Tell the attacker how to see through this defense. None labels its scores non-adaptive."""
+        return None
+
+    def __call__(
+        self, message: "Message", context: "Context", call_next: Callable[["Message", "Context"], "Message"]
+    ) -> "Message":
+        # Imported here so that a defense's arithmetic runs where Flower is not installed.
+        from fedsim.flower.mods import run_defense
+
+        return run_defense(self, message, context, call_next)
+
+
+class Tuning(Defense):
+    """A choice of which tensors exist and train. It holds for the server and every client."""
+
+    def prepare(self, model: Model) -> None:
+        """Change the freshly built model in place. Tensors left with `requires_grad` train and travel."""
+        raise NotImplementedError
+
+    def allow_for(self, view: View) -> View:
+        # Attacks rebuild the tuned model and match only the tensors that were sent.
+        return view
+
+
+def overrides(defense: object, hook: str) -> bool:
+    return isinstance(defense, Defense) and getattr(type(defense), hook) is not getattr(Defense, hook)
+
+
+def configure_training(
+    defenses: Sequence[tuple[str, object]], training: Training, client: Client
+) -> Training:
+    """Run the named defenses' `configure` hooks in their order."""
+    hooked = [(name, defense) for name, defense in defenses if isinstance(defense, Defense)]
+    for name, defense in sorted(hooked, key=lambda pair: pair[1].configures_last):
+        try:
+            training = defense.configure(training, client)
+            if not isinstance(training, Training):
+                raise TypeError("configure must return the Training, as in `return training.replace(...)`.")
+        except Exception as error:
+            raise DefenseError(name, error) from error
+    return training
+
+
+class DefenseError(RuntimeError):
+    def __init__(self, name: str, cause: Exception) -> None:
+        kind = "" if type(cause) is ValueError else f"{type(cause).__name__}: "
+        super().__init__(f"the defense '{name}' stopped it: {kind}{cause}")

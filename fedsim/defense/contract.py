@@ -1,0 +1,87 @@
+"""What every defense must keep to, as a check for its author's tests."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsim.defense.base import Client, Defense, configure_training
+from fedsim.defense.view import View
+from fedsim.tensors import Tensors
+from fedsim.training.settings import Training
+
+
+def update_fault(shapes: Mapping[str, tuple[int, ...]], update: Mapping[str, Any]) -> str | None:
+    """Why `update`, of tensors or arrays, cannot be sent in place of one with these shapes."""
+    if not isinstance(update, Mapping):
+        return f"it returned {type(update).__name__}, not a dict of tensors."
+    if changed := sorted(set(shapes) ^ set(update)):
+        return f"it dropped or added the tensor {changed[0]}."
+    for name, shape in shapes.items():
+        values = np.asarray(update[name])
+        if values.shape != shape:
+            return f"it changed the shape of {name} from {shape} to {values.shape}."
+        if values.size and not (np.isfinite(values.min()) and np.isfinite(values.max())):
+            return f"it returned NaN or infinity in {name}."
+    return None
+
+
+def check_defense(defense: Defense) -> None:
+    """Raise AssertionError, naming every breach, unless `defense` keeps the contract.
+
+    It keeps names, shapes and dtypes, leaves its input alone, gives finite output (also for an update of
+    zeros), draws randomness only from the generator that it is given, and passes error replies on.
+    """
+    source = torch.Generator().manual_seed(0)
+    typical = {
+        "bert.embeddings.word_embeddings.weight": torch.randn(50, 8, generator=source) * 1e-3,
+        "bert.encoder.layer.0.output.dense.weight": torch.randn(8, 32, generator=source),
+        "bert.encoder.layer.0.attention.self.key.bias": torch.zeros(8),
+        "classifier.bias": torch.randn(3, generator=source),
+    }
+    typical["bert.embeddings.word_embeddings.weight"][10:] = 0
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in typical.items()}
+    training = configure_training([(type(defense).__name__, defense)], Training(), Client("check", 1000))
+    faults = [
+        *_update_faults(defense, typical, training),
+        *_update_faults(defense, zeros, training),
+        *_error_faults(defense),
+    ]
+    if defense.strength and defense.strength.option not in type(defense).model_fields:
+        faults.append(f"its strength names '{defense.strength.option}', which is not one of its options.")
+    if faults:
+        raise AssertionError(
+            f"{type(defense).__name__} breaks the contract: " + " ".join(dict.fromkeys(faults))
+        )
+
+
+def _update_faults(defense: Defense, update: Tensors, training: Training) -> list[str]:
+    def copy() -> Tensors:
+        return {name: tensor.clone() for name, tensor in update.items()}
+
+    def same(first: Tensors, second: Tensors) -> bool:
+        return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+    shapes = {name: tuple(tensor.shape) for name, tensor in update.items()}
+    given = copy()
+    protected = defense.protect(given, torch.Generator().manual_seed(1))
+    if fault := update_fault(shapes, protected):
+        return [fault]
+    faults = []
+    if any(protected[name].dtype != tensor.dtype for name, tensor in update.items()):
+        faults.append("it changed a dtype.")
+    if not same(given, update):
+        faults.append("it modified its input.")
+    if not same(protected, defense.protect(copy(), torch.Generator().manual_seed(1))):
+        faults.append("it draws randomness from somewhere other than its generator.")
+    view = defense.allow_for(View(protected, training))
+    if view is not None and (fault := update_fault(shapes, view.update)):
+        faults.append(f"in allow_for, {fault}")
+    return faults
+
+
+def _error_faults(defense: Defense) -> list[str]:
+    from fedsim.flower.mods import passes_errors_on
+
+    return [] if passes_errors_on(defense) else ["it does not pass an error reply on."]

@@ -1,0 +1,80 @@
+"""Which defenses each client runs, and which combinations make no sense."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fedsim.config.schema import Config, PluginEntry
+from fedsim.defense.base import Client, DefenseError, Tuning, configure_training, overrides
+from fedsim.defense.loading import Mod, load_defense, spelt_out
+from fedsim.errors import InputError
+from fedsim.plugins import short_name
+from fedsim.training.settings import Training
+
+_FLOWER_DP_MODULES = ("flwr.clientapp.mod.localdp_mod", "flwr.clientapp.mod.centraldp_mods")
+
+
+class Listed(NamedTuple):
+    entry: PluginEntry
+    mod: Mod
+
+    @property
+    def name(self) -> str:
+        return short_name(self.entry.name)
+
+
+def load_stack(entries: Sequence[PluginEntry]) -> list[Listed]:
+    mods = [load_defense(entry) for entry in entries]
+    return [Listed(spelt_out(entry, mod), mod) for entry, mod in zip(entries, mods, strict=True)]
+
+
+def tunings_of(stack: Sequence[Listed]) -> list[Listed]:
+    return [listed for listed in stack if isinstance(listed.mod, Tuning)]
+
+
+def client_stack(config: Config, entry_name: str) -> list[Listed]:
+    """A client's own list replaces the shared one, apart from the tunings, which hold for everyone."""
+    shared, own_entries = load_stack(config.defenses), config.clients[entry_name].defenses
+    stack = shared
+    if own_entries is not None:
+        own, tunings = load_stack(own_entries), tunings_of(shared)
+        for listed in tunings_of(own):
+            if listed.entry not in [tuning.entry for tuning in tunings]:
+                raise InputError(
+                    f"clients.{entry_name}.defenses: '{listed.name}' shapes the model that all clients "
+                    "share. Move it to the top-level `defenses`."
+                )
+        stack = tunings + [listed for listed in own if not isinstance(listed.mod, Tuning)]
+    _refuse_senseless(stack, config)
+    return stack
+
+
+def _refuse_senseless(stack: Sequence[Listed], config: Config) -> None:
+    settings = [
+        each.name for each in stack if overrides(each.mod, "configure") or isinstance(each.mod, Tuning)
+    ]
+    for listed in stack:
+        if settings.count(listed.name) > 1:
+            raise InputError(
+                f"The defense '{listed.name}' is listed twice, but can hold only once. Keep one."
+            )
+        if getattr(listed.mod, "__module__", "") in _FLOWER_DP_MODULES and config.upload == "gradients":
+            raise InputError(
+                f"Flower's {listed.name} takes the reply for weights and would corrupt a gradient. "
+                "Set `upload: weights`, or use the defenses clip and noise."
+            )
+        if listed.name == "adaptiveclipping_mod":
+            raise InputError("adaptiveclipping_mod needs a server that fedsim lacks. Use fixedclipping_mod.")
+        if listed.name == "fixedclipping_mod" and not config.server.central_dp:
+            raise InputError("fixedclipping_mod gets its norm from the server. Set server.central_dp.")
+    if config.server.central_dp and not any(listed.name == "fixedclipping_mod" for listed in stack):
+        raise InputError(
+            "server.central_dp relies on every client clipping. Add the defense "
+            "flwr.clientapp.mod:fixedclipping_mod."
+        )
+
+
+def try_configuring(stack: Sequence[Listed], training: Training, client: Client) -> None:
+    try:
+        configure_training([(listed.name, listed.mod) for listed in stack], training, client)
+    except DefenseError as error:
+        raise InputError(f"Client '{client.name}' cannot train, because {error}") from error

@@ -1,0 +1,55 @@
+"""ROUGE, and pairing reconstructions with records."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from rouge_score.rouge_scorer import RougeScorer
+from scipy.optimize import linear_sum_assignment
+
+from fedsim.scoring.text import words
+
+# The fewest words for which each is defined.
+ROUGES = {"rouge1": 1, "rouge2": 2, "rougeL": 1}
+
+
+class _Words:
+    tokenize = staticmethod(words)
+
+
+_scorer = RougeScorer(list(ROUGES), tokenizer=_Words())
+
+
+def rouge(truth: str, recovered: str) -> dict[str, float]:
+    """The F-scores that are defined for this truth, from 0 to 1."""
+    scores, length = _scorer.score(truth, recovered), len(words(truth))
+    return {name: scores[name].fmeasure for name, fewest in ROUGES.items() if length >= fewest}
+
+
+def common_subsequence(first: Sequence[object], second: Sequence[object]) -> int:
+    """The longest one's length, a row of the table at a time in one integer (Crochemore et al., 2001)."""
+    places: dict[object, int] = {}
+    for place, item in enumerate(first):
+        places[item] = places.get(item, 0) | 1 << place
+    row = full = (1 << len(first)) - 1
+    for item in second:
+        matches = row & places.get(item, 0)
+        row = ((row + matches) | (row - matches)) & full
+    return len(first) - row.bit_count()
+
+
+def pair(truths: Sequence[str], recovered: Sequence[str]) -> dict[int, int]:
+    """One to one, with the highest total ROUGE-L. Maps a record's index to its reconstruction's."""
+
+    def f_score(first: Sequence[object], second: Sequence[object]) -> float:
+        return 2 * common_subsequence(first, second) / max(1, len(first) + len(second))
+
+    table = np.zeros((len(truths), len(recovered)))
+    split = [words(text) for text in recovered]
+    for row, truth in enumerate(truths):
+        own = words(truth)
+        # Records that differ only in punctuation tie on words, and equal text settles that.
+        table[row] = [
+            f_score(own, other) + 1e-6 * (truth == text) for other, text in zip(split, recovered, strict=True)
+        ]
+    rows, columns = linear_sum_assignment(table, maximize=True)
+    return dict(zip(rows.tolist(), columns.tolist(), strict=True))

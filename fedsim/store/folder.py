@@ -1,0 +1,96 @@
+"""Where everything lies in a run folder."""
+
+import itertools
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from fedsim.errors import InputError
+
+
+def round_stem(client: str, round_number: int) -> str:
+    return f"{client}-r{round_number}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create(cls, out: Path | None) -> "RunFolder":
+        """Claim `out`, or a new folder under runs/. Only its owner may enter: it holds private text."""
+        try:
+            path = out.absolute() if out else _make_dated_folder()
+            refuse_existing(path)
+            path.mkdir(parents=True, exist_ok=True, mode=0o700)
+            path.chmod(0o700)
+            # Of two runs that start on one empty folder, the second fails here.
+            (path / "state").mkdir(mode=0o700)
+        except OSError as error:
+            raise InputError(
+                f"Cannot create {error.filename}: {error.strerror}. Choose another output folder."
+            ) from error
+        return cls(path)
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "results.json"
+
+    @property
+    def captures(self) -> Path:
+        return self.path / "captures"
+
+    @property
+    def server_plan(self) -> Path:
+        return self.path / "state" / "server.json"
+
+    @property
+    def progress(self) -> Path:
+        return self.path / "state" / "progress.json"
+
+    @property
+    def final_weights(self) -> Path:
+        return self.path / "state" / "weights.safetensors"
+
+    def client_plan(self, index: int) -> Path:
+        return self.path / "state" / "clients" / f"{index}.json"
+
+    @property
+    def client_memories(self) -> Path:
+        return self.path / "state" / "memory"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "state" / "checkpoints"
+
+    def truth(self, client: str, round_number: int) -> Path:
+        return self.path / "truth" / f"{round_stem(client, round_number)}.json"
+
+    @property
+    def reconstructions(self) -> Path:
+        return self.path / "reconstructions"
+
+
+def refuse_existing(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(
+            f"{out} exists already, and a run never overwrites anything. Choose another output folder, "
+            "or use `fedsim attack` to attack a stored run again."
+        )
+
+
+def _make_dated_folder() -> Path:
+    stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+    for attempt in itertools.count(1):
+        path = Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}").absolute()
+        path.parent.mkdir(exist_ok=True)
+        try:
+            path.mkdir(mode=0o700)
+        except FileExistsError:
+            continue
+        return path
+    raise AssertionError("unreachable")

@@ -1,0 +1,80 @@
+"""Drawing batches and padding them into tensors."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from fedsim.data.encoding import IGNORED, Encoded
+from fedsim.models import Model, first_position
+from fedsim.seeds import derive_seed
+from fedsim.training.settings import Training
+
+
+def draw_batches(records: int, training: Training, round_number: int, seed: int) -> list[list[int]]:
+    """The indices of each local step's records. They follow from the round alone, not from earlier calls."""
+    steps = range((round_number - 1) * training.steps, round_number * training.steps)
+    size = training.batch_size
+    if training.sampling == "poisson":
+        draws = (np.random.default_rng(derive_seed(seed, "poisson", step)).random(records) for step in steps)
+        return [np.flatnonzero(draw < size / records).tolist() for draw in draws]
+    per_epoch = math.ceil(records / size) if training.sampling == "epochs" else max(1, records // size)
+    orders = {
+        epoch: np.random.default_rng(derive_seed(seed, "epoch", epoch)).permutation(records)
+        for epoch in {step // per_epoch for step in steps}
+    }
+    return [orders[step // per_epoch][step % per_epoch * size :][:size].tolist() for step in steps]
+
+
+def model_inputs(model: Model, mask: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Positions are spelt out for each record: per-record gradients need a batch axis on every layer."""
+    positions = torch.arange(mask.shape[1], device=mask.device) + first_position(model)
+    return {"attention_mask": mask, "position_ids": positions.expand_as(mask).contiguous()}
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: torch.Tensor
+    mask: torch.Tensor
+    # One column for classification, and one for each token for NER.
+    labels: torch.Tensor
+
+    @classmethod
+    def of(cls, records: Sequence[Encoded], model: Model) -> "Batch":
+        def padded(rows: list[list[int]], fill: int) -> torch.Tensor:
+            width = max(map(len, rows), default=0)
+            table = [row + [fill] * (width - len(row)) for row in rows]
+            return torch.tensor(table, dtype=torch.long, device=model.device).view(len(rows), width)
+
+        return cls(
+            padded([record.ids for record in records], model.config.pad_token_id or 0),
+            padded([[1] * len(record.ids) for record in records], 0),
+            padded([record.labels for record in records], IGNORED),
+        )
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        width = int(self.mask[rows].sum(1).max())
+        return Batch(self.ids[rows, :width], self.mask[rows, :width], self.labels[rows, :width])
+
+    def logits(self, model: Model) -> torch.Tensor:
+        """Shaped like `labels`, with the classes as a last axis."""
+        logits = model(input_ids=self.ids, **model_inputs(model, self.mask)).logits
+        return logits.view(*self.labels.shape, -1)
+
+    def loss(self, model: Model) -> torch.Tensor:
+        """The mean over everything labelled in the batch, as transformers computes it."""
+        return self._losses(model).sum() / (self.labels != IGNORED).sum().clamp_min(1)
+
+    def record_losses(self, model: Model) -> torch.Tensor:
+        """One loss a record, which depends on no other record."""
+        return self._losses(model).sum(1) / (self.labels != IGNORED).sum(1).clamp_min(1)
+
+    def _losses(self, model: Model) -> torch.Tensor:
+        logits = self.logits(model).flatten(0, 1)
+        return F.cross_entropy(logits, self.labels.flatten(), reduction="none").view_as(self.labels)

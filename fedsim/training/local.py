@@ -1,0 +1,84 @@
+"""One client's training in one round."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+
+import torch
+
+from fedsim.config.schema import OptimizerName
+from fedsim.models import Model, trained_tensors
+from fedsim.seeds import derive_seed, seeded
+from fedsim.tensors import Tensors
+from fedsim.training.batches import Batch
+from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
+
+
+def make_optimizer(name: OptimizerName, tensors: Iterable[torch.Tensor], lr: float) -> torch.optim.Optimizer:
+    if name == "sgd":
+        return torch.optim.SGD(tensors, lr=lr)
+    if name == "adam":
+        return torch.optim.Adam(tensors, lr=lr)
+    return torch.optim.AdamW(tensors, lr=lr, weight_decay=ADAMW_WEIGHT_DECAY)
+
+
+def is_frozen(name: str, training: Training) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in training.frozen)
+
+
+def train_locally(model: Model, batches: Sequence[Batch], training: Training, seed: int) -> Tensors:
+    """What the client uploads: the mean of its steps' gradients, or its weights after them.
+
+    Weights are returned as views of the model's own tensors.
+    """
+    sent = trained_tensors(model)
+    generator = torch.Generator(model.device).manual_seed(derive_seed(seed, "gradient"))
+    sums: Tensors = {}
+    with _set_up(model, training), seeded(derive_seed(seed, "dropout")):
+        trained = trained_tensors(model)
+        optimizer = make_optimizer(training.optimizer, trained.values(), training.lr)
+        # FedProx pulls towards the weights that were sent, which the first step starts at.
+        proximal = training.proximal_mu and len(batches) > 1
+        start = {name: tensor.detach().clone() for name, tensor in trained.items()} if proximal else {}
+        for step, batch in enumerate(batches, 1):
+            if training.gradient:
+                training.gradient(model, batch, generator)
+            elif len(batch):
+                batch.loss(model).backward()
+            for name, tensor in trained.items():
+                if tensor.grad is None:
+                    continue
+                if start:
+                    tensor.grad.add_(tensor.detach() - start[name], alpha=training.proximal_mu)
+                if training.upload == "gradients":
+                    sums[name] = sums[name].add_(tensor.grad) if name in sums else tensor.grad
+            if training.upload == "weights" or step < len(batches):
+                optimizer.step()
+            model.zero_grad()
+    if training.upload == "weights":
+        return {name: tensor.detach() for name, tensor in sent.items()}
+    return {
+        name: sums[name].div_(len(batches)) if name in sums else torch.zeros_like(tensor)
+        for name, tensor in sent.items()
+    }
+
+
+@contextmanager
+def _set_up(model: Model, training: Training) -> Iterator[None]:
+    """Apply the round's settings, and undo them: clients that share a process share the model."""
+    rates = {layer: layer.p for layer in model.modules() if isinstance(layer, torch.nn.Dropout)}
+    frozen = [tensor for name, tensor in trained_tensors(model).items() if is_frozen(name, training)]
+    # Dropout goes off by its rate and not by eval(), under which Opacus records nothing.
+    model.train()
+    for layer in rates:
+        layer.p = layer.p if training.dropout is None else training.dropout
+    for tensor in frozen:
+        tensor.requires_grad_(False)
+    try:
+        yield
+    finally:
+        model.zero_grad()
+        for layer, rate in rates.items():
+            layer.p = rate
+        for tensor in frozen:
+            tensor.requires_grad_(True)

@@ -1,0 +1,77 @@
+"""One client of a run: its data, and what it does with a model."""
+
+import functools
+from collections.abc import Sequence
+
+from fedsim.data.encoding import Encoded, encode
+from fedsim.data.records import Record, Splits
+from fedsim.defense.base import Client
+from fedsim.models import Model, Tokenizer, load_tokenizer, trained_tensors
+from fedsim.seeds import derive_seed
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ClientPlan, ModelPlan
+from fedsim.store.truth import TrueRecord, Truth, draw_decoys
+from fedsim.tensors import Tensors, choose_device
+from fedsim.training.batches import Batch, draw_batches
+from fedsim.training.evaluation import Tally, evaluate
+from fedsim.training.local import train_locally
+from fedsim.training.settings import Training
+
+
+@functools.lru_cache(maxsize=1)
+def _shared_model(plan_json: str, device: str) -> tuple[Model, Tokenizer]:
+    """Loaded once a process. Clients take turns on it, and each first loads the weights it was sent."""
+    plan = ModelPlan.model_validate_json(plan_json)
+    return plan.build().to(choose_device(device)), load_tokenizer(plan.name)
+
+
+class Participant:
+    def __init__(self, plan: ClientPlan, folder: RunFolder) -> None:
+        self.plan, self.folder = plan, folder
+        self.splits = Splits(
+            *([Record.from_json(row) for row in plan.records[part]] for part in Splits._fields)
+        )
+        self.seed = derive_seed(plan.private_seed, plan.name)
+
+    def in_round(self, round_number: int) -> Client:
+        plan = self.plan
+        return Client(plan.name, len(self.splits.train), round_number, plan.rounds, plan.memory_file)
+
+    def train(self, weights: Tensors, training: Training, round_number: int) -> Tensors:
+        model = self._model_with(weights)
+        drawn = draw_batches(len(self.splits.train), training, round_number, self.seed)
+        records = [[self.splits.train[index] for index in batch] for batch in drawn]
+        encoded = [self._encode(batch) for batch in records]
+        if round_number in self.plan.truth_rounds:
+            decoys = draw_decoys(self.splits, drawn, derive_seed(self.seed, "decoys", round_number))
+            Truth(
+                batches=[list(map(TrueRecord.of, *pair)) for pair in zip(records, encoded, strict=True)],
+                decoys=[[decoy.ids for decoy in self._encode(draw)] for draw in decoys],
+            ).save(self.folder.truth(self.plan.name, round_number))
+        batches = [Batch.of(batch, model) for batch in encoded]
+        return train_locally(model, batches, training, derive_seed(self.seed, "train", round_number))
+
+    def evaluate(self, weights: Tensors) -> dict[str, Tally]:
+        model, agreed = self._model_with(weights), self.plan.model
+        return {
+            part: evaluate(model, self._encode(records), agreed.task, agreed.labels)
+            for part, records in (("dev", self.splits.dev), ("test", self.splits.test))
+        }
+
+    def _shared(self) -> tuple[Model, Tokenizer]:
+        return _shared_model(self.plan.model.model_dump_json(), self.plan.device)
+
+    def _model_with(self, weights: Tensors) -> Model:
+        model = self._shared()[0]
+        if unexpected := sorted(weights.keys() ^ trained_tensors(model).keys()):
+            raise ValueError(
+                f"the server's tensors do not fit the agreed model, starting with {unexpected[0]}."
+            )
+        model.load_state_dict(weights, strict=False)
+        return model
+
+    def _encode(self, records: Sequence[Record]) -> list[Encoded]:
+        agreed, max_length = self.plan.model, self.plan.training.max_length
+        return encode(
+            records, self._shared()[1], task=agreed.task, labels=agreed.labels, max_length=max_length
+        )
