@@ -1,0 +1,9 @@
+"""The ClientApp that every node runs, each on its own data and under its own defenses."""
+
+from flwr.clientapp import ClientApp
+
+from fedsim.flower.client import defenses_mod, evaluate, train
+
+client_app = ClientApp()
+client_app.train(mods=[defenses_mod])(train)
+client_app.evaluate()(evaluate)

@@ -1,0 +1,32 @@
+"""From exceptions to one message and an exit code."""
+
+import signal
+import sys
+from types import FrameType
+
+import typer
+
+from fedsim import terminal
+from fedsim.errors import InputError, RunError
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    # A second Ctrl-C must not cut short the ending of the run's processes.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    terminal.say("Interrupted. What was finished stays in the run folder.")
+    raise KeyboardInterrupt
+
+
+def run_command(app: typer.Typer) -> None:
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
+    try:
+        app()
+    except (InputError, RunError, OSError) as error:
+        terminal.say(f"Error: {error}", "red")
+        sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

@@ -1,0 +1,86 @@
+"""How many Ray actors a machine can carry, and what each gets."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from pydantic import Field
+
+from fedsim.errors import InputError
+from fedsim.options import Options
+
+# An actor holds its libraries, and the model with its gradient, messages and activations.
+_ACTOR_BASE_BYTES = 1 << 30
+_MODEL_COPIES_PER_ACTOR = 8
+_MIN_OBJECT_STORE_BYTES = 128 << 20
+
+
+class ClientResources(Options):
+    num_cpus: float | None = Field(None, gt=0)
+    num_gpus: float | None = Field(None, ge=0)
+
+
+class InitArgs(Options):
+    """The arguments of `ray.init` that cannot take a run off this machine."""
+
+    num_cpus: int | None = Field(None, ge=1)
+    num_gpus: int | None = Field(None, ge=0)
+    object_store_memory: int | None = Field(None, ge=_MIN_OBJECT_STORE_BYTES)
+    log_to_driver: bool | None = None
+    logging_level: int | str | None = None
+
+
+class BackendConfig(Options):
+    """Flower's `--backend-config`."""
+
+    client_resources: ClientResources = ClientResources()
+    init_args: InitArgs = InitArgs()
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpus: int
+    memory: int
+    gpus: int = 0
+    gpu_memory: int = 0
+
+    @classmethod
+    def this_one(cls, use_cuda: bool) -> "Machine":
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        gpus = torch.cuda.device_count() if use_cuda else 0
+        sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(gpus)]
+        return cls(cpus, psutil.virtual_memory().available, gpus, min(sizes, default=0))
+
+
+def share_machine(asked: BackendConfig, machine: Machine, clients: int, model_bytes: int) -> dict[str, Any]:
+    """Flower's backend config: no more actors than there are clients, or than memory holds."""
+    cpus = asked.init_args.num_cpus or machine.cpus
+    gpus = machine.gpus if asked.init_args.num_gpus is None else asked.init_args.num_gpus
+    actor_bytes = _ACTOR_BASE_BYTES + _MODEL_COPIES_PER_ACTOR * model_bytes
+    # Half of the memory is left to the server, which holds every reply of a round.
+    limits = [clients, machine.memory // 2 // actor_bytes, cpus if gpus else cpus // 2]
+    if gpus:
+        limits.append(gpus * max(1, machine.gpu_memory // (2 * actor_bytes)))
+    actors = max(1, min(limits))
+    own = asked.client_resources
+    actor_cpus = own.num_cpus or cpus // actors
+    # An actor cannot span GPUs, so its share is a whole fraction of one, rounded down as Ray needs.
+    actor_gpus = math.floor(1e4 / math.ceil(actors / gpus)) / 1e4 if gpus else 0.0
+    actor_gpus = actor_gpus if own.num_gpus is None else own.num_gpus
+    if actor_cpus > cpus or actor_gpus > gpus:
+        raise InputError(
+            f"--backend-config asks for {actor_cpus:g} CPUs and {actor_gpus:g} GPUs a client, "
+            f"but the run has {cpus} and {gpus}. Lower client_resources."
+        )
+    # Flower fills all the CPUs that Ray has with actors.
+    actors = min(clients, int(cpus / actor_cpus)) if own.num_cpus else actors
+    init_args = {
+        "object_store_memory": _MIN_OBJECT_STORE_BYTES + 3 * actors * model_bytes,
+        **asked.init_args.model_dump(exclude_none=True),
+        "num_cpus": math.ceil(actors * actor_cpus),
+        "num_gpus": gpus,
+    }
+    return {"client_resources": {"num_cpus": actor_cpus, "num_gpus": actor_gpus}, "init_args": init_args}

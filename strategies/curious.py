@@ -1,0 +1,84 @@
+"""The honest-but-curious server: it follows the protocol, and keeps what it sees."""
+
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fedsim.flower.arrays import only_arrays, to_record, views
+from fedsim.flower.header import Header
+from fedsim.store.captures import Capture, CaptureWriter
+from fedsim.tensors import Tensors
+from strategies.wrapper import Aggregate, Wrapper
+
+
+class HonestButCurious(Wrapper):
+    """Writes the replies of the chosen rounds to disk, and hands each capture's path to `on_capture`.
+
+    With `tamper`, it changes the weights that it sends in those rounds, and is honest no longer.
+    """
+
+    def __init__(
+        self,
+        inner: Strategy,
+        writer: CaptureWriter,
+        rounds: Collection[int],
+        on_capture: Callable[[Path], None] | None = None,
+        tamper: Callable[[Tensors, int], Tensors] | None = None,
+    ) -> None:
+        super().__init__(inner)
+        self.writer, self.rounds, self.on_capture, self.tamper = writer, rounds, on_capture, tamper
+        self._weights_file: dict[int, str] = {}
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        messages = list(super().configure_train(server_round, arrays, config, grid))
+        if server_round not in self.rounds:
+            return messages
+        # Most strategies send one record to all, which is then stored once.
+        recipients: dict[int, list[Message]] = {}
+        for message in messages:
+            recipients.setdefault(id(only_arrays(message)[1]), []).append(message)
+        for number, group in enumerate(recipients.values()):
+            if self.tamper:
+                self._send_tampered(group, self.tamper, server_round)
+            stem = f"r{server_round}-{number}" if number else f"r{server_round}"
+            file = self.writer.write_weights(stem, views(only_arrays(group[0])[1]))
+            self._weights_file.update({message.metadata.dst_node_id: file for message in group})
+        return messages
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        replies = list(replies)
+        # First, because some strategies change replies in place.
+        for reply in replies:
+            if server_round in self.rounds and not reply.has_error():
+                self._capture(reply, server_round)
+        return super().aggregate_train(server_round, replies)
+
+    def _capture(self, reply: Message, server_round: int) -> None:
+        header, tensors = Header.read(reply), views(only_arrays(reply)[1])
+        capture = Capture(
+            contributors=(header.client,),
+            round=server_round,
+            training=header.training,
+            defenses=header.defenses,
+            tensors=tuple(tensors),
+            weights=self._weights_file[reply.metadata.src_node_id],
+            tampered=self.tamper is not None,
+        )
+        path = self.writer.write_reply(capture, tensors)
+        if self.on_capture:
+            self.on_capture(path)
+
+    @staticmethod
+    def _send_tampered(
+        messages: list[Message], tamper: Callable[[Tensors, int], Tensors], server_round: int
+    ) -> None:
+        key, honest = only_arrays(messages[0])
+        copies = {name: tensor.clone() for name, tensor in views(honest).items()}
+        tampered = to_record(tamper(copies, server_round))
+        for message in messages:
+            message.content = RecordDict({**message.content, key: tampered})
