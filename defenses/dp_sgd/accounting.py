@@ -1,0 +1,81 @@
+"""A client's cumulative (epsilon, delta), kept in its memory."""
+
+import functools
+import math
+import warnings
+from dataclasses import dataclass
+
+from opacus.accountants import create_accountant
+from opacus.accountants.utils import get_noise_multiplier
+
+from fedsim import Client
+
+# Runs of equal steps, as Opacus keeps them: noise multiplier, sample rate, count.
+History = list[tuple[float, float, int]]
+_MEMORY_KEY = "privacy"
+# Opacus warns when its best Renyi order is the first or last that it tried. The bound holds all the same.
+_LOOSE_BOUND = "Optimal order is the"
+
+
+@functools.lru_cache
+def noise_for_epsilon(epsilon: float, delta: float, rate: float, steps: int, accountant: str) -> float:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _LOOSE_BOUND)
+        try:
+            return get_noise_multiplier(
+                target_epsilon=epsilon,
+                target_delta=delta,
+                sample_rate=rate,
+                steps=steps,
+                accountant=accountant,
+            )
+        except ValueError as error:
+            raise ValueError(
+                f"no amount of noise reaches epsilon {epsilon:g}. Raise target_epsilon."
+            ) from error
+
+
+@dataclass(frozen=True)
+class Budget:
+    client: Client
+    noise: float
+    rate: float
+    delta: float
+    accountant: str
+    cap: float | None
+
+    def refuse_overspending(self, steps: int) -> None:
+        if self.cap is not None and (epsilon := self._epsilon(self._history_after(steps))) > self.cap:
+            raise ValueError(
+                f"round {self.client.round} would take epsilon to {epsilon:.3g}, past max_epsilon "
+                f"{self.cap:g}. Train fewer rounds, add noise or raise the cap."
+            )
+
+    def spend_step(self) -> None:
+        history = self._history_after(1)
+        epsilon = self._epsilon(history)
+        spent = {
+            "epsilon": epsilon if math.isfinite(epsilon) else None,
+            "delta": self.delta,
+            "accountant": self.accountant,
+            "noise_multiplier": self.noise,
+            "sample_rate": self.rate,
+            "steps": sum(count for _, _, count in history),
+            "history": history,
+        }
+        self.client.remember(_MEMORY_KEY, spent)
+
+    def _history_after(self, steps: int) -> History:
+        history = [tuple(run) for run in (self.client.recall(_MEMORY_KEY) or {}).get("history", [])]
+        if history and history[-1][:2] == (self.noise, self.rate):
+            steps += history.pop()[2]
+        return [*history, (self.noise, self.rate, steps)]
+
+    def _epsilon(self, history: History) -> float:
+        if any(noise == 0 for noise, _, _ in history):
+            return math.inf
+        accountant = create_accountant(self.accountant)
+        accountant.history = history
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _LOOSE_BOUND)
+            return float(accountant.get_epsilon(self.delta))

@@ -1,0 +1,21 @@
+"""Local aggregation."""
+
+from pydantic import Field
+
+from fedsim import Client, Defense, Strength, Training, View
+
+
+class LocalSteps(Defense):
+    """Takes several optimiser steps, each on a batch of its own, before one upload."""
+
+    steps: int = Field(5, ge=1)
+    strength = Strength("steps", 2, 50)
+
+    def configure(self, training: Training, client: Client) -> Training:
+        if training.steps != 1 or training.sampling == "epochs":
+            raise ValueError("training.steps or training.epochs is set as well. Keep one of the two.")
+        return training.replace(steps=self.steps)
+
+    def allow_for(self, view: View) -> View:
+        # The reply states the steps, and attacks look for that many batches.
+        return view

@@ -1,0 +1,51 @@
+"""LoRA (Hu et al., 2021) through peft."""
+
+from pydantic import Field
+
+from fedsim import Strength, Tuning
+from fedsim.errors import suggest
+from fedsim.models import Model
+
+
+class Lora(Tuning):
+    """Trains and sends only low-rank adapters and the task head, and the embeddings if asked."""
+
+    rank: int = Field(8, ge=1)
+    alpha: float = Field(16.0, gt=0)
+    # None: the attention's query and value projections.
+    target_modules: tuple[str, ...] | None = Field(None, min_length=1)
+    train_embeddings: bool = False
+    strength = Strength("rank", 64, 1)
+
+    def prepare(self, model: Model) -> None:
+        import peft
+
+        if not model.get_input_embeddings().weight.requires_grad:
+            raise ValueError("lora decides whether embeddings train. Drop freeze_embeddings beside it.")
+        in_encoder = {id(tensor) for tensor in model.base_model.parameters()}
+        head = [tensor for tensor in model.parameters() if id(tensor) not in in_encoder]
+        targets = list(self.target_modules or self._query_and_value(model))
+        names = [name for name, _ in model.named_modules()]
+        # peft passes over a misspelt name as long as another one matches.
+        if unknown := [
+            target for target in targets if not any(f".{name}".endswith(f".{target}") for name in names)
+        ]:
+            known = sorted(
+                {
+                    name.rpartition(".")[2]
+                    for name, layer in model.named_modules()
+                    if hasattr(layer, "in_features")
+                }
+            )
+            raise ValueError(f"lora finds no module '{unknown[0]}'. {suggest(unknown[0], known)}")
+        peft.inject_adapter_in_model(
+            peft.LoraConfig(r=self.rank, lora_alpha=self.alpha, target_modules=targets), model
+        )
+        for tensor in head:
+            tensor.requires_grad_(True)
+        if self.train_embeddings:
+            model.base_model.embeddings.requires_grad_(True)
+
+    @staticmethod
+    def _query_and_value(model: Model) -> tuple[str, str]:
+        return ("q_lin", "v_lin") if model.config.model_type == "distilbert" else ("query", "value")

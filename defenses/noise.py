@@ -1,0 +1,30 @@
+"""Additive noise."""
+
+import math
+from typing import Literal
+
+import torch
+from pydantic import Field
+
+from fedsim import Defense, Strength, Tensors, View
+
+
+class Noise(Defense):
+    """Adds independent noise of standard deviation `sigma` to every entry. It gives no epsilon."""
+
+    sigma: float = Field(1e-3, ge=0)
+    distribution: Literal["gaussian", "laplace"] = "gaussian"
+    strength = Strength("sigma", 1e-6, 1e-1)
+
+    def protect(self, update: Tensors, generator: torch.Generator) -> Tensors:
+        return {name: self._draw(tensor, generator).add_(tensor) for name, tensor in update.items()}
+
+    def _draw(self, like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        if self.distribution == "gaussian":
+            return torch.empty_like(like).normal_(0, self.sigma, generator=generator)
+        # The inverse of the distribution function, on a uniform draw kept just inside (-1, 1).
+        uniform = torch.empty_like(like).uniform_(-1, 1, generator=generator).clamp_(-1 + 2**-24, 1 - 2**-24)
+        return uniform.abs().neg_().log1p_().copysign_(uniform).mul_(self.sigma / math.sqrt(2))
+
+    def allow_for(self, view: View) -> View:
+        return view.with_noise(self.sigma)
