@@ -1,0 +1,1 @@
+"""What the attacks share: reading an update, and matching a guess to it."""

@@ -1,0 +1,176 @@
+"""The distance of a stack of guesses to one target, from the factors of their gradients.
+
+A matrix's gradient is left^T right, with one row of each factor for each token. Its inner product with the
+captured G is sum(left * (right G^T)), and its squared norm is sum((left left^T) * (right right^T)). So it
+need not be built, unless the distance looks at single entries or there are many tokens. Where it is built,
+it is dropped again before the next.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from attacks._engine.matmul import product
+from attacks._engine.metrics import from_products, slopes_of_products
+from attacks._engine.target import Target
+from fedsim import Tensors
+
+# Gradients are built for as many guesses at once as stay in a CPU's cache, or keep a GPU busy.
+_ENTRIES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
+
+Slopes = tuple[torch.Tensor, torch.Tensor] | None
+Part = Callable[[torch.Tensor, torch.Tensor, bool], tuple[torch.Tensor, Slopes]]
+
+
+class Gradients(NamedTuple):
+    """The gradients of a stack of guesses: matrices as (left, right), and vectors as they are."""
+
+    factors: dict[str, tuple[torch.Tensor, torch.Tensor]]
+    vectors: Tensors
+
+    def split(self, counts: list[int]) -> list["Gradients"]:
+        parts = [Gradients({}, {}) for _ in counts]
+        for name, (left, right) in self.factors.items():
+            for part, *pair in zip(parts, left.split(counts), right.split(counts), strict=True):
+                part.factors[name] = pair[0], pair[1]
+        for name, vector in self.vectors.items():
+            for part, piece in zip(parts, vector.split(counts), strict=True):
+                part.vectors[name] = piece
+        return parts
+
+
+def distance(target: Target, gradients: Gradients) -> torch.Tensor:
+    factors, vectors = gradients.factors, None
+    if target.vectors:
+        vectors = torch.cat(
+            [target.as_sent(name, gradients.vectors[name]) for name in target.vectors.names], 1
+        )
+    if target.norm is not None:
+        squares = [
+            _Fused.apply(*factors[name], _part(target, name, norm_only=True)) for name in target.matrices
+        ]
+        squares += [] if vectors is None else [vectors.square().sum(1)]
+        scale = target.norm * (torch.stack(squares).sum(0) + 1e-24).rsqrt()
+        factors = {name: (left * scale[:, None, None], right) for name, (left, right) in factors.items()}
+        vectors = None if vectors is None else vectors * scale[:, None]
+    parts = [_Fused.apply(*factors[name], _part(target, name)) for name in target.matrices]
+    if target.vectors and vectors is not None:
+        own = target.vectors
+        smooth = from_products(
+            own.weights, own.energy, own.sums(vectors * own.values), own.sums(vectors.square())
+        )
+        parts.append((smooth + own.weights.absolute * own.sums((vectors - own.values).abs())).sum(1))
+    return torch.stack(parts).sum(0)
+
+
+def builds_gradient(target: Target, name: str, tokens: int) -> bool:
+    rows, columns = target.tensors[name].shape
+    by_entry = bool(target.weights[name].absolute) or name in target.known or target.imitate is not None
+    return by_entry or tokens * (rows + columns) > rows * columns
+
+
+class _Fused(torch.autograd.Function):
+    """Finds a part's slopes along with its value, so that nothing of a matrix's size waits for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, left: torch.Tensor, right: torch.Tensor, part: Part) -> torch.Tensor:
+        value, ctx.slopes = part(left, right, any(ctx.needs_input_grad))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+        (left, right), ctx.slopes = ctx.slopes, None
+        return left.mul_(upstream[:, None, None]), right.mul_(upstream[:, None, None]), None
+
+
+def _part(target: Target, name: str, norm_only: bool = False) -> Part:
+    def part(left: torch.Tensor, right: torch.Tensor, with_slopes: bool) -> tuple[torch.Tensor, Slopes]:
+        left, right = left.detach(), right.detach()
+        if not builds_gradient(target, name, left.shape[1]):
+            return _from_factors(target, name, left, right, with_slopes, norm_only)
+        at_once = max(1, _ENTRIES_AT_ONCE[left.device.type] // target.tensors[name].numel())
+        pieces = [
+            _from_gradient(target, name, *pair, with_slopes, norm_only)
+            for pair in zip(left.split(at_once), right.split(at_once), strict=True)
+        ]
+        if len(pieces) == 1:
+            return pieces[0]
+        slopes = [slope for _, slope in pieces if slope]
+        joined = (
+            (torch.cat([pair[0] for pair in slopes]), torch.cat([pair[1] for pair in slopes]))
+            if slopes
+            else None
+        )
+        return torch.cat([value for value, _ in pieces]), joined
+
+    return part
+
+
+def _from_factors(
+    target: Target, name: str, left: torch.Tensor, right: torch.Tensor, with_slopes: bool, norm_only: bool
+) -> tuple[torch.Tensor, Slopes]:
+    left_gram, right_gram = product(left, left.mT), product(right, right.mT)
+    square = (left_gram * right_gram).sum((1, 2))
+    if norm_only:
+        return square, (product(2 * right_gram, left), product(2 * left_gram, right)) if with_slopes else None
+    weights, captured = target.weights[name], target.matrices[name]
+    left_through = captured.times(left, transposed=False)
+    dot = (left_through * right).sum((1, 2))
+    value = from_products(weights, target.energy[name], dot, square)
+    if not with_slopes:
+        return value, None
+    a, b = (slope[:, None, None] for slope in slopes_of_products(weights, dot, square))
+    return value, (
+        captured.times(right, transposed=True).mul_(a).baddbmm_(right_gram.mul_(b), left),
+        left_through.mul_(a).baddbmm_(left_gram.mul_(b), right),
+    )
+
+
+def _from_gradient(
+    target: Target, name: str, left: torch.Tensor, right: torch.Tensor, with_slopes: bool, norm_only: bool
+) -> tuple[torch.Tensor, Slopes]:
+    built = product(left.mT, right)
+    imitated = None
+    if target.imitate:
+        with torch.set_grad_enabled(with_slopes):
+            imitated = target.imitate(name, built.requires_grad_(with_slopes))
+    sent = built if imitated is None else imitated.detach().clone()
+    known = target.known.get(name)
+    if known is not None:
+        sent.mul_(known)
+    if norm_only:
+        value, slope = _sum_of_squares(sent), sent.mul_(2)
+    else:
+        value, slope = _compare(target, name, sent, with_slopes)
+    if not with_slopes:
+        return value, None
+    # Where nothing is known both sides are zero, so the slope is zero there without a second masking.
+    if imitated is not None:
+        (slope,) = torch.autograd.grad(imitated, built, slope)
+    return value, (product(right, slope.mT), product(left, slope))
+
+
+def _compare(
+    target: Target, name: str, sent: torch.Tensor, with_slopes: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The part's value. `sent` is overwritten with its slope, if that is wanted."""
+    weights, captured = target.weights[name], target.tensors[name]
+    if weights.cosine:
+        dot, square = torch.linalg.vecdot(sent, captured).sum(1), _sum_of_squares(sent)
+        if with_slopes:
+            a, b = (slope[:, None, None] for slope in slopes_of_products(weights, dot, square))
+            sent.mul_(b).addcmul_(captured, a)
+        return from_products(weights, target.energy[name], dot, square), sent
+    residual = sent.sub_(captured)
+    value = weights.squared * _sum_of_squares(residual)
+    if not weights.absolute:
+        return value, residual.mul_(2 * weights.squared) if with_slopes else residual
+    value += weights.absolute * torch.linalg.vector_norm(residual, 1, dim=2).sum(1)
+    if with_slopes:
+        residual = residual.sign().mul_(weights.absolute).add_(residual, alpha=2 * weights.squared)
+    return value, residual
+
+
+def _sum_of_squares(matrices: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(matrices, dim=2).square().sum(1)

@@ -1,0 +1,165 @@
+"""Distances and their slopes for stacks of guesses, in one pass through the model."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from attacks._engine.distance import Gradients, distance
+from attacks._engine.dropout import DropoutMasks
+from attacks._engine.guess import Guess, fill, training_loss
+from attacks._engine.matmul import FixedMatrix
+from attacks._engine.memory import guesses_at_once, is_out_of_memory
+from attacks._engine.target import Problem
+from fedsim import NotApplicable
+from fedsim.models import Model
+from fedsim.training.batches import model_inputs
+
+Call = tuple[str, nn.Module, torch.Tensor, torch.Tensor]
+
+
+class Matcher:
+    """Splits a stack to fit memory. Subclasses say how one part of it is measured."""
+
+    def __init__(self, model: Model, dropout_rate: float | None) -> None:
+        self.model = model
+        self.dropout = DropoutMasks(model, dropout_rate)
+        self._limits: dict[tuple[int, int, bool], int] = {}
+
+    def distances(self, problems: Sequence[Problem], guess: Guess) -> torch.Tensor:
+        """`problems` has one entry a guess."""
+        return self._in_parts(problems, guess, with_slopes=False)[0]
+
+    def slopes(self, problems: Sequence[Problem], guess: Guess) -> tuple[torch.Tensor, Guess]:
+        """The distances, and the gradient of each with respect to its guess."""
+        values, slopes = self._in_parts(problems, guess, with_slopes=True)
+        return values, slopes[0] if len(slopes) == 1 else Guess.stack(slopes)
+
+    def stack_size(self, guess: Guess, with_slopes: bool) -> int:
+        key = (guess.embeddings.shape[1], guess.embeddings.shape[2], with_slopes)
+        if key not in self._limits:
+            self._limits[key] = guesses_at_once(self.model, *key)
+        return self._limits[key]
+
+    def _measure(self, problems: Sequence[Problem], guess: Guess, with_slopes: bool) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _backward(self, values: torch.Tensor, guess: Guess) -> Guess:
+        return Guess(*torch.autograd.grad(values.sum(), guess, materialize_grads=True))
+
+    def _logits(self, problems: Sequence[Problem], guess: Guess) -> torch.Tensor:
+        embeddings, attention = fill([problem.frame for problem in problems], guess)
+        inputs = model_inputs(self.model, attention)
+        # Already in its additive form: transformers would look into a plain mask, and so wait for the GPU.
+        inputs["attention_mask"] = (~attention)[:, None, None] * embeddings.new_full(
+            (), torch.finfo(embeddings.dtype).min
+        )
+        with self.dropout.applied(guess.masks, attention.shape[1]):
+            return self.model(inputs_embeds=embeddings, **inputs).logits
+
+    @torch.enable_grad()
+    def _in_parts(
+        self, problems: Sequence[Problem], guess: Guess, with_slopes: bool
+    ) -> tuple[torch.Tensor, list[Guess]]:
+        values, slopes, start = [], [], 0
+        while start < guess.size:
+            rows = slice(start, min(guess.size, start + self.stack_size(guess, with_slopes)))
+            part = Guess(*(field.detach().requires_grad_(with_slopes) for field in guess.rows(rows)))
+            part.embeddings.requires_grad_()
+            try:
+                measured = self._measure(problems[rows], part, with_slopes)
+                slopes += [self._backward(measured, part)] if with_slopes else []
+            except (RuntimeError, MemoryError) as error:
+                if part.size == 1 or not is_out_of_memory(error):
+                    raise
+                self._limits[part.embeddings.shape[1], part.embeddings.shape[2], with_slopes] = part.size // 2
+                continue
+            values.append(measured.detach())
+            start = rows.stop
+        return torch.cat(values), slopes
+
+
+class Engine(Matcher):
+    """Takes the model over. No weight has a gradient: each layer's input and output slope stand in for it."""
+
+    def __init__(
+        self, model: Model, dropout_rate: float | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(model, dropout_rate)
+        self._calls: list[Call] | None = None
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.Linear):
+                layer.forward = functools.partial(FixedMatrix(layer.weight, dtype).linear, bias=layer.bias)  # type: ignore[method-assign]
+            trained = any(tensor.requires_grad for tensor in layer.parameters(recurse=False))
+            if not trained or layer is model.get_input_embeddings():
+                continue
+            if not isinstance(layer, nn.Linear | nn.LayerNorm | nn.Embedding):
+                raise NotApplicable(f"gradient matching does not cover {name}, a {type(layer).__name__}.")
+            layer.register_forward_hook(functools.partial(self._record, name))
+        model.requires_grad_(False)
+
+    def _record(self, name: str, layer: nn.Module, inputs: Any, output: torch.Tensor) -> None:
+        if self._calls is not None:
+            self._calls.append(
+                (name, layer, inputs[0], output if output.requires_grad else output.requires_grad_())
+            )
+
+    def _measure(self, problems: Sequence[Problem], guess: Guess, with_slopes: bool) -> torch.Tensor:
+        if guess.masks.shape[-1]:
+            # Finding the layout runs the model, which must not be recorded.
+            self.dropout.layout(guess.embeddings.shape[2])
+        calls = self._calls = []
+        try:
+            logits = self._logits(problems, guess)
+        finally:
+            self._calls = None
+        loss = training_loss([problem.frame for problem in problems], guess, logits).sum()
+        outputs = [output for *_, output in calls]
+        slopes = torch.autograd.grad(loss, outputs, create_graph=with_slopes, materialize_grads=True)
+        with torch.set_grad_enabled(with_slopes):
+            gradients = _gradients(calls, slopes, guess.size, with_slopes)
+            runs = [
+                (target, len(list(run)))
+                for target, run in itertools.groupby(each.target for each in problems)
+            ]
+            if len(runs) == 1:
+                return distance(runs[0][0], gradients)
+            parts = gradients.split([count for _, count in runs])
+            return torch.cat([distance(target, part) for (target, _), part in zip(runs, parts, strict=True)])
+
+
+def _gradients(
+    calls: Sequence[Call], slopes: Sequence[torch.Tensor], guesses: int, attached: bool
+) -> Gradients:
+    found = Gradients({}, {})
+
+    def add_matrix(name: str, left: torch.Tensor, right: torch.Tensor) -> None:
+        # A layer that runs twice, as ALBERT's do, has the tokens of both runs.
+        if name in found.factors:
+            left, right = (
+                torch.cat(pair, 1) for pair in zip(found.factors[name], (left, right), strict=True)
+            )
+        found.factors[name] = left, right
+
+    def add_vector(name: str, by_token: torch.Tensor) -> None:
+        found.vectors[name] = (
+            found.vectors[name] + by_token.sum(1) if name in found.vectors else by_token.sum(1)
+        )
+
+    for (name, layer, given, _), slope in zip(calls, slopes, strict=True):
+        slope = slope.reshape(guesses, -1, slope.shape[-1])
+        if isinstance(layer, nn.Embedding):
+            rows = torch.arange(layer.num_embeddings, device=given.device)
+            add_matrix(f"{name}.weight", (given.reshape(guesses, -1, 1) == rows).to(slope.dtype), slope)
+            continue
+        given = (given if attached else given.detach()).reshape(guesses, -1, given.shape[-1])
+        if isinstance(layer, nn.LayerNorm):
+            add_vector(f"{name}.weight", slope * F.layer_norm(given, layer.normalized_shape, eps=layer.eps))
+        else:
+            add_matrix(f"{name}.weight", slope, given)
+        add_vector(f"{name}.bias", slope)
+    return found

@@ -1,0 +1,68 @@
+"""Matrix products with a factor that never changes."""
+
+from typing import Any
+
+import torch
+
+# Below this many entries, calling oneDNN costs more than it saves.
+_SMALLEST_FOR_ONEDNN = 1 << 18
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+
+
+def _suits_onednn(tensor: torch.Tensor, entries: int) -> bool:
+    usual = tensor.dtype == torch.float32 or (
+        tensor.dtype == torch.bfloat16 and _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    return _HAS_ONEDNN and tensor.is_cpu and usual and entries >= _SMALLEST_FOR_ONEDNN
+
+
+def _onednn_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, None, "none", [], "")
+
+
+def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right` for stacks of matrices, outside autograd."""
+    entries = max(right[0].numel(), left.shape[1] * right.shape[2])
+    if len(left) == 1 and _suits_onednn(left, entries):
+        return _onednn_linear(left[0], right[0].T)[None]
+    return left @ right
+
+
+class FixedMatrix:
+    """A weight or a captured gradient, laid out once for the many products that it takes part in.
+
+    torch's default CPU path repacks the matrix on every call, which for a few tokens is most of the work.
+    """
+
+    def __init__(self, matrix: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+        self.matrix = matrix.detach().to(dtype or matrix.dtype)
+        self._onednn = _suits_onednn(self.matrix, matrix.numel())
+        self._packed: torch.Tensor | None = None
+
+    def times(self, rows: torch.Tensor, transposed: bool) -> torch.Tensor:
+        """`rows @ matrix`, or `rows @ matrix.T`, outside autograd."""
+        cast = rows.to(self.matrix.dtype)
+        if not self._onednn:
+            return (cast @ (self.matrix.T if transposed else self.matrix)).to(rows.dtype)
+        if transposed and self._packed is None:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 64)
+        weight = self._packed if transposed and self._packed is not None else self.matrix.T
+        return _onednn_linear(cast, weight).to(rows.dtype)
+
+    def linear(self, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`F.linear`, differentiable in `rows` any number of times."""
+        if not self._onednn and self.matrix.dtype == rows.dtype:
+            return torch.nn.functional.linear(rows, self.matrix, bias)
+        output = _Times.apply(rows, self, True)
+        return output if bias is None else output + bias
+
+
+class _Times(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, matrix: FixedMatrix, transposed: bool) -> torch.Tensor:
+        ctx.matrix, ctx.transposed = matrix, transposed
+        return matrix.times(rows, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, slope: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _Times.apply(slope, ctx.matrix, not ctx.transposed), None, None

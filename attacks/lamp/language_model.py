@@ -1,0 +1,88 @@
+"""How natural a text is: cross-entropy under a causal model, or its pseudo form under a masked one."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
+
+from attacks._engine.matmul import FixedMatrix
+from fedsim.models import from_pretrained, load_tokenizer
+
+DEFAULT_LANGUAGE_MODELS = {"en": "openai-community/gpt2", "zh": "google-bert/bert-base-chinese"}
+_TOKENS_AT_ONCE = 1024
+
+
+class LanguageModel:
+    """A masked model sees each text `passes` times, with every `passes`-th token hidden.
+
+    For texts of up to that many tokens this is the exact pseudo-likelihood (Salazar et al., 2020).
+    """
+
+    def __init__(self, name: str, device: torch.device, passes: int, packed: bool = True) -> None:
+        self.tokenizer, self.passes = load_tokenizer(name), passes
+        config = from_pretrained(transformers.AutoConfig.from_pretrained, name)
+        self.masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        kind = transformers.AutoModelForMaskedLM if self.masked else transformers.AutoModelForCausalLM
+        self.model = from_pretrained(kind.from_pretrained, name, dtype=torch.float32).to(device).eval()
+        self.model.requires_grad_(False)
+        if packed:
+            self._use_fixed_matrices()
+
+    @torch.no_grad()
+    def cross_entropies(self, texts: Sequence[str]) -> list[float]:
+        """The mean over each text's tokens."""
+        distinct = list(dict.fromkeys(texts))
+        limit = self.model.config.max_position_embeddings - 2
+        encoded = self.tokenizer(
+            distinct, add_special_tokens=self.masked, truncation=True, max_length=limit
+        ).input_ids
+        if not self.masked:
+            # A start token gives the first word a score too.
+            start = self.tokenizer.bos_token_id or self.tokenizer.eos_token_id
+            encoded = [ids if start is None else [start, *ids] for ids in encoded]
+        at_once = max(1, _TOKENS_AT_ONCE // max(1, *map(len, encoded)))
+        values = torch.cat(
+            [self._score(encoded[first : first + at_once]) for first in range(0, len(encoded), at_once)]
+        )
+        by_text = dict(zip(distinct, values.tolist(), strict=True))
+        return [by_text[text] for text in texts]
+
+    def _score(self, encoded: list[list[int]]) -> torch.Tensor:
+        device, width = self.model.device, max(2, *map(len, encoded))
+        ids = torch.tensor([row + [0] * (width - len(row)) for row in encoded], device=device)
+        lengths = torch.tensor([len(row) for row in encoded], device=device)[:, None]
+        position = torch.arange(width, device=device)
+        attention = position < lengths
+        if not self.masked:
+            logits = self.model(input_ids=ids[:, :-1], use_cache=False).logits
+            losses = F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten(), reduction="none").view(
+                len(ids), -1
+            )
+            return (losses * attention[:, 1:]).sum(1) / attention[:, 1:].sum(1).clamp_min(1)
+        is_text, losses = (position > 0) & (position < lengths - 1), torch.zeros(ids.shape, device=device)
+        for offset in range(min(self.passes, width - 2)):
+            hidden = is_text & ((position - 1) % self.passes == offset)
+            logits = self.model(
+                input_ids=ids.masked_fill(hidden, self.tokenizer.mask_token_id), attention_mask=attention
+            ).logits
+            losses[hidden] = F.cross_entropy(logits[hidden], ids[hidden], reduction="none")
+        return losses.sum(1) / is_text.sum(1).clamp_min(1)
+
+    def _use_fixed_matrices(self) -> None:
+        for layer in self.model.modules():
+            if isinstance(layer, torch.nn.Linear | Conv1D):
+                matrix = FixedMatrix(layer.weight)
+                layer.forward = functools.partial(
+                    _affine, matrix, layer.bias, isinstance(layer, torch.nn.Linear)
+                )  # type: ignore[method-assign]
+
+
+def _affine(
+    matrix: FixedMatrix, bias: torch.Tensor | None, transposed: bool, rows: torch.Tensor
+) -> torch.Tensor:
+    output = matrix.times(rows, transposed)
+    return output if bias is None else output.add_(bias)

@@ -1,0 +1,103 @@
+"""LAMP's discrete phase: try other orders of a record's tokens, and keep the best."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from attacks._engine.search import Search
+from attacks.lamp.language_model import LanguageModel
+from fedsim import AttackContext
+from fedsim.models import Tokenizer
+from fedsim.scoring.text import as_text
+from fedsim.seeds import derive_seed
+
+Order = tuple[int, ...]
+
+
+def draw_move(tokens: int, rng: random.Random) -> Order:
+    """A swap, a token or a span moved elsewhere, or a prefix moved to the end."""
+    order = list(range(tokens))
+    if tokens < 2:
+        return tuple(order)
+    kind = rng.choice(("swap", "token", "span", "prefix"))
+    first, second = rng.sample(range(tokens), 2)
+    if kind == "swap":
+        order[first], order[second] = order[second], order[first]
+    elif kind == "token":
+        order.insert(second, order.pop(first))
+    elif kind == "span":
+        start, middle, end = sorted(rng.sample(range(tokens + 1), 3))
+        order[start:end] = order[middle:end] + order[start:middle]
+    else:
+        cut = max(first, second)
+        order = order[cut:] + order[:cut]
+    return tuple(order)
+
+
+@dataclass(frozen=True)
+class DiscretePhase:
+    candidates: int
+    prior: LanguageModel | None
+    prior_weight: float
+    tokenizer: Tokenizer
+    context: AttackContext
+
+    def run(self, search: Search) -> None:
+        for row in search.unsolved_rows():
+            case = search.rows[row]
+            restart = sum(other is case for other in search.rows[:row])
+            for record, length in enumerate(case.problem.frame.lengths):
+                if self.context.out_of_time():
+                    return
+                rng = random.Random(derive_seed(case.seed, "moves", restart, search.steps, record))
+                orders = [
+                    tuple(range(length - 2)),
+                    *(draw_move(length - 2, rng) for _ in range(self.candidates)),
+                ]
+                best = self.choose(search, row, record, orders)
+                if best != orders[0]:
+                    search.reorder(row, record, self._positions(search, [best])[0])
+
+    def choose(self, search: Search, row: int, record: int, orders: Sequence[Order]) -> Order:
+        """The order with the lowest distance plus prior. The first is the present one, and wins ties."""
+        orders = list(dict.fromkeys(orders))
+        priors = self.priors(search, row, record, orders)
+        lowest, best = priors[0] + self.distances(search, row, record, orders[:1])[0], orders[0]
+        waiting = sorted(range(1, len(orders)), key=priors.__getitem__)
+        at_once = search.matcher.stack_size(search.guess, with_slopes=False)
+        # A distance is not negative, so an order whose prior alone is too high need not be measured.
+        floor = 0 if search.rows[row].problem.target.never_negative else -torch.inf
+        while (
+            waiting := [index for index in waiting if priors[index] + floor < lowest]
+        ) and not self.context.out_of_time():
+            tried, waiting = waiting[:at_once], waiting[at_once:]
+            distances = self.distances(search, row, record, [orders[index] for index in tried])
+            for index, distance in zip(tried, distances, strict=True):
+                if priors[index] + distance < lowest:
+                    lowest, best = priors[index] + distance, orders[index]
+        return best
+
+    def priors(self, search: Search, row: int, record: int, orders: Sequence[Order]) -> list[float]:
+        if self.prior is None:
+            return [0.0] * len(orders)
+        tokens = search.rows[row].decoder.nearest(search.guess.embeddings[row, record, 1:]).tolist()
+        texts = [as_text([tokens[place] for place in order], self.tokenizer) for order in orders]
+        return [self.prior_weight * entropy for entropy in self.prior.cross_entropies(texts)]
+
+    def distances(self, search: Search, row: int, record: int, orders: Sequence[Order]) -> list[float]:
+        case, positions = search.rows[row], self._positions(search, orders)
+        guesses = search.guess.rows(slice(row, row + 1)).repeated(len(orders))
+        for name in ("embeddings", "labels") if case.labels_follow_tokens else ("embeddings",):
+            field = getattr(guesses, name).clone()
+            field[:, record] = field[0, record][positions]
+            guesses = guesses._replace(**{name: field})
+        return search.matcher.distances([case.problem] * len(orders), guesses).tolist()
+
+    @staticmethod
+    def _positions(search: Search, orders: Sequence[Order]) -> torch.Tensor:
+        """Orders of the text as orders of the whole row, in which [CLS], [SEP] and padding stay put."""
+        width = search.guess.embeddings.shape[2]
+        rows = [[0, *(place + 1 for place in order), *range(len(order) + 1, width)] for order in orders]
+        return torch.tensor(rows, device=search.guess.embeddings.device)

@@ -1,0 +1,20 @@
+"""The batch's vocabulary, read off the embedding gradient (Melis et al., 2019)."""
+
+from attacks._engine.tokens import leaked_tokens
+from fedsim import Attack, AttackContext, NotApplicable, Observation, Reconstruction
+
+
+class TokenSet(Attack):
+    """Lists the tokens whose embedding rows changed. It recovers no order."""
+
+    works_when = "The word embeddings are trained, and their gradient stands above any noise."
+
+    def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
+        rows = leaked_tokens(observation.view(), self.adaptive)
+        if rows is None:
+            raise NotApplicable("the word embeddings are not trained, so their gradient is not sent.")
+        special = set(observation.tokenizer.all_special_ids)
+        notes = [] if rows.complete else ["Some tokens may lie below the noise or have been pruned away."]
+        return Reconstruction(
+            token_set=[row for row in rows.indices.tolist() if row not in special], notes=notes
+        )

@@ -1,0 +1,10 @@
+import os
+import tempfile
+
+import pytest
+
+# Importing fedsim turns Flower's telemetry off, so it comes before any test imports Flower.
+import fedsim  # noqa: F401
+
+os.environ["FLWR_HOME"] = tempfile.mkdtemp(prefix="fedsim-tests-")
+pytest.register_assert_rewrite("tests.helpers")

@@ -1,0 +1,67 @@
+"""Real captures from the tiny BERT, made without Ray."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from fedsim import Training
+from fedsim.attack.contract import TINY_MODEL as TINY
+from fedsim.attack.loading import load_attack
+from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.pipeline import AttackRun
+from fedsim.attack.rehearsal import Rehearsal
+from fedsim.config.schema import PluginEntry
+from fedsim.data.records import Entity, Record
+from fedsim.results import update_results
+from fedsim.store.plans import ModelPlan
+
+ROOT = Path(__file__).parent.parent
+RECORDS = [
+    Record("anna berg has severe asthma", "medical", (Entity(0, 9, "name"), Entity(21, 27, "disease"))),
+    Record("the court found tom guilty of fraud last year", "legal", (Entity(16, 19, "name"),)),
+    Record("maria studied chemistry in lisbon", "legal", (Entity(0, 5, "name"),)),
+    Record("her diabetes was treated with insulin at home", "medical", (Entity(4, 12, "disease"),)),
+]
+LABELS = {
+    "classification": ("legal", "medical"),
+    "ner": ("O", "B-disease", "I-disease", "B-name", "I-name"),
+}
+
+
+def entries(items):
+    return [PluginEntry.model_validate(item) for item in items]
+
+
+def model_plan(task="classification", name=TINY, language="en"):
+    return ModelPlan(name=name, task=task, language=language, labels=LABELS[task])
+
+
+def capture(path, records=RECORDS[:1], task="classification", defenses=(), model=TINY, **training):
+    rehearsal = Rehearsal(path, model_plan(task, model), entries(defenses))
+    settings = Training(**{"batch_size": len(records), "dropout": 0, **training})
+    rehearsal.capture("a", records, settings, others=[each for each in RECORDS if each not in records])
+    return rehearsal.folder
+
+
+def observe(folder, adaptive=True):
+    return CaptureFolder(folder.captures, load_code=True).observations(adaptive)[0]
+
+
+def attack_all(folder, name, seed=0, device="cpu", **options):
+    """The rows of results.json that the attack adds."""
+    attack = load_attack(PluginEntry(name=name, **options))
+    work = AttackRun(name, attack, folder, CaptureFolder(folder.captures, True), seed, torch.device(device))
+    attempts = work.run(lambda _: lambda done, total: None)
+    rows = update_results(folder)["attacks"]
+    return [row for row in rows if row["options"] == attempts[0].options and row["seed"] == seed]
+
+
+def attack(folder, name, **options):
+    (row,) = attack_all(folder, name, **options)
+    return row
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record.to_json()) + "\n" for record in records))
+    return str(path)
