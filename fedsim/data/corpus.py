@@ -1,5 +1,8 @@
 """Reading one source, whatever its format, into records."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from fedsim.data.builder import Draft, RecordBuilder
@@ -70,6 +73,19 @@ def _read_builtin(source: DataSource, language: Language, marker: Marker, notes:
     return Corpus(records, notes, "synthetic", groups=groups, split_sizes=tuple(map(len, splits)))
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Parsed records hold no cycles, yet the collector would spend a third of the time looking for them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_cycle_collection()
 def _read_file(source: DataSource, marker: Marker, notes: Notes) -> Corpus:
     rows = read_rows(source, notes)
     if not rows.items:
@@ -99,7 +115,7 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes) -> Corpus:
             corpus.groups.append(as_name(group.get(row)) if group else record.label)
     if not corpus.records:
         raise _no_records(notes)
-    corpus.fields = _describe(fields, roles)
+    corpus.fields = _describe(fields, roles, list(sensitive.values()))
     _check_labels(corpus)
     if not sensitive and (restated := [found.name for found in fields.restated_in_text(roles)]):
         notes.remark(
@@ -123,12 +139,13 @@ def _draft_all(rows: Rows, builder: RecordBuilder) -> list[tuple[int, Row, Draft
     return drafts
 
 
-def _describe(fields: Fields, roles: Roles) -> dict[str, list[str]]:
+def _describe(fields: Fields, roles: Roles, sensitive: list[Field]) -> dict[str, list[str]]:
     described: dict[str, list[Field | None]] = {
         "text": [roles.text or roles.tokens],
         "label": [roles.label],
         "entities": [*roles.tags, *roles.spans],
-        "unused": [*fields.unused(roles)],
+        "sensitive": [*sensitive, roles.sensitive],
+        "unused": [found for found in fields.unused(roles) if found not in sensitive],
     }
     return {role: [found.name for found in chosen if found] for role, chosen in described.items()}
 

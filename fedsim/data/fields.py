@@ -6,6 +6,7 @@ from typing import Any
 
 from fedsim.data import names
 from fedsim.data.formats.rows import Row, Rows
+from fedsim.data.labels import label_studio_choices
 from fedsim.data.limits import MAX_COLUMNS
 from fedsim.data.mentions import MentionFinder
 from fedsim.data.notes import BadRecord, excerpt, listed
@@ -123,7 +124,8 @@ class Fields:
             roles.label = self.named(source.label, "label")
         self._find_text(roles, source)
         self._find_entities(roles, source)
-        if source.label is None:
+        has_choices = any(list(label_studio_choices(row)) for row in self._rows.items[:_SAMPLE_VALUES])
+        if source.label is None and not has_choices:
             self._find_label(roles, source)
         return roles
 
@@ -204,6 +206,9 @@ class Fields:
         if rivals and is_prose:
             choices = listed([found.name for found in rivals])
             raise self._notes.error(f"the text could be in any of the columns {choices}. Set `text` to one.")
+        for found, sample in self._samples.items():
+            if found.key in names.TEXT and not sample:
+                raise self._notes.error(f"its column {excerpt(found.name)} is empty. Set `text` to another.")
         choices = listed([found.name for found in self._samples])
         raise self._notes.error(
             f"none of its columns ({choices}) looks like text. Set `text` to the right one."
@@ -300,10 +305,12 @@ class Fields:
         located = quoted = present = 0
         for row in self._samples[found]:
             value, text = unpacked(found.get(row)), str(body.get(row) if body else "")
-            if not isinstance(value, list | dict):
-                continue
-            if found.key in names.SURELY_ENTITIES:
+            is_nested = isinstance(value, list | dict)
+            # A damaged list counts too, so that it is reported and not passed over.
+            if found.key in names.SURELY_ENTITIES and (is_nested or str(value).startswith(("[", "{"))):
                 return True
+            if not is_nested:
+                continue
             try:
                 mentions = finder.find(value, text, is_by_type)
             except BadRecord:
@@ -369,7 +376,9 @@ class Fields:
         varied = [found for found in recurring if len(set(columns[found])) > 1]
         # With no names to go by, a column of class numbers is preferred to one of codes, as in CoLA.
         numbered = [
-            found for found, values in columns.items() if all(len(v) == 1 and v.isdigit() for v in values)
+            found
+            for found, values in columns.items()
+            if sum(len(value) == 1 and value.isdigit() for value in values) >= 0.9 * len(values)
         ]
         return numbered if len(numbered) == 1 and not self._rows.has_names else varied
 

@@ -99,7 +99,7 @@ class MentionFinder:
             if mention := _from_tuple(value, context):
                 yield mention
                 return
-            inside = context._replace(is_in_list=True, depth=context.depth + 1)
+            inside = _Context(*context[:4], is_in_list=True, depth=context.depth + 1)
             for item in value:
                 yield from self._walk(item, inside)
         elif context.takes_bare_values and not isinstance(value, bool) and (quote := _as_quote(value)):
@@ -177,6 +177,8 @@ def _has_objects(value: dict[Any, Any]) -> bool:
 
 
 def _as_types(value: Any) -> list[str | None]:
+    if value is None:
+        return []
     values = value if isinstance(value, list) else [value]
     return [name for item in values if isinstance(item, str | int | float) and (name := as_name(item))]
 

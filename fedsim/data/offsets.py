@@ -1,6 +1,8 @@
 """Pinning mentions to the text: checking offsets against quotes, and finding values that have none."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import cycle, islice
 
 from fedsim.data.mentions import Mention
 from fedsim.data.notes import BadRecord, Notes, excerpt
@@ -53,6 +55,8 @@ def ends_are_inclusive(annotated: Iterable[tuple[str, Sequence[Mention]]], notes
             notes.remark("Ends of spans are inclusive, as the quoted mentions show.")
         return quoted[1] > quoted[0]
     if at_word_end[1] <= 4 * at_word_end[0]:
+        if at_word_end[0] < 2 * at_word_end[1]:
+            notes.remark("Ends of spans were taken as exclusive; if they stop short, set `span.inclusive`.")
         return False
     if at_word_end[1] < _LEAST_EVIDENCE:
         notes.warn(
@@ -99,7 +103,8 @@ def _check_quote(
     end = start + len(quote) if end is None else end
     if 0 <= start < end <= len(text):
         found = text[start:end]
-        if found == quote:
+        # Label Studio spells out the line breaks in its quotes.
+        if quote in (found, found.replace("\n", "\\n")):
             return start, end
         if fold(found).split() == fold(quote).split():
             example = f"{excerpt(quote)} for {excerpt(found)}"
@@ -122,17 +127,20 @@ def _place_values(
     """Add each value to `entities`, and return its repeats. Long ones go first: they may hold others."""
     folded, taken = fold(text), bytearray(len(text))
     repeats: dict[tuple[int, int], str] = {}
-    for kind, value in sorted(values, key=lambda item: -len(item[1])):
+    for (kind, value), count in sorted(Counter(values).items(), key=lambda item: -len(item[0][1])):
         spans = occurrences(folded, value) or occurrences(folded, value, whole_words=False)
         if not spans:
             notes.warn("a listed value is not in the text, and was left out", place, excerpt(value))
             continue
         free = [(start, end) for start, end in spans if not any(taken[start:end])]
-        start, end = min(free or spans, key=lambda span: text[span[0] : span[1]] != value)
-        if text[start:end] != value.strip():
-            example = f"{excerpt(value)} for {excerpt(text[start:end])}"
-            notes.warn("a listed value differs from the text in case, quotes or spaces only", place, example)
-        entities.append(Entity(start, end, kind))
-        taken[start:end] = b"\1" * (end - start)
+        exact_first = sorted(free or spans, key=lambda span: text[span[0] : span[1]] != value)
+        for start, end in islice(cycle(exact_first), count):
+            if text[start:end] != value.strip():
+                example = f"{excerpt(value)} for {excerpt(text[start:end])}"
+                notes.warn(
+                    "a listed value differs from the text in case, quotes or spaces only", place, example
+                )
+            entities.append(Entity(start, end, kind))
+            taken[start:end] = b"\1" * (end - start)
         repeats.update(dict.fromkeys(free, kind))
     return [Entity(start, end, kind) for (start, end), kind in repeats.items() if not any(taken[start:end])]

@@ -9,14 +9,14 @@ from typing import Any
 from fedsim.data.notes import BadRecord, excerpt
 from fedsim.data.records import Entity
 from fedsim.data.tags import OUTSIDE, UNTYPED, spans_from_tags, split_tag
-from fedsim.data.values import HANZI, as_integer
+from fedsim.data.values import HANZI, as_integer, as_name
 
 Offsets = list[tuple[int, int]]
 
 _CHUNK_TYPES = frozenset(
     {"NP", "VP", "PP", "ADJP", "ADVP", "SBAR", "PRT", "CONJP", "INTJ", "LST", "NC", "VC", "PC"}
 )
-_CHINESE = re.compile(f"{HANZI.pattern}|[\u3000-\u303f\uff00-\uffef]")
+_CHINESE = re.compile(f"{HANZI.pattern}|[\u3000-\u303f！（），：；？]")
 _WORDS_FOR_TAGS = re.compile(r"(?i)(?<![a-z])(?:tags?|labels?|ner|bio|iob\d?)(?![a-z])")
 
 
@@ -108,7 +108,7 @@ class TagLayer:
         ):
             raise BadRecord(f"{excerpt(bad)} is not a tag such as O, B-PER or I-PER.", tags.index(bad))
         return [
-            Entity(offsets[start][0], offsets[end - 1][1], kind)
+            Entity(offsets[start][0], offsets[end - 1][1], as_name(kind) or kind)
             for start, end, kind in spans_from_tags(tags, self._untyped)
         ]
 

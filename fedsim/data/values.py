@@ -7,13 +7,14 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from fedsim.data.limits import MAX_RECORD_CHARACTERS
 
 HANZI = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?")
-_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(?:\.0+|,00?|\.0+[eE]\+?0+)?")
+_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(?:\.0+|,00?|(?:\.0+)?[eE]\+?0+)?")
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|NULL|NUM|REF|VALUE)!|NAME\?)")
 _NESTED_START = re.compile(r"""\s*(?:\[\s*[\[{("'\]\d]|\{\s*["'}])""")
 
@@ -42,11 +43,12 @@ def as_integer(value: Any) -> int | None:
 
 def as_name(value: Any) -> str | None:
     """A label, type or other short value in one spelling, or None if there is no value."""
-    if is_blank(value):
-        return None
-    if isinstance(value, bool):
-        return str(value).lower()
-    name = unicodedata.normalize("NFC", " ".join(str(value).split()))
+    return None if is_blank(value) else _spelling(str(value))
+
+
+@lru_cache(maxsize=4096)
+def _spelling(text: str) -> str | None:
+    name = unicodedata.normalize("NFC", " ".join(text.split()))
     if name.lower() in ("true", "false"):
         return name.lower()
     if name.lower() == "nan" or _SPREADSHEET_ERROR.fullmatch(name):

@@ -34,5 +34,5 @@ def read(text: str, notes: Notes) -> Rows:
     for row in rows.items:
         for name, values in row.items():
             if all(isinstance(value, str) for value in values):
-                row[name] = "\n".join(values)
+                row[name] = "\n".join(values).rstrip()
     return rows

@@ -14,7 +14,7 @@ from fedsim.data.notes import Notes, excerpt, listed
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import are_chunk_tags, are_tags, has_positions
 from fedsim.data.tags import split_tag
-from fedsim.data.values import mean_word_count
+from fedsim.data.values import HANZI, mean_word_count
 
 SAMPLE_LINES = 3000
 _DOCUMENT_START = "-DOCSTART-"
@@ -202,4 +202,15 @@ def read(grid: Iterable[GridRow], layout: Layout, notes: Notes) -> Rows:
         tokens.append(sys.intern(cells[layout.token].strip(" ") or " "))
         for position, tags in layers:
             tags.append(sys.intern(cells[position].strip()))
+    _strip_word_positions(rows)
     return rows
+
+
+def _strip_word_positions(rows: Rows) -> None:
+    """Weibo NER and its like follow each character with its position in the word, as in 科0 技1."""
+    sentences = [row["tokens"] for row in rows.items]
+    are_numbered = all(token[1:].isdecimal() for tokens in sentences for token in tokens)
+    if are_numbered and any(HANZI.match(token) for tokens in sentences for token in tokens):
+        rows.notes.remark("The number after each character, its position in a word, was ignored.")
+        for tokens in sentences:
+            tokens[:] = [token[0] for token in tokens]

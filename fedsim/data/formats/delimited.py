@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -36,32 +37,40 @@ class _Trial:
     def regularity(self) -> float:
         return sum(len(row) == self.width for row in self.rows) / max(len(self.rows), 1)
 
+    @property
+    def is_tight(self) -> bool:
+        """Whether the delimiter stands as in tables, with no space after it."""
+        tight = sum(map(self.splitter.has_tight_delimiter, self.lines))
+        return self.splitter.delimiter == "\t" or tight >= 0.5 * len(self.rows)
+
     def is_table(self) -> bool:
-        split = [row for row in self.rows if len(row) > 1]
         if self.has_known_header:
             return True
+        split = [row for row in self.rows if len(row) > 1]
         if len(split) < 0.6 * len(self.rows) or not split:
             return False
         if self.splitter.delimiter == "\t":
             return True
-        tight = [line for line in self.lines if self.splitter.has_tight_delimiter(line)]
-        is_tight = len(tight) >= 0.5 * len(split)
         if self.regularity < 0.6:
-            edges = ([row[0] for row in split], [row[-1] for row in split])
-            return is_tight and any(
-                is_categorical(edge) and 1 < len(set(edge)) <= len(edge) / 4 for edge in edges
-            )
-        columns = zip(
-            *([cell.strip() for cell in row] for row in split if len(row) == self.width), strict=True
-        )
+            # Text with unquoted delimiters, beside a column of labels.
+            return self.is_tight and any(_are_labels([row[edge] for row in split], 4) for edge in (0, -1))
+        regular = ([cell.strip() for cell in row] for row in split if len(row) == self.width)
+        columns = list(zip(*regular, strict=True))
+        if self.is_tight:
+            return any(is_categorical(column) or _are_codes(column) for column in columns)
+        # The middle columns do not count here: prose has ", 2023," in it.
         return any(
             all(map(is_number, column[1:] or column))
-            or (is_tight and (is_categorical(column) or _are_codes(column)))
-            for column in columns
+            or (self.regularity >= 0.9 and len(column) >= 10 and _are_labels(column, 1.5))
+            for column in (columns[0], columns[-1])
         )
 
 
-def _are_codes(column: tuple[str, ...]) -> bool:
+def _are_labels(column: Sequence[str], least_repeats: float) -> bool:
+    return is_categorical(column) and 1 < len(set(column)) <= len(column) / least_repeats
+
+
+def _are_codes(column: Sequence[str]) -> bool:
     return mean_word_count(column) <= 3 and not any(map(HANZI.search, column[1:]))
 
 
@@ -74,6 +83,10 @@ def read(text: str, source: DataSource, notes: Notes) -> Rows | None:
     tables = [trial for trial in trials if delimiter or trial.is_table()]
     if tables:
         best = max(tables, key=lambda trial: (trial.has_known_header, round(trial.regularity, 1)))
+        if not (delimiter or source.format or best.has_known_header or best.is_tight):
+            notes.warn(
+                f"it was split at '{best.splitter.delimiter}'; set `format: lines` if it is plain text"
+            )
     elif _is_single_column(trials[0].lines, source):
         best = _try(text[:_SAMPLE_CHARACTERS], _NO_DELIMITER, source)
     else:
@@ -113,8 +126,11 @@ def _is_single_column(lines: list[str], source: DataSource) -> bool:
         return True
     if any(names.simple(line) in names.SURELY_TEXT for line in lines[1:4]):
         return True
-    # A spreadsheet quotes exactly those cells that hold a comma or a quote.
-    needing_quotes = [line for line in lines if "," in line or '"' in line]
-    return any("," in line for line in needing_quotes) and all(
-        line[0] == line[-1] == '"' and '"' not in line[1:-1].replace('""', "") for line in needing_quotes
+    # A spreadsheet quotes exactly those cells that hold a quote or its delimiter, which may not be a comma.
+    quoted = [line for line in lines if '"' in line]
+    if not all(line[0] == line[-1] == '"' and '"' not in line[1:-1].replace('""', "") for line in quoted):
+        return False
+    return any('""' in line[1:-1] for line in quoted) or any(
+        all('"' in line for line in lines if delimiter in line) and delimiter in "".join(quoted)
+        for delimiter in ",;"
     )

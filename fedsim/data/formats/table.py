@@ -15,7 +15,7 @@ from fedsim.data.values import is_categorical, is_number, mean_word_count, word_
 _SAMPLE_ROWS = 300
 _HEADER_DEPTH = 20
 _KNOWN_NAMES = frozenset(names.TEXT + names.LABEL + names.IDENTIFIER + names.ENTITIES + names.TOKENS)
-_SENTENCE_END = re.compile(r"[.!。！；]$")
+_SENTENCE_END = re.compile(r"[.!。！；，]$")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "合计", "总计")
 
 
@@ -64,7 +64,7 @@ def find_known_header(rows: list[list[str]], source: DataSource) -> int | None:
     least_filled = min(2, max(map(_filled_count, rows)))
     scores = {}
     for index, row in enumerate(rows[:_HEADER_DEPTH]):
-        if _filled_count(row) < least_filled or not _could_be_names(row):
+        if len(row) > MAX_COLUMNS or _filled_count(row) < least_filled or not _could_be_names(row):
             continue
         # A label that happens to be "question" or "review" recurs below, among other neighbours.
         hits = sum(

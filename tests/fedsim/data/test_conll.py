@@ -94,6 +94,10 @@ def test_chinese_is_joined_without_spaces(read):
     assert (words.text, words.entities[1]) == ("张伟加入Acme Ltd。", (4, 12, "ORG"))
 
 
+def test_positions_in_words_are_not_text(mentions):
+    assert mentions("张0\tB-PER.NAM\n伟1\tI-PER.NAM\n好0\tO\n") == [("张伟", "PER.NAM")]
+
+
 def test_layers_add_up_unless_one_is_named(mentions):
     content = "use B-Skill O\nPython I-Skill B-Tool\nwell O O\n"
     assert mentions(content) == [("use Python", "Skill"), ("Python", "Tool")]

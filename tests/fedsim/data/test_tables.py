@@ -129,6 +129,7 @@ def test_whatever_is_left_out_is_reported(read):
         ["你好,我头疼了三天", "医生,请问怎么治疗", "谢谢,已经好了很多"],
         ["[1] The first note.", "[2] The second note."],
         ["{name} was here.", "Vitamin B", "Plan B is the one we chose"],
+        ["Seen on May 1, 2023, at home.", "He left on June 3, 2021, by car."],
         ["One line only"],
     ],
 )
@@ -185,6 +186,11 @@ def test_spans_in_a_cell(mentions):
     assert mentions(table([("text", "spans"), (" Anna is here", spans)])) == [("Anna", "PER")]
     assert mentions(table([("tokens", "tags"), (["Anna", "is"], ["B-PER", "O"])])) == [("Anna", "PER")]
     assert mentions(table([("text", "labels"), ("Anna is here", "B-PER O O")])) == [("Anna", "PER")]
+
+
+def test_damaged_spans_in_a_cell(read):
+    with pytest.raises(InputError, match="line 2: its 'entities' is not valid JSON"):
+        read(table([("text", "entities"), ("Anna is here", "[[0, 4, PER")]))
 
 
 def test_sheets(pairs):
