@@ -18,6 +18,9 @@ NO_TELEMETRY = {
 }
 for _name, _value in NO_TELEMETRY.items():
     os.environ.setdefault(_name, _value)
+# torch's threads spin for milliseconds between operations. When another program takes one of two cores, they
+# then wait on each other, and an attack step takes 30 times as long.
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 if TYPE_CHECKING:
     from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction

@@ -26,7 +26,8 @@ def _attention(
     """Eager attention that calls its dropout layer, where transformers' own only reads the rate off it."""
     scores = (query * scaling) @ key.mT
     weights = (scores if attention_mask is None else scores + attention_mask).softmax(-1)
-    return (module.dropout(weights) @ value).transpose(1, 2), None
+    dropout = module.attention_dropout if hasattr(module, "attention_dropout") else module.dropout
+    return (dropout(weights) @ value).transpose(1, 2), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)

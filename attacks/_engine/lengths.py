@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 
+from attacks._engine.occurrences import link_strengths
 from attacks._engine.tokens import POSITIONS, WORDS, table, used_rows
 from fedsim import View
 
 SHORTEST = 3
 # The singular values of a rank-deficient gradient fall by about 1,000 at its rank. Noise narrows that.
 _CLEAR_GAP = 4.0
-_RIDGE = 1e-4
+_MOST_TOKENS_TO_LINK = 1500
 _FIRST_FEED_FORWARD = ("layer.0.output.dense.weight", "layer.0.ffn.lin2.weight")
 
 
@@ -39,8 +40,8 @@ def longest_record(view: View, first_position: int, adaptive: bool) -> int | Non
     gradient, limit = view.update[name][first_position:], view.training.max_length
     beyond = gradient[limit:][gradient[limit:] != 0]
     # No record reaches the rows past max_length, so they show the noise as it arrived.
-    noise = float(beyond.square().mean().sqrt()) if len(beyond) else view.noise.get(name, 0.0)
-    noise *= len(gradient) == limit or len(beyond) > 0
+    measured = float(beyond.square().mean().sqrt()) if len(beyond) else 0.0
+    noise = measured if len(gradient) > limit else view.noise.get(name, 0.0)
     rows = used_rows(gradient[:limit], adaptive, mostly_unused=False, noise=noise).indices
     return max(SHORTEST, int(rows.max()) + 1) if len(rows) else None
 
@@ -63,27 +64,19 @@ def token_count(view: View) -> int | None:
 def _ending_shares(
     view: View, first_position: int, longest: int, separator: int, adaptive: bool
 ) -> np.ndarray:
-    """For each length, evidence that a record ends there.
-
-    A token's row and a position's row both sum the gradients of their occurrences. So [SEP]'s row is
-    correlated with the positions where records end, once all other rows are accounted for.
-    """
+    """For each length, evidence that a record other than the longest ends there."""
     words, positions = table(view, WORDS), table(view, POSITIONS)
-    assert positions is not None
     # With no evidence, lengths near three quarters of the longest are the best bet.
-    prior = 1e-3 * np.exp(-(((np.arange(1, longest + 1) / longest - 0.75) / 0.25) ** 2))
-    if words is None:
+    prior = 1e-4 * (1 + np.exp(-(((np.arange(1, longest + 1) / longest - 0.75) / 0.25) ** 2)))
+    if words is None or positions is None:
         return prior
-    tokens = used_rows(words, adaptive).indices[: words.shape[1] // 2]
-    others = words[tokens[tokens != separator]]
-    rows = torch.cat([positions[first_position : first_position + longest], words[separator][None], others])
-    rows = torch.nn.functional.normalize(rows.double(), dim=1)
-    gram = rows @ rows.T
-    # Rows of one connected group of tokens and positions sum to zero; the ridge keeps that from dominating.
-    weights = torch.linalg.solve(
-        gram[:longest, :longest] + _RIDGE * torch.eye(longest), gram[:longest, longest]
-    )
-    return weights.clamp_min(0).numpy() + prior
+    tokens = used_rows(words, adaptive).indices.tolist()
+    if separator not in tokens or len(tokens) > _MOST_TOKENS_TO_LINK:
+        return prior
+    links = link_strengths(words[tokens], positions[first_position : first_position + longest])
+    shares = links[tokens.index(separator)].nan_to_num(0).clamp(0, 1).numpy() + prior
+    shares[-1] /= 2
+    return shares
 
 
 def _likeliest_ends(shares: np.ndarray, count: int, total: int | None) -> list[int]:

@@ -1,5 +1,6 @@
 """From exceptions to one message and an exit code."""
 
+import io
 import signal
 import sys
 from types import FrameType
@@ -23,6 +24,9 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 def run_command(app: typer.Typer) -> None:
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Chinese text must not end a run on a terminal that cannot show it.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (InputError, RunError, OSError) as error:

@@ -29,7 +29,7 @@ Seed = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=0)]
 Rate = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0)]
 Upload = Literal["gradients", "weights"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda)$")]
+Device = Literal["auto", "cpu", "cuda"]
 
 
 class PluginEntry(Options):

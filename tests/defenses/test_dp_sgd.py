@@ -1,0 +1,93 @@
+import pytest
+import torch
+from opacus.accountants import PRVAccountant, RDPAccountant
+
+from defenses.dp_sgd import DpSgd
+from defenses.dp_sgd import clipping
+from defenses.dp_sgd.clipping import private_gradient
+from defenses.local_steps import LocalSteps
+from fedsim import Client, Training
+from fedsim.data.encoding import encode
+from fedsim.defense.base import DefenseError, configure_training
+from fedsim.models import load_tokenizer, trained_tensors
+from fedsim.training.batches import Batch, draw_batches
+from fedsim.training.local import train_locally
+from tests.helpers import LABELS, RECORDS, TINY, entries, model_plan
+
+pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
+
+
+def build(task="classification", tunings=()):
+    model = model_plan(task).model_copy(update={"tunings": tuple(entries(tunings))}).build()
+    return model, encode(RECORDS, load_tokenizer(TINY), task=task, labels=LABELS[task], max_length=32)
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+@pytest.mark.parametrize("task", ["classification", "ner"])
+@pytest.mark.parametrize("tunings", [[], ["lora"], ["freeze_embeddings"]], ids=str)
+def test_the_clipped_sum_equals_a_loop_over_records(task, tunings, monkeypatch):
+    monkeypatch.setattr(clipping, "_MOST_RECORDS_AT_ONCE", 3)
+    model, records = build(task, tunings)
+    tensors, gradients = list(trained_tensors(model).values()), []
+    for record in records:
+        ids, labels = torch.tensor([record.ids]), torch.tensor([record.labels])
+        gradients.append(flat(torch.autograd.grad(model(input_ids=ids, labels=labels).loss, tensors)).double())
+    # Between the records' norms, so that some are clipped and some are not.
+    norm = float(torch.stack([each.norm() for each in gradients]).quantile(0.5))
+    expected = sum(each * min(1, norm / each.norm()) for each in gradients) / 5
+    training = DpSgd(noise_multiplier=0, max_grad_norm=norm).configure(Training(batch_size=5, dropout=0), Client("a", 50))
+    found = flat(train_locally(model, [Batch.of(records, model)], training, seed=0).values())
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+    assert not any(layer._forward_hooks for layer in model.modules())
+
+
+def test_an_empty_batch_gives_the_noise_alone():
+    model, _ = build()
+    private_gradient(model.train(), Batch.of([], model), 2.0, 1.5, 4, torch.Generator().manual_seed(0))
+    assert flat(tensor.grad for tensor in model.parameters()).std() == pytest.approx(2.0 * 1.5 / 4, rel=0.01)
+
+
+def test_batches_are_drawn_by_poisson():
+    training = DpSgd().configure(Training(batch_size=2, steps=2000), Client("a", 100))
+    sizes = torch.tensor([len(batch) for batch in draw_batches(100, training, 1, seed=0)]).double()
+    assert (sizes.mean(), sizes.var()) == pytest.approx((2, 2 * 0.98), rel=0.1)
+    assert (sizes == 0).double().mean() == pytest.approx(0.98**100, abs=0.03)
+
+
+def spend(defenses, memory_file, round_number, rounds=3):
+    """One round on a client that knows only what is on disk."""
+    client, (model, records) = Client("a", 100, round_number, rounds, memory_file), build(tunings=["lora"])
+    training = configure_training([(type(each).__name__, each) for each in defenses], Training(batch_size=10), client)
+    train_locally(model, [Batch.of(records[:1], model)] * training.steps, training, seed=0)
+    return client.recall("privacy")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("rdp", RDPAccountant), ("prv", PRVAccountant)])
+def test_epsilon_equals_opacus_across_restarts(tmp_path, name, kind):
+    accountant = kind()
+    for round_number, noise in enumerate((1.2, 1.2, 2.0), 1):
+        defenses = [DpSgd(noise_multiplier=noise, accountant=name), LocalSteps(steps=2)]
+        spent = spend(defenses, tmp_path / "a.json", round_number)
+        for _ in range(2):
+            accountant.step(noise_multiplier=noise, sample_rate=0.1)
+    assert (spent["epsilon"], spent["steps"]) == (pytest.approx(accountant.get_epsilon(1e-5)), 6)
+
+
+def test_a_target_epsilon_is_met_by_the_last_round(tmp_path):
+    for round_number in (1, 2, 3):
+        spent = spend([DpSgd(target_epsilon=2), LocalSteps(steps=2)], tmp_path / "a.json", round_number)
+    assert 1.98 <= spent["epsilon"] <= 2
+
+
+def test_the_cap_stops_a_round_before_it_spends(tmp_path):
+    first = spend([DpSgd()], tmp_path / "a.json", 1)
+    with pytest.raises(DefenseError, match="past max_epsilon"):
+        spend([DpSgd(max_epsilon=first["epsilon"] + 0.01)], tmp_path / "a.json", 2)
+    assert Client("a", 100, memory_file=tmp_path / "a.json").recall("privacy")["steps"] == 1
+
+
+def test_without_noise_epsilon_is_unbounded(tmp_path):
+    assert spend([DpSgd(noise_multiplier=0)], tmp_path / "a.json", 1)["epsilon"] is None

@@ -1,0 +1,118 @@
+"""The main command, on Flower and Ray."""
+
+import ipaddress
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import fedsim
+from tests.experiments.plain import plain_gradient
+from tests.experiments.running import command, observations, results, write_config
+from tests.helpers import RECORDS, write_records
+
+PRIVATE_SEED = 918273645546372819
+LAMP = {"name": "lamp", "steps": 6, "init_draws": 2, "move_candidates": 3, "lm_weight": 0, "knowledge": ["lengths"]}
+HOSTILE_NAME = "[bold]small"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    # Its batch is smaller than the others', so that the weighting shows.
+    small = write_records(folder / "small.jsonl", RECORDS[:2])
+    write_config(
+        folder,
+        clients={"medical": "builtin:medical", "legal": "builtin:legal", HOSTILE_NAME: small},
+        server={"optimizer": "sgd", "lr": 0.5},
+        capture={"rounds": [1, 2]},
+        attacks=["token_set", LAMP],
+        private_seed=PRIVATE_SEED,
+    )
+    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmsg", "-o", "trace.txt"]
+    overrides = 'config="config.yaml" out="run" rounds=2 batch-size=3'
+    arguments = ["--app", "experiments.fedattack", "--num-supernodes", 3, "--run-config", overrides]
+    # Fetches the model now, if it must, so that the traced run has no reason to.
+    fedsim.check_attack(fedsim.plugins.find("attack", "token_set", fedsim.Attack)())
+    done = command(folder, "flower-simulation", *arguments, prefix=trace if shutil.which("strace") else ())
+    assert done.returncode == 0, done.stderr
+    return folder / "run", done
+
+
+def test_the_aggregate_is_the_weighted_mean_of_plain_gradients(job):
+    first, second = observations(job[0], 1), observations(job[0], 2)
+    gradients = [(each.training.batch_size, plain_gradient(job[0], each)) for each in first.values()]
+    assert sorted(size for size, _ in gradients) == [2, 3, 3]
+    before, after = first["legal"].weights(), second["legal"].weights()
+    for name in before:
+        mean = sum(size * gradient[name] for size, gradient in gradients) / 8
+        torch.testing.assert_close((before[name] - after[name]) / 0.5, mean, atol=2e-6, rtol=1e-3)
+
+
+def test_results_hold_scores_beside_chance(job):
+    found = results(job[0])
+    assert (found["format"], found["status"], found["private_seed_fixed"]) == (1, "complete", True)
+    assert (found["utility"]["metric"], 0 <= found["utility"]["value"] <= 100) == ("f1", True)
+    assert [row["attack"] for row in found["attacks"]] == ["token_set"] * 6 + ["lamp"] * 6
+    assert {(row["token_recovery"], row["token_precision"]) for row in found["attacks"][:6]} == {(100, 100)}
+    lamp = next(row for row in found["attacks"] if (row["attack"], row["client"]) == ("lamp", "legal"))
+    assert (lamp["knowledge"], lamp["steps_run"], len(lamp["records"])) == (["lengths"], 6, 3)
+    assert 0 < lamp["chance"]["rougeL"] < 100
+    assert len(json.loads((job[0] / "reconstructions/lamp/legal-r1.json").read_text())["texts"]) == 3
+
+
+def test_the_screen_shows_what_a_reader_must_know(job):
+    for words in ("synthetic", "less than its published budget", "given lengths", "Recovered", HOSTILE_NAME):
+        assert words in job[1].stdout
+
+
+def test_the_folder_is_private_and_holds_no_pickle(job):
+    assert job[0].stat().st_mode & 0o777 == 0o700
+    files = [path for path in job[0].rglob("*") if path.is_file()]
+    assert {path.suffix for path in files} == {".json", ".safetensors", ".yaml"}
+
+
+def test_nothing_that_the_server_holds_has_the_private_seed_or_the_text(job):
+    for path in [*(job[0] / "captures").rglob("*.*"), job[0] / "state/server.json", job[0] / "state/progress.json"]:
+        assert str(PRIVATE_SEED).encode() not in path.read_bytes()
+        assert RECORDS[0].text.encode() not in path.read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_only_loopback_is_bound_or_reached(job):
+    trace = (job[0].parent / "trace.txt").read_text()
+    addresses = {ipaddress.ip_address(text) for text in re.findall(r'inet_(?:addr|pton)\([^"]*"([^"]+)"', trace)}
+    assert addresses
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses), addresses
+    assert "htons(53)" not in trace
+
+
+def test_the_stored_config_gives_the_same_run_again(job, tmp_path):
+    def repeatable(rows):
+        return [{**row, "seconds": 0} for row in rows]
+
+    again, first = fedsim.run(job[0] / "config.yaml", tmp_path / "again"), results(job[0])
+    assert repeatable(again["attacks"]) == repeatable(first["attacks"])
+    assert again["utility"] == first["utility"]
+    weights = [load_file(folder / "state/weights.safetensors") for folder in (job[0], tmp_path / "again")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_attacks_run_from_captures_alone(job, tmp_path):
+    shutil.copytree(job[0] / "captures", tmp_path / "captures")
+    done = command(tmp_path, "fedsim", "attack", ".", "--attack", "tag", "--set", "steps=2", env={"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"})
+    assert done.returncode == 0, done.stderr
+    rows = results(tmp_path)["attacks"]
+    assert [(row["status"], row["rougeL"], bool(row["texts"])) for row in rows] == [("ok", None, True)] * 6
+    done = command(tmp_path, "fedsim", "attack", ".", "--attack", "tag", "--set", "knowledge=[labels]")
+    assert (done.returncode, "comes from truth/" in done.stderr) == (2, True)
+
+
+def test_an_existing_run_is_not_overwritten(job):
+    before = (job[0] / "results.json").read_bytes()
+    with pytest.raises(fedsim.InputError, match="never overwrites"):
+        fedsim.run(job[0] / "config.yaml", job[0])
+    assert (job[0] / "results.json").read_bytes() == before

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import torch
+
+from fedsim import Attack, InputError, Reconstruction, RunError, check_attack
+from fedsim.config.schema import PluginEntry
+from fedsim.job import AttackSettings, attack_stored
+from tests.helpers import attack, capture, observe
+
+PLUGINS = """
+from pathlib import Path
+from fedsim import Attack, Defense, Reconstruction
+
+Path(__file__).with_name("ran").touch()
+
+class Crashes(Attack):
+    def reconstruct(self, observation, context):
+        raise ZeroDivisionError("on purpose")
+
+class Echo(Attack):
+    def reconstruct(self, observation, context):
+        return Reconstruction(texts=[f"\\x1b[2J[red]{observation.labels} {observation.lengths}"])
+
+class Flip(Defense):
+    def protect(self, update, generator):
+        return {name: -tensor for name, tensor in update.items()}
+
+class HonestFlip(Flip):
+    def allow_for(self, view):
+        return view.replace(update=self.protect(view.update, None))
+"""
+
+
+@pytest.fixture
+def plugins(tmp_path):
+    (tmp_path / "plugins.py").write_text(PLUGINS)
+    return f"{tmp_path}/plugins.py"
+
+
+def test_a_crash_is_stored_as_failed_and_fails_the_command(tmp_path, plugins):
+    folder = capture(tmp_path / "run")
+    with pytest.raises(RunError, match="'Crashes' failed on a, round 1: ZeroDivisionError"):
+        attack_stored(folder.path, PluginEntry(name=f"{plugins}:Crashes"), AttackSettings(), False)
+    (row,) = json.loads(folder.results.read_text())["attacks"]
+    assert (row["status"], row["rougeL"], row["token_recovery"]) == ("failed", None, None)
+
+
+def test_knowledge_is_granted_only_by_name(tmp_path, plugins):
+    folder = capture(tmp_path / "run")
+    rows = [attack(folder, f"{plugins}:Echo", knowledge=granted) for granted in ([], ["labels"], ["lengths"])]
+    assert [row["texts"][0].partition("]")[2] for row in rows] == ["None None", "[[1]] None", "None [7]"]
+    assert [row["id"] for row in rows] == ["Echo", "Echo-2", "Echo-3"]
+
+
+def test_recovered_text_stays_text_in_the_terminal(tmp_path, plugins, capsys):
+    attack_stored(capture(tmp_path / "run").path, PluginEntry(name=f"{plugins}:Echo"), AttackSettings(), False)
+    assert r"\x1b[2J[red]None" in capsys.readouterr().out
+
+
+def test_flipping_signs_cannot_pass_for_protection(tmp_path, plugins):
+    options = {"steps": 100, "init_draws": 5, "move_candidates": 0, "knowledge": ["labels"]}
+    silent, honest = (
+        attack(capture(tmp_path / name, defenses=[f"{plugins}:{name}"]), "lamp", **options)
+        for name in ("Flip", "HonestFlip")
+    )
+    assert (silent["adaptive"], silent["not_allowed_for"], honest["adaptive"]) == (False, ["Flip"], True)
+    assert honest["rouge1"] > silent["rouge1"]
+
+
+def test_a_file_named_in_a_capture_is_not_run_unasked(tmp_path, plugins):
+    folder = capture(tmp_path / "run")
+    path = folder.captures / "a-r1.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "defenses": [{"name": f"{plugins}:HonestFlip"}]}))
+    for load_code in (False, True):
+        results = attack_stored(folder.path, PluginEntry(name="token_set"), AttackSettings(), load_code)
+        assert results["attacks"][0]["adaptive"] == (tmp_path / "ran").exists() == load_code
+
+
+def test_a_truncated_capture_is_refused_by_name(tmp_path):
+    folder = capture(tmp_path)
+    path = folder.captures / "a-r1.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"a-r1\.safetensors is missing, truncated"):
+        attack(folder, "token_set")
+
+
+def test_an_empty_poisson_batch_is_not_scored(tmp_path):
+    folder = capture(tmp_path, defenses=["dp_sgd"])
+    folder.truth("a", 1).write_text('{"format": 1, "batches": [[]], "decoys": []}')
+    row = attack(folder, "dlg", steps=1)
+    assert (row["status"], row["scored"], row["rougeL"]) == ("ok", False, None)
+
+
+def test_noise_on_weights_is_seen_at_the_gradients_scale(tmp_path):
+    view = observe(capture(tmp_path, upload="weights", lr=0.1, defenses=[{"name": "noise", "sigma": 1e-3}])).view()
+    name = "bert.embeddings.word_embeddings.weight"
+    assert view.update[name].std() == pytest.approx(view.noise[name], rel=0.05)
+    assert view.noise[name] == pytest.approx(1e-2)
+
+
+def test_the_contract_check_notices_an_attack_that_does_not_repeat():
+    class Restless(Attack):
+        def reconstruct(self, observation, context):
+            return Reconstruction(texts=[str(torch.Generator().seed())])
+
+    with pytest.raises(AssertionError, match="another answer"):
+        check_attack(Restless())

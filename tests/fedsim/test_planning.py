@@ -1,0 +1,79 @@
+"""What is refused before Ray starts."""
+
+import subprocess
+import sys
+
+import pytest
+
+import fedsim
+from fedsim.config.loading import load_config
+from fedsim.planning import plan_run
+from fedsim.runtime.launch import Launch
+from tests.helpers import ROOT, TINY
+
+BASE = {"model": TINY, "attacks": [], "clients": {"a": "builtin:medical"}}
+LOCAL_DP = {"name": "flwr.clientapp.mod:LocalDpMod", "clipping_norm": 1, "sensitivity": 1, "epsilon": 1, "delta": 1e-5}
+
+
+def own(*defenses):
+    return {"a": {"path": "builtin:medical", "defenses": list(defenses)}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"attacks": ["lampp"]}, "Unknown attack 'lampp'. Did you mean 'lamp'"),
+        ({"attacks": [{"name": "dlg", "step": 1}]}, "Did you mean 'steps'"),
+        ({"attacks": [{"name": "dlg", "knowledge": ["text"]}]}, "'labels' or 'lengths'"),
+        ({"attacks": ["defenses.prune:Prune"]}, "not a subclass of fedsim.Attack"),
+        ({"defenses": ["pruning"]}, "Did you mean 'prune'"),
+        ({"defenses": [{"name": "prune", "ratio": 1.5}]}, "ratio cannot be 1.5"),
+        ({"defenses": ["absent.py:Mine"]}, "There is no file"),
+        ({"defenses": ["math:sqrt"]}, "nor a Flower mod"),
+        ({"defenses": ["dp_sgd", "dp_sgd"]}, "listed twice"),
+        ({"defenses": ["lora", "freeze_embeddings"]}, "Drop freeze_embeddings"),
+        ({"defenses": ["freeze_embeddings", "lora"]}, "Drop freeze_embeddings"),
+        ({"defenses": [{"name": "lora", "target_modules": ["query", "vlaue"]}]}, "Did you mean 'value'"),
+        ({"defenses": [{"name": "dp_sgd", "noise_multiplier": 1, "target_epsilon": 1}]}, "not both"),
+        ({"defenses": [{"name": "dp_sgd", "max_epsilon": 0.01}]}, "past max_epsilon"),
+        ({"defenses": [LOCAL_DP]}, "would corrupt a gradient"),
+        ({"defenses": [{**LOCAL_DP, "epsilom": 1}], "upload": "weights"}, "Did you mean 'epsilon'"),
+        ({"defenses": ["flwr.clientapp.mod:fixedclipping_mod"], "upload": "weights"}, "server.central_dp"),
+        ({"defenses": ["local_steps"], "upload": "weights", "training": {"epochs": 1}}, "Keep one"),
+        ({"clients": own("lora")}, "all clients share"),
+        ({"clients": {"a": "absent.jsonl"}}, "absent.jsonl"),
+        ({"upload": "weights", "server": {"strategy": "fedsgd"}}, "needs `upload: gradients`"),
+        ({"model": "./absent"}, "no model folder"),
+        ({"model": "not a model"}, "Cannot load the model 'not a model'"),
+        ({"max_length": 600}, "at most 512"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_it_is_refused_and_nothing_is_written(tmp_path, changes, message):
+    with pytest.raises(fedsim.InputError, match=message):
+        fedsim.run({**BASE, **changes}, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_clients_list_replaces_all_but_the_tunings():
+    clients = {**own("clip"), "b": "builtin:legal"}
+    plan = plan_run(load_config({**BASE, "clients": clients, "defenses": ["prune", "lora"]}), Launch())
+    assert [[each.name for each in client.stack] for client in plan.clients] == [["lora", "clip"], ["prune", "lora"]]
+
+
+def test_truncation_and_unknown_tokens_are_warned_of():
+    warnings = " ".join(plan_run(load_config({**BASE, "language": "zh", "max_length": 16}), Launch()).warnings)
+    assert "truncated" in warnings
+    assert "[UNK]" in warnings
+
+
+def test_attacks_scoring_and_defenses_load_neither_flower_nor_ray():
+    code = (
+        "import sys, fedsim.results, fedsim.attack.contract, attacks.lamp, attacks.token_set, defenses.dp_sgd, "
+        "defenses.prune, defenses.lora; print(sorted({'flwr', 'ray'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_every_public_name_exists():
+    assert all(getattr(fedsim, name) for name in fedsim.__all__)
