@@ -11,7 +11,7 @@ class Lora(Tuning):
     """Trains and sends only low-rank adapters and the task head, and the embeddings if asked."""
 
     rank: int = Field(8, ge=1)
-    alpha: float = Field(16.0, gt=0)
+    alpha: int = Field(16, ge=1)
     # None: the attention's query and value projections.
     target_modules: tuple[str, ...] | None = Field(None, min_length=1)
     train_embeddings: bool = False

@@ -38,7 +38,7 @@ class Quantize(Defense):
         if self.bits == 1:
             return view.with_signs_only()
         steps = {name: self._step(tensor) for name, tensor in view.update.items()}
-        # Entries rounded to zero are not noisy but shrunk, so coarse levels are matched where they are not zero.
+        # An entry rounded to zero is shrunk and not noisy, so coarse levels are matched on the others.
         coarse = {
             name: (tensor != 0) & view.known.get(name, True)
             for name, tensor in view.update.items()

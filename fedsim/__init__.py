@@ -21,6 +21,8 @@ for _name, _value in NO_TELEMETRY.items():
 # torch's threads spin for milliseconds between operations. When another program takes one of two cores, they
 # then wait on each other, and an attack step takes 30 times as long.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+# Huge pages make torch's large allocations, which every round and attack step repeats, several times faster.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 if TYPE_CHECKING:
     from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction

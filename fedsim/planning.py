@@ -86,7 +86,7 @@ def plan_run(config: Config, launch: Launch) -> RunPlan:
     if launch.supernodes not in (None, len(data.clients)):
         raise InputError(
             f"--num-supernodes is {launch.supernodes}, but the config has {len(data.clients)} clients, each "
-            "of which is one node. Leave the flag out, or change `clients` (`partition` splits one into many)."
+            "of which is one node. Leave the flag out, or change `clients` (see `partition`)."
         )
     clients = [_plan_client(config, client, stacks[client.entry]) for client in data.clients]
     tunings = tuple(listed.entry for listed in tunings_of(load_stack(config.defenses)))

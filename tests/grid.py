@@ -13,7 +13,10 @@ from tests.helpers import TINY
 
 class InProcessGrid:
     def __init__(self, nodes):
-        self.contexts = {index + 2: Context(1, index + 2, {"partition-id": index}, RecordDict(), {}) for index in range(nodes)}
+        self.contexts = {
+            index + 2: Context(1, index + 2, {"partition-id": index}, RecordDict(), {})
+            for index in range(nodes)
+        }
 
     def get_node_ids(self):
         return list(self.contexts)

@@ -111,15 +111,16 @@ class Reading:
     def _refuse_oversized(self, width: int) -> None:
         if not self._fits(width):
             raise NotApplicable(
-                f"matching {self.observation.records} records of {width} tokens needs more memory than is free "
-                "here. A larger machine may still recover them."
+                f"matching {self.observation.records} records of {width} tokens needs more memory than is "
+                "free here. A larger machine may still recover them."
             )
 
     def _best_fitting_lengths(self) -> list[int]:
         """With no trace of the lengths, try random text of a few and keep the closest."""
         records, limit = self.observation.records, self.observation.training.max_length
         norm = float(self.decoder.table.norm(dim=1).mean())
-        fits, length = {}, min(6, limit)
+        fits: dict[int, float] = {}
+        length = min(6, limit)
         while length <= limit and (not fits or self._fits(length)):
             case = self.case(length, [length] * records)
             guesses = case.random_guesses(_LENGTH_TRIALS, case.generator("length"), norm)
@@ -130,6 +131,7 @@ class Reading:
             length = round(length * _LENGTH_GROWTH)
         best = min(fits, key=fits.__getitem__)
         self.notes.append(
-            "The update does not show the records' lengths, so they were guessed. `knowledge: [lengths]` gives the stronger test."
+            "The update does not show the records' lengths, so they were guessed. "
+            "`knowledge: [lengths]` gives the stronger test."
         )
         return [best] * records

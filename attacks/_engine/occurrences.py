@@ -12,9 +12,13 @@ _WHITENING_SHRINKAGE = 3.0
 _UNEXPLAINED = 1e-3
 
 
-def link_strengths(by_token: torch.Tensor, by_position: torch.Tensor) -> torch.Tensor:
-    """A (token, position) table: near 1 where the token likely stands there, and near 0 elsewhere."""
-    tokens, rows = len(by_token), _whitened(torch.cat([by_token, -by_position]).double())
+def link_strengths(by_token: torch.Tensor, by_position: torch.Tensor, views: int = 1) -> torch.Tensor:
+    """A (token, position) table: near 1 where the token likely stands there, and near 0 elsewhere.
+
+    The rows may hold several views of the occurrences side by side.
+    """
+    parts = torch.cat([by_token, -by_position]).double().chunk(views, 1)
+    tokens, rows = len(by_token), torch.cat([_whitened(part) for part in parts], 1)
     covariance = rows @ rows.T
     energy = covariance.diag() + 1e-12 * covariance.diag().max()
 
@@ -35,5 +39,6 @@ def _whitened(rows: torch.Tensor) -> torch.Tensor:
     """Damps the directions that all occurrences share, which would pass for links."""
     unit = torch.nn.functional.normalize(rows, dim=1)
     moments = unit.T @ unit
-    values, directions = torch.linalg.eigh(moments / moments.diag().mean())
-    return rows @ (directions / (values.clamp_min(0) + _WHITENING_SHRINKAGE).sqrt())
+    values, directions = torch.linalg.eigh(moments / (moments.diag().mean() + 1e-30))
+    rows = rows @ (directions / (values.clamp_min(0) + _WHITENING_SHRINKAGE).sqrt())
+    return rows / rows.norm(dim=1).mean()

@@ -84,7 +84,7 @@ class _Vectors:
             return None
         values = torch.cat([target.tensors[name] for name in names])
         sizes = torch.tensor([len(target.tensors[name]) for name in names], device=values.device)
-        weights = Weights(*values.new_tensor([target.weights[name] for name in names]).T)  # type: ignore[arg-type]
+        weights = Weights(*values.new_tensor([target.weights[name] for name in names]).T)
         energy = values.new_tensor([target.energy[name] for name in names])
         return cls(names, values, torch.repeat_interleave(sizes), energy, weights)
 

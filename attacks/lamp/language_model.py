@@ -76,9 +76,9 @@ class LanguageModel:
         for layer in self.model.modules():
             if isinstance(layer, torch.nn.Linear | Conv1D):
                 matrix = FixedMatrix(layer.weight)
-                layer.forward = functools.partial(
+                layer.forward = functools.partial(  # type: ignore[method-assign]
                     _affine, matrix, layer.bias, isinstance(layer, torch.nn.Linear)
-                )  # type: ignore[method-assign]
+                )
 
 
 def _affine(

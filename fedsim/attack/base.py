@@ -31,11 +31,16 @@ class Reconstruction:
     steps_run: int = 0
     # What a reader of the scores should know, such as a budget that ran out.
     notes: Sequence[str] = ()
+    # One entry a record, worked out without the truth: from 0 to 1, and whether the update proves it.
+    confidence: Sequence[float] | None = None
+    certified: Sequence[bool] | None = None
 
     def __post_init__(self) -> None:
         given = [value for value in (self.texts, self.ids, self.token_set) if value is not None]
         if len(given) != 1 or isinstance(given[0], str):
             raise ValueError("A Reconstruction takes exactly one of texts, ids and token_set, as a list.")
+        if any(each is not None and len(each) != len(given[0]) for each in (self.confidence, self.certified)):
+            raise ValueError("confidence and certified take one entry for each record.")
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ class Observation:
         return {name: update[name] - sent for name, sent in self.weights().items()}
 
     def model(self) -> Model:
-        """A new copy of the model that was sent, in eval mode. What the client trained has `requires_grad`."""
+        """A new copy of the model that was sent, in eval mode. Trained tensors have `requires_grad`."""
         folder, plan = self._folder.path / captures.MODEL_FOLDER, self._folder.plan
         if barred := [entry.name for entry in plan.tunings if not self._folder.may_load(entry)]:
             raise InputError(
@@ -151,7 +151,7 @@ class Observation:
         return model.eval()
 
     def view(self) -> View:
-        """The update as an estimate of the mean gradient, with the defenses allowed for if the attack adapts."""
+        """The update as a mean gradient, with the defenses allowed for if the attack adapts."""
         received = View(self.update(), self.training)
         if not self._adaptive:
             return plain_view(received, self._decay())

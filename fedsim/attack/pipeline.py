@@ -101,6 +101,10 @@ class AttackRun:
             raise TypeError(f"reconstruct returned {type(found).__name__}, not a Reconstruction.")
         tokenizer = observation.tokenizer
         outcome = {"status": "ok", "steps_run": int(found.steps_run), "notes": [*self.caveats, *found.notes]}
+        if found.confidence is not None:
+            outcome["confidence"] = [round(float(each), 4) for each in found.confidence]
+        if found.certified is not None:
+            outcome["certified"] = [bool(each) for each in found.certified]
         if found.token_set is not None:
             tokens = [int(token) for token in found.token_set]
             return {

@@ -14,6 +14,8 @@ from fedsim.seeds import derive_seed
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan, ModelPlan
+from fedsim.tensors import Tensors
+from fedsim.training.local import make_optimizer
 from fedsim.training.participant import Participant
 from fedsim.training.settings import Training
 
@@ -40,6 +42,30 @@ class Rehearsal:
         seed: int = 0,
     ) -> None:
         """Train on `records` and store the reply and the truth. `others` serve as decoys only."""
+        training, sent = self._reply(client, records, training, others, seed)
+        capture = Capture(
+            contributors=(client,),
+            round=1,
+            training=training,
+            defenses=tuple(listed.entry for listed in self.stack),
+            tensors=tuple(sent),
+            weights=self._weights_file,
+        )
+        self._writer.write_reply(capture, sent)
+
+    def warm_up(self, batches: Sequence[Sequence[Record]], lr: float) -> None:
+        """Take a FedSGD step with Adam on each batch, so that captures show a later round's model."""
+        optimizer = make_optimizer("adam", self._weights.values(), lr)
+        for seed, records in enumerate(batches):
+            _, gradients = self._reply("warm-up", records, Training(batch_size=len(records)), (), seed)
+            for name, tensor in self._weights.items():
+                tensor.grad = gradients[name]
+            optimizer.step()
+        self._weights_file = self._writer.write_weights("warm", self._weights)
+
+    def _reply(
+        self, client: str, records: Sequence[Record], training: Training, others: Sequence[Record], seed: int
+    ) -> tuple[Training, Tensors]:
         entries = tuple(listed.entry for listed in self.stack)
         parts = {"train": records, "dev": others, "test": ()}
         plan = ClientPlan(
@@ -64,12 +90,4 @@ class Rehearsal:
             generator = torch.Generator().manual_seed(derive_seed(participant.seed, "mod", index))
             update = defense.protect({name: sent[name] - start[name] for name in sent}, generator)
             sent = {name: update[name] + start[name] for name in sent}
-        capture = Capture(
-            contributors=(client,),
-            round=1,
-            training=training,
-            defenses=entries,
-            tensors=tuple(sent),
-            weights=self._weights_file,
-        )
-        self._writer.write_reply(capture, sent)
+        return training, sent

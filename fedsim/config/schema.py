@@ -11,11 +11,7 @@ from fedsim.options import Options
 
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}
-# What two CPU cores finish within ten minutes on BERT-base, training included.
-DEFAULT_ATTACKS: list[dict[str, Any]] = [
-    {"name": "token_set"},
-    {"name": "lamp", "steps": 20, "init_draws": 2, "moves_every": 10, "move_candidates": 2},
-]
+DEFAULT_ATTACKS = ("token_set", "untangle")
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -89,7 +85,7 @@ class Config(Options):
     model: str = Field(DEFAULT_MODELS["en"], min_length=1)
     task: Task = "ner"
     language: Language = "en"
-    clients: dict[str, ClientEntry] = Field(DEFAULT_CLIENTS, min_length=1, validate_default=True)  # type: ignore[assignment]
+    clients: dict[str, ClientEntry] = Field(DEFAULT_CLIENTS, min_length=1, validate_default=True)
     split: tuple[Rate, Rate, Rate] = (8, 1, 1)
     rounds: Count = 2
     evaluate_every: Count | None = None
@@ -106,7 +102,7 @@ class Config(Options):
     runtime: Literal["simulation"] = "simulation"
     defenses: tuple[PluginEntry, ...] = ()
     capture: CaptureSettings = CaptureSettings()
-    attacks: tuple[PluginEntry, ...] = Field(DEFAULT_ATTACKS, validate_default=True)  # type: ignore[assignment]
+    attacks: tuple[PluginEntry, ...] = Field(DEFAULT_ATTACKS, validate_default=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -101,12 +101,21 @@ def _examples(rows: Sequence[Row], synthetic: set[str]) -> Table:
         table.add_column(heading, overflow="fold", ratio=ratio)
     table.expand = True
     for row in [row for row in rows if row["texts"]][-_EXAMPLES_SHOWN:]:
-        first = row["records"][0] if row["records"] else {"truth": "(no truth)", "recovered": ""}
+        first: Row = row["records"][0] if row["records"] else {"truth": "(no truth)", "recovered": ""}
         title = _title(row) + ("\nsynthetic text" if row["client"] in synthetic else "")
         # A token set belongs to the whole batch, so it is paired with no record.
         recovered = first["recovered"] if row["rougeL"] is not None else row["texts"][0]
+        title += _sureness(row, first.get("index", 0))
         table.add_row(plain(title), plain(shortened(first["truth"])), plain(shortened(recovered)))
     return table
+
+
+def _sureness(row: Row, index: int | None) -> str:
+    if index is None:
+        return ""
+    if row["certified"] and row["certified"][index]:
+        return "\ncertified"
+    return f"\nconfidence {row['confidence'][index]:.2f}" if row["confidence"] else ""
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:

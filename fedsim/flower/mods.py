@@ -157,7 +157,7 @@ def train_message(content: RecordDict) -> Message:
         ttl=DEFAULT_TTL,
         message_type=MessageType.TRAIN,
     )
-    return Message(content, metadata=metadata)
+    return Message(content, metadata=metadata)  # type: ignore[call-overload]
 
 
 def passes_errors_on(mod: Mod) -> bool:

@@ -59,7 +59,7 @@ class Scorer:
         found = list(dict.fromkeys(self._ordinary(tokens)))[: len(self._ids) * self.max_length]
         decoys = [{token for ids in draw for token in self._ordinary(ids)} for draw in self.truth.decoys]
         chance = self._mean([self._token_scores(draw) for draw in decoys])
-        records = [{"truth": text, "recovered": ""} for text in self._texts]
+        records = [{"truth": text, "recovered": "", "index": None} for text in self._texts]
         return {**unscored(), **self._token_scores(set(found)), "chance": chance, "records": records}
 
     def _text_scores(self, recovered: Sequence[Ids]) -> dict[str, Any]:
@@ -68,8 +68,13 @@ class Scorer:
         texts = [as_text(ids, self.tokenizer) for ids in offered]
         partners = pair(self._texts, texts)
         paired = [offered[partners[row]] if row in partners else [] for row in range(len(self._ids))]
-        records = [
-            {"truth": truth, "recovered": texts[partners[row]] if row in partners else ""}
+        records: list[dict[str, Any]] = [
+            {
+                "truth": truth,
+                "recovered": texts[partners[row]] if row in partners else "",
+                # Which of the attack's texts it is.
+                "index": partners.get(row),
+            }
             for row, truth in enumerate(self._texts)
         ]
         rouges = [rouge(record["truth"], record["recovered"]) for record in records]
@@ -136,5 +141,5 @@ class Scorer:
 
 def unscored() -> dict[str, Any]:
     """For an attack that did not apply, failed, or has no truth. None of these is a score of 0."""
-    empty = {**dict.fromkeys(SCORES), "nerr_by_type": {}}
+    empty: dict[str, Any] = {**dict.fromkeys(SCORES), "nerr_by_type": {}}
     return {**empty, "chance": dict(empty), "records": []}

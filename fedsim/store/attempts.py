@@ -33,6 +33,9 @@ class Attempt(Stored):
     texts: list[str]
     ids: list[list[int]] | None = None
     token_set: list[int] | None = None
+    # One entry a text, from the attacks that give them.
+    confidence: list[float] | None = None
+    certified: list[bool] | None = None
 
     def file_in(self, folder: Path) -> Path:
         return folder / f"{round_stem(self.client, self.round)}.json"

@@ -29,7 +29,9 @@ def test_a_causal_prior_equals_transformers_own_loss():
     name = "distilbert/distilgpt2"
     prior = LanguageModel(name, CPU, passes=8)
     model = LanguageModel(name, CPU, passes=8, packed=False).model
-    rows = [torch.tensor([[prior.tokenizer.bos_token_id, *prior.tokenizer(text).input_ids]]) for text in TEXTS]
+    rows = [
+        torch.tensor([[prior.tokenizer.bos_token_id, *prior.tokenizer(text).input_ids]]) for text in TEXTS
+    ]
     values = prior.cross_entropies(TEXTS)
     assert values == pytest.approx([float(model(ids, labels=ids).loss) for ids in rows], rel=1e-4)
     assert values[0] < values[1]
@@ -61,7 +63,9 @@ def test_the_shortcuts_change_nothing(tmp_path):
 def test_chinese_is_attacked_with_a_masked_prior(tmp_path):
     rehearsal = Rehearsal(tmp_path, model_plan("ner", language="zh"))
     # The few Chinese characters that the tiny model knows.
-    rehearsal.capture("a", [Record("王明不在北京", None, (Entity(0, 2, "name"),))], Training(batch_size=1, dropout=0))
+    rehearsal.capture(
+        "a", [Record("王明不在北京", None, (Entity(0, 2, "name"),))], Training(batch_size=1, dropout=0)
+    )
     row = attack(rehearsal.folder, "lamp", steps=100, init_draws=5, move_candidates=10, language_model=TINY)
     assert row["rouge1"] >= 60
     assert " " not in row["texts"][0]

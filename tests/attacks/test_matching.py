@@ -49,7 +49,9 @@ def test_lengths_and_label_are_inferred(tmp_path):
 
 
 def test_class_counts_of_a_batch_are_inferred(tmp_path):
-    observation = observe(capture(tmp_path, [RECORDS[0], RECORDS[3], RECORDS[1], Record(RECORDS[2].text, "medical")]))
+    observation = observe(
+        capture(tmp_path, [RECORDS[0], RECORDS[3], RECORDS[1], Record(RECORDS[2].text, "medical")])
+    )
     (case,) = Dlg().read([observation], Engine(observation.model()), AttackContext())
     assert sorted(case.blank.labels.argmax(-1).flatten().tolist()) == [0, 1, 1, 1]
     assert sorted(case.problem.frame.lengths) == [7, 7, 10, 11]
@@ -93,7 +95,10 @@ def test_stacked_captures_come_out_as_they_do_alone(tmp_path, monkeypatch):
 
 def test_an_attack_that_ran_out_of_time_resumes_to_the_same_end(tmp_path):
     observation = observe(capture(tmp_path / "run", RECORDS[:2], task="ner", dropout=None))
-    lamp, saved = Lamp(**{**QUICK_LAMP, "steps": 30, "moves_every": 8, "move_candidates": 5}), tmp_path / "saved"
+    lamp, saved = (
+        Lamp(**{**QUICK_LAMP, "steps": 30, "moves_every": 8, "move_candidates": 5}),
+        tmp_path / "saved",
+    )
     whole = lamp.reconstruct(observation, AttackContext())
 
     def expire(done, total):
@@ -105,7 +110,9 @@ def test_an_attack_that_ran_out_of_time_resumes_to_the_same_end(tmp_path):
     assert first.steps_run == 13
     assert "ran out of time" in first.notes[-1]
     seen = []
-    second = lamp.reconstruct(observation, AttackContext(checkpoints=saved, progress=lambda done, _: seen.append(done)))
+    second = lamp.reconstruct(
+        observation, AttackContext(checkpoints=saved, progress=lambda done, _: seen.append(done))
+    )
     assert (seen[0], second.ids) == (14, whole.ids)
     assert not saved.exists()
 
@@ -131,7 +138,9 @@ def test_bfloat16_stays_close_to_float32(tmp_path, monkeypatch):
         lamp = Lamp(precision=precision)
         matcher = lamp.make_matcher(observation, torch.device("cpu"))
         (case,) = lamp.read([observation], matcher, AttackContext())
-        values.append(matcher.slopes([case.problem], case.random_guesses(1, case.generator(), 1.0))[1].embeddings)
+        values.append(
+            matcher.slopes([case.problem], case.random_guesses(1, case.generator(), 1.0))[1].embeddings
+        )
     assert 0 < (values[0] - values[1]).norm() < 0.1 * values[0].norm()
 
 
@@ -160,7 +169,9 @@ def test_a_step_never_waits_for_the_gpu(tmp_path):
     observation, lamp, device = observe(capture(tmp_path, dropout=None)), Lamp(), torch.device("cuda")
     matcher = lamp.make_matcher(observation, device)
     (case,) = lamp.read([observation], matcher, AttackContext(device=device))
-    search = Search(matcher, [case], case.random_guesses(1, case.generator(), 1.0), 0.01, lamp.penalty(matcher))
+    search = Search(
+        matcher, [case], case.random_guesses(1, case.generator(), 1.0), 0.01, lamp.penalty(matcher)
+    )
     search.step(1.0)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -176,7 +187,9 @@ def test_a_step_reads_no_value_back(tmp_path, each):
     observation = observe(capture(tmp_path, RECORDS[:2], dropout=None, defenses=["clip", "prune"]))
     matcher = each.make_matcher(observation, torch.device("cpu"))
     (case,) = each.read([observation], matcher, AttackContext())
-    search = Search(matcher, [case], case.random_guesses(1, case.generator(), 1.0), 0.01, each.penalty(matcher))
+    search = Search(
+        matcher, [case], case.random_guesses(1, case.generator(), 1.0), 0.01, each.penalty(matcher)
+    )
     search.step(1.0)
     with torch.profiler.profile() as profile:
         matcher.slopes(search.problems, search.guess)

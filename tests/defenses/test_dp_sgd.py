@@ -2,8 +2,7 @@ import pytest
 import torch
 from opacus.accountants import PRVAccountant, RDPAccountant
 
-from defenses.dp_sgd import DpSgd
-from defenses.dp_sgd import clipping
+from defenses.dp_sgd import DpSgd, clipping
 from defenses.dp_sgd.clipping import private_gradient
 from defenses.local_steps import LocalSteps
 from fedsim import Client, Training
@@ -34,11 +33,15 @@ def test_the_clipped_sum_equals_a_loop_over_records(task, tunings, monkeypatch):
     tensors, gradients = list(trained_tensors(model).values()), []
     for record in records:
         ids, labels = torch.tensor([record.ids]), torch.tensor([record.labels])
-        gradients.append(flat(torch.autograd.grad(model(input_ids=ids, labels=labels).loss, tensors)).double())
+        gradients.append(
+            flat(torch.autograd.grad(model(input_ids=ids, labels=labels).loss, tensors)).double()
+        )
     # Between the records' norms, so that some are clipped and some are not.
     norm = float(torch.stack([each.norm() for each in gradients]).quantile(0.5))
     expected = sum(each * min(1, norm / each.norm()) for each in gradients) / 5
-    training = DpSgd(noise_multiplier=0, max_grad_norm=norm).configure(Training(batch_size=5, dropout=0), Client("a", 50))
+    training = DpSgd(noise_multiplier=0, max_grad_norm=norm).configure(
+        Training(batch_size=5, dropout=0), Client("a", 50)
+    )
     found = flat(train_locally(model, [Batch.of(records, model)], training, seed=0).values())
     assert (found - expected).norm() < 1e-4 * expected.norm()
     assert not any(layer._forward_hooks for layer in model.modules())
@@ -60,7 +63,9 @@ def test_batches_are_drawn_by_poisson():
 def spend(defenses, memory_file, round_number, rounds=3):
     """One round on a client that knows only what is on disk."""
     client, (model, records) = Client("a", 100, round_number, rounds, memory_file), build(tunings=["lora"])
-    training = configure_training([(type(each).__name__, each) for each in defenses], Training(batch_size=10), client)
+    training = configure_training(
+        [(type(each).__name__, each) for each in defenses], Training(batch_size=10), client
+    )
     train_locally(model, [Batch.of(records[:1], model)] * training.steps, training, seed=0)
     return client.recall("privacy")
 

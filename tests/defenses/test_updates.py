@@ -96,6 +96,8 @@ def test_noise_has_its_distribution(distribution, kurtosis):
     assert (added**4).mean() / added.var() ** 2 == pytest.approx(kurtosis, rel=0.1)
 
 
-@pytest.mark.parametrize("defense", [Clip(max_norm=1e6), Prune(ratio=0), Prune(ratio=0, method="magnitude"), Noise(sigma=0)])
+@pytest.mark.parametrize(
+    "defense", [Clip(max_norm=1e6), Prune(ratio=0), Prune(ratio=0, method="magnitude"), Noise(sigma=0)]
+)
 def test_at_no_strength_nothing_changes(defense):
     assert torch.equal(flat(protected(defense)), flat(update()))

@@ -14,7 +14,9 @@ def true_batches(run_folder, observation):
 def plain_gradient(run_folder, observation):
     (batch,), model = true_batches(run_folder, observation), observation.model()
     ids = pad_sequence([torch.tensor(record.ids) for record in batch], batch_first=True)
-    labels = pad_sequence([torch.tensor(record.labels) for record in batch], batch_first=True, padding_value=-100)
+    labels = pad_sequence(
+        [torch.tensor(record.labels) for record in batch], batch_first=True, padding_value=-100
+    )
     model(input_ids=ids, attention_mask=ids != 0, labels=labels).loss.backward()
     return {name: tensor.grad for name, tensor in model.named_parameters() if tensor.requires_grad}
 

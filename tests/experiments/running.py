@@ -15,7 +15,14 @@ SCRIPTS = Path(sys.executable).parent
 
 
 def write_config(folder, **settings):
-    defaults = {"model": TINY, "rounds": 1, "batch_size": 2, "max_length": 24, "dropout": False, "attacks": []}
+    defaults = {
+        "model": TINY,
+        "rounds": 1,
+        "batch_size": 2,
+        "max_length": 24,
+        "dropout": False,
+        "attacks": [],
+    }
     (folder / "config.yaml").write_text(yaml.safe_dump({**defaults, **settings}, sort_keys=False))
     return folder / "config.yaml"
 

@@ -43,8 +43,19 @@ def defended(tmp_path_factory):
     folder = tmp_path_factory.mktemp("defended")
     (folder / "spy.py").write_text(SPY)
     one = write_records(folder / "one.jsonl", RECORDS[:1])
-    clients = {name: {"path": one if name == "dropout" else "builtin:medical", "defenses": stack} for name, stack in STACKS.items()}
-    return run(folder, clients=clients, rounds=2, split=[1, 0, 0], attacks=["token_set"], task="classification", server={"lr": 0})
+    clients = {
+        name: {"path": one if name == "dropout" else "builtin:medical", "defenses": stack}
+        for name, stack in STACKS.items()
+    }
+    return run(
+        folder,
+        clients=clients,
+        rounds=2,
+        split=[1, 0, 0],
+        attacks=["token_set"],
+        task="classification",
+        server={"lr": 0},
+    )
 
 
 def received_and_true(folder, client):
@@ -68,7 +79,9 @@ def test_magnitude_pruning_keeps_the_largest(defended):
     assert true[received == 0].abs().max() <= true[received != 0].abs().min() + 1e-6
 
 
-@pytest.mark.parametrize(("client", "mean_size"), [("gaussian", (2 / torch.pi) ** 0.5), ("laplace", 0.5**0.5)])
+@pytest.mark.parametrize(
+    ("client", "mean_size"), [("gaussian", (2 / torch.pi) ** 0.5), ("laplace", 0.5**0.5)]
+)
 def test_noise_has_its_deviation_and_shape(defended, client, mean_size):
     added = torch.sub(*received_and_true(defended, client))
     assert (added.std(), added.abs().mean()) == pytest.approx((0.01, 0.01 * mean_size), rel=0.01)
@@ -109,7 +122,9 @@ def test_local_steps_put_several_batches_into_one_reply(defended):
 
 def test_dp_sgd_adds_its_noise_and_alone_reports_an_epsilon(defended):
     assert flat(observations(defended)["dp"].reply()).std() == pytest.approx(2 * 0.5 / 2, rel=0.01)
-    spent = {client["name"]: client["privacy"] for client in results(defended)["clients"] if client["privacy"]}
+    spent = {
+        client["name"]: client["privacy"] for client in results(defended)["clients"] if client["privacy"]
+    }
     accountant = RDPAccountant()
     accountant.history = [(2, 2 / 387, 2)]
     assert spent.keys() == {"dp", "stacked"}
@@ -130,6 +145,8 @@ def test_each_reply_states_its_defenses_and_bytes(defended):
     found = results(defended)
     replies = found["rounds"][1]["replies"]
     assert replies["stacked"]["defenses"] == ["dp_sgd", "noise", "prune", "spy"]
-    assert replies["none"]["bytes_sent"] == pytest.approx(4 * len(flat(observations(defended)["none"].reply())), rel=0.01)
+    assert replies["none"]["bytes_sent"] == pytest.approx(
+        4 * len(flat(observations(defended)["none"].reply())), rel=0.01
+    )
     assert [row["client"] for row in found["attacks"] if not row["adaptive"]] == ["stacked"]
     assert found["utility"]["value"] is None

@@ -39,7 +39,11 @@ def test_a_client_or_mod_that_fails_fails_the_run_and_sends_nothing(tmp_path):
     clients = {name.lower(): {"path": "builtin:medical", "defenses": [f"mods.py:{name}"]} for name in names}
     done = command(tmp_path, "fedsim", "run", write_config(tmp_path, clients=clients), "--out", "run")
     assert done.returncode == 1
-    for words in ("'Raises' stopped it: KeyError", "'GivesNan' stopped it: it returned NaN", "ZeroDivisionError"):
+    for words in (
+        "'Raises' stopped it: KeyError",
+        "'GivesNan' stopped it: it returned NaN",
+        "ZeroDivisionError",
+    ):
         assert words in done.stderr
     assert "Traceback" not in done.stderr
     assert results(tmp_path / "run")["status"] == "failed"
@@ -64,7 +68,9 @@ def is_alive(process):
 def test_a_signal_in_mid_round_leaves_no_process(tmp_path, sent, code):
     (tmp_path / "mods.py").write_text(MODS)
     config = write_config(tmp_path, clients={"a": "builtin:medical"}, defenses=["mods.py:hangs"])
-    with subprocess.Popen([SCRIPTS / "fedsim", "run", config, "--out", "run"], cwd=tmp_path, start_new_session=True) as job:
+    with subprocess.Popen(
+        [SCRIPTS / "fedsim", "run", config, "--out", "run"], cwd=tmp_path, start_new_session=True
+    ) as job:
         try:
             wait_until((tmp_path / "hanging").exists, 200)
             started = psutil.Process(job.pid).children(recursive=True)

@@ -15,7 +15,14 @@ from tests.experiments.running import command, observations, results, write_conf
 from tests.helpers import RECORDS, write_records
 
 PRIVATE_SEED = 918273645546372819
-LAMP = {"name": "lamp", "steps": 6, "init_draws": 2, "move_candidates": 3, "lm_weight": 0, "knowledge": ["lengths"]}
+LAMP = {
+    "name": "lamp",
+    "steps": 6,
+    "init_draws": 2,
+    "move_candidates": 3,
+    "lm_weight": 0,
+    "knowledge": ["lengths"],
+}
 HOSTILE_NAME = "[bold]small"
 
 
@@ -32,7 +39,16 @@ def job(tmp_path_factory):
         attacks=["token_set", LAMP],
         private_seed=PRIVATE_SEED,
     )
-    trace = ["strace", "-f", "-qq", "--seccomp-bpf", "-e", "trace=connect,bind,sendto,sendmsg", "-o", "trace.txt"]
+    trace = [
+        "strace",
+        "-f",
+        "-qq",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,bind,sendto,sendmsg",
+        "-o",
+        "trace.txt",
+    ]
     overrides = 'config="config.yaml" out="run" rounds=2 batch-size=3'
     arguments = ["--app", "experiments.fedattack", "--num-supernodes", 3, "--run-config", overrides]
     # Fetches the model now, if it must, so that the traced run has no reason to.
@@ -76,7 +92,11 @@ def test_the_folder_is_private_and_holds_no_pickle(job):
 
 
 def test_nothing_that_the_server_holds_has_the_private_seed_or_the_text(job):
-    for path in [*(job[0] / "captures").rglob("*.*"), job[0] / "state/server.json", job[0] / "state/progress.json"]:
+    for path in [
+        *(job[0] / "captures").rglob("*.*"),
+        job[0] / "state/server.json",
+        job[0] / "state/progress.json",
+    ]:
         assert str(PRIVATE_SEED).encode() not in path.read_bytes()
         assert RECORDS[0].text.encode() not in path.read_bytes()
 
@@ -84,9 +104,13 @@ def test_nothing_that_the_server_holds_has_the_private_seed_or_the_text(job):
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_only_loopback_is_bound_or_reached(job):
     trace = (job[0].parent / "trace.txt").read_text()
-    addresses = {ipaddress.ip_address(text) for text in re.findall(r'inet_(?:addr|pton)\([^"]*"([^"]+)"', trace)}
+    addresses = {
+        ipaddress.ip_address(text) for text in re.findall(r'inet_(?:addr|pton)\([^"]*"([^"]+)"', trace)
+    }
     assert addresses
-    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses), addresses
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses), (
+        addresses
+    )
     assert "htons(53)" not in trace
 
 
@@ -103,7 +127,17 @@ def test_the_stored_config_gives_the_same_run_again(job, tmp_path):
 
 def test_attacks_run_from_captures_alone(job, tmp_path):
     shutil.copytree(job[0] / "captures", tmp_path / "captures")
-    done = command(tmp_path, "fedsim", "attack", ".", "--attack", "tag", "--set", "steps=2", env={"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"})
+    done = command(
+        tmp_path,
+        "fedsim",
+        "attack",
+        ".",
+        "--attack",
+        "tag",
+        "--set",
+        "steps=2",
+        env={"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"},
+    )
     assert done.returncode == 0, done.stderr
     rows = results(tmp_path)["attacks"]
     assert [(row["status"], row["rougeL"], bool(row["texts"])) for row in rows] == [("ok", None, True)] * 6

@@ -10,7 +10,9 @@ from tests.experiments.plain import flat
 from tests.experiments.running import command, observations, results, write_config
 from tests.helpers import ROOT
 
-EXAMPLES = dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL))
+EXAMPLES = dict(
+    re.findall(r"```python\n# (\w+\.py)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+)
 OUTSIDE_PROJECT = """
 [build-system]
 requires = ["hatchling"]
@@ -61,11 +63,17 @@ def test_plug_ins_are_found_in_every_way_inside_ray(examples):
     clients = {name: {"path": "builtin:resume", "defenses": [entry]} for name, entry in stacks.items()}
     config = write_config(examples, clients=clients, attacks=[{"name": "loudest.py:Loudest", "count": 10}])
     env = {"PYTHONPATH": str(site)}
-    assert str(site) in command(examples, "python", "-c", "import fedsim; print(fedsim.__file__)", env=env).stdout
+    assert (
+        str(site)
+        in command(examples, "python", "-c", "import fedsim; print(fedsim.__file__)", env=env).stdout
+    )
     done = command(examples, site / "bin/fedsim", "run", config, "--out", "run", env=env)
     assert done.returncode == 0, done.stderr
     seen = observations(examples / "run")
-    assert [flat(seen[name].reply()).unique().tolist() for name in ("entry_point", "dropped_in")] == [[0.25], [0.5]]
+    assert [flat(seen[name].reply()).unique().tolist() for name in ("entry_point", "dropped_in")] == [
+        [0.25],
+        [0.5],
+    ]
     rows = {row["client"]: row for row in results(examples / "run")["attacks"]}
     assert (rows["file"]["adaptive"], rows["file"]["token_precision"]) == (True, 100)
     assert (rows["entry_point"]["adaptive"], rows["entry_point"]["not_allowed_for"]) == (False, ["silence"])

@@ -16,12 +16,20 @@ from tests.grid import serve, set_up
 from tests.helpers import attack_all
 
 STRATEGIES = ["fedsgd", "fedavg", "fedprox", "fedadam"]
-LOCAL_DP = {"name": "flwr.clientapp.mod:LocalDpMod", "clipping_norm": 1, "sensitivity": 1e-4, "epsilon": 1, "delta": 1e-5}
+LOCAL_DP = {
+    "name": "flwr.clientapp.mod:LocalDpMod",
+    "clipping_norm": 1,
+    "sensitivity": 1e-4,
+    "epsilon": 1,
+    "delta": 1e-5,
+}
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_wrapping_changes_no_bit_of_the_model(tmp_path, monkeypatch, strategy):
-    folder, grid = set_up(tmp_path, monkeypatch, server={"strategy": strategy}, dropout=True, defenses=["noise"])
+    folder, grid = set_up(
+        tmp_path, monkeypatch, server={"strategy": strategy}, dropout=True, defenses=["noise"]
+    )
     model, trained, captured = ServerPlan.load(folder.server_plan).model.build(), [], []
     for wrapped in (False, True):
         server = make_strategy(ServerSettings(strategy=strategy), 2)
@@ -59,12 +67,21 @@ def test_a_late_weight_difference_is_the_gradient(tmp_path, monkeypatch, strateg
 def test_a_rate_of_zero_keeps_the_model_fixed(tmp_path, monkeypatch, strategy):
     server = {"strategy": strategy, "lr": 0}
     folder = serve(tmp_path, monkeypatch, server=server, rounds=2, capture={"rounds": [1, 2]})
-    torch.testing.assert_close(*(observations(folder.path, number)["a"].weights() for number in (1, 2)), rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(observations(folder.path, number)["a"].weights() for number in (1, 2)), rtol=0, atol=0
+    )
 
 
 def test_an_epoch_covers_the_training_split(tmp_path, monkeypatch):
-    folder = serve(tmp_path, monkeypatch, upload="weights", training={"epochs": 1}, batch_size=100, max_length=8)
-    assert [len(batch) for batch in true_batches(folder.path, observations(folder.path)["a"])] == [100, 100, 100, 9]
+    folder = serve(
+        tmp_path, monkeypatch, upload="weights", training={"epochs": 1}, batch_size=100, max_length=8
+    )
+    assert [len(batch) for batch in true_batches(folder.path, observations(folder.path)["a"])] == [
+        100,
+        100,
+        100,
+        9,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -78,10 +95,14 @@ def test_an_epoch_covers_the_training_split(tmp_path, monkeypatch):
     ids=["full", "frozen", "lora with embeddings", "lora"],
 )
 def test_only_trained_tensors_travel(tmp_path, monkeypatch, tuning, parts):
-    folder = serve(tmp_path, monkeypatch, defenses=tuning, rounds=2, capture={"rounds": [2]}, server={"lr": 1e-2})
+    folder = serve(
+        tmp_path, monkeypatch, defenses=tuning, rounds=2, capture={"rounds": [2]}, server={"lr": 1e-2}
+    )
     observation = observations(folder.path, 2)["a"]
     reply = observation.reply()
-    assert {"lora" if "lora_" in name else name.removeprefix("bert.").split(".")[0] for name in reply} == parts
+    assert {
+        "lora" if "lora_" in name else name.removeprefix("bert.").split(".")[0] for name in reply
+    } == parts
     assert reply.keys() == observation.weights().keys()
     torch.testing.assert_close(reply, plain_gradient(folder.path, observation), atol=1e-5, rtol=1e-3)
 
@@ -90,7 +111,9 @@ def test_flowers_own_mods_run_on_ray(tmp_path):
     clipping = "flwr.clientapp.mod:fixedclipping_mod"
     clients = {"a": "builtin:medical", "b": {"path": "builtin:legal", "defenses": [clipping, LOCAL_DP]}}
     server = {"strategy": "fedadam", "lr": 1e-3, "central_dp": {"clipping_norm": 1e-3}}
-    folder = run(tmp_path, clients=clients, server=server, defenses=[clipping], rounds=2, attacks=["token_set"])
+    folder = run(
+        tmp_path, clients=clients, server=server, defenses=[clipping], rounds=2, attacks=["token_set"]
+    )
     seen = observations(folder)
     assert flat(seen["a"].update()).norm() == pytest.approx(1e-3, rel=0.01)
     assert flat(seen["b"].update()).std() == pytest.approx(4.845e-4, rel=0.01)

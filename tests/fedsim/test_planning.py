@@ -12,7 +12,13 @@ from fedsim.runtime.launch import Launch
 from tests.helpers import ROOT, TINY
 
 BASE = {"model": TINY, "attacks": [], "clients": {"a": "builtin:medical"}}
-LOCAL_DP = {"name": "flwr.clientapp.mod:LocalDpMod", "clipping_norm": 1, "sensitivity": 1, "epsilon": 1, "delta": 1e-5}
+LOCAL_DP = {
+    "name": "flwr.clientapp.mod:LocalDpMod",
+    "clipping_norm": 1,
+    "sensitivity": 1,
+    "epsilon": 1,
+    "delta": 1e-5,
+}
 
 
 def own(*defenses):
@@ -58,21 +64,29 @@ def test_it_is_refused_and_nothing_is_written(tmp_path, changes, message):
 def test_a_clients_list_replaces_all_but_the_tunings():
     clients = {**own("clip"), "b": "builtin:legal"}
     plan = plan_run(load_config({**BASE, "clients": clients, "defenses": ["prune", "lora"]}), Launch())
-    assert [[each.name for each in client.stack] for client in plan.clients] == [["lora", "clip"], ["prune", "lora"]]
+    assert [[each.name for each in client.stack] for client in plan.clients] == [
+        ["lora", "clip"],
+        ["prune", "lora"],
+    ]
 
 
 def test_truncation_and_unknown_tokens_are_warned_of():
-    warnings = " ".join(plan_run(load_config({**BASE, "language": "zh", "max_length": 16}), Launch()).warnings)
+    warnings = " ".join(
+        plan_run(load_config({**BASE, "language": "zh", "max_length": 16}), Launch()).warnings
+    )
     assert "truncated" in warnings
     assert "[UNK]" in warnings
 
 
 def test_attacks_scoring_and_defenses_load_neither_flower_nor_ray():
     code = (
-        "import sys, fedsim.results, fedsim.attack.contract, attacks.lamp, attacks.token_set, defenses.dp_sgd, "
-        "defenses.prune, defenses.lora; print(sorted({'flwr', 'ray'} & set(sys.modules)))"
+        "import sys, fedsim.results, fedsim.attack.contract, attacks.lamp, attacks.untangle, "
+        "defenses.dp_sgd, defenses.prune, defenses.lora; print(sorted({'flwr', 'ray'} & set(sys.modules)))"
     )
-    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "[]\n"
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout
+        == "[]\n"
+    )
 
 
 def test_every_public_name_exists():

@@ -28,7 +28,9 @@ def test_tampered_weights_reach_the_clients_and_not_the_model(tmp_path, monkeypa
     folder = serve(tmp_path, monkeypatch, attacks=[f"{tmp_path}/tilt.py:Tilt"])
     observation = observations(folder.path)["a"]
     assert observation.weights()["classifier.bias"][0] == 7
-    torch.testing.assert_close(observation.reply(), plain_gradient(folder.path, observation), atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(
+        observation.reply(), plain_gradient(folder.path, observation), atol=1e-5, rtol=1e-3
+    )
     assert read_tensors(folder.final_weights)["classifier.bias"][0].abs() < 1
     assert all(row["tampered"] for row in attack_all(folder, "token_set"))
 
@@ -48,9 +50,12 @@ def test_a_missing_reply_fails_the_round(tmp_path, monkeypatch):
 
 
 def test_a_ledger_carries_epsilon_into_the_next_run(tmp_path, monkeypatch):
-    settings = {"privacy_ledger": str(tmp_path / "ledger"), "defenses": ["lora", {"name": "dp_sgd", "max_epsilon": 0.95}]}
+    settings = {
+        "privacy_ledger": str(tmp_path / "ledger"),
+        "defenses": ["lora", {"name": "dp_sgd", "max_epsilon": 0.95}],
+    }
     serve(tmp_path / "first", monkeypatch, **settings)
-    with pytest.raises(RunError, match="'dp_sgd' stopped it.*past max_epsilon"):
+    with pytest.raises(RunError, match=r"'dp_sgd' stopped it.*past max_epsilon"):
         serve(tmp_path / "second", monkeypatch, rounds=50, **settings)
     steps = read_json(tmp_path / "ledger" / "a.json")["privacy"]["steps"]
     assert steps >= len(read_json(tmp_path / "second/run/state/progress.json")["rounds"]) + 1

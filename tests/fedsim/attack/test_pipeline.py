@@ -54,12 +54,15 @@ def test_knowledge_is_granted_only_by_name(tmp_path, plugins):
 
 
 def test_recovered_text_stays_text_in_the_terminal(tmp_path, plugins, capsys):
-    attack_stored(capture(tmp_path / "run").path, PluginEntry(name=f"{plugins}:Echo"), AttackSettings(), False)
+    folder = capture(tmp_path / "run")
+    folder.truth("a", 1).unlink()
+    attack_stored(folder.path, PluginEntry(name=f"{plugins}:Echo"), AttackSettings(), False)
     assert r"\x1b[2J[red]None" in capsys.readouterr().out
 
 
 def test_flipping_signs_cannot_pass_for_protection(tmp_path, plugins):
     options = {"steps": 100, "init_draws": 5, "move_candidates": 0, "knowledge": ["labels"]}
+    options["leaked_tokens_only"] = False
     silent, honest = (
         attack(capture(tmp_path / name, defenses=[f"{plugins}:{name}"]), "lamp", **options)
         for name in ("Flip", "HonestFlip")
@@ -71,7 +74,9 @@ def test_flipping_signs_cannot_pass_for_protection(tmp_path, plugins):
 def test_a_file_named_in_a_capture_is_not_run_unasked(tmp_path, plugins):
     folder = capture(tmp_path / "run")
     path = folder.captures / "a-r1.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "defenses": [{"name": f"{plugins}:HonestFlip"}]}))
+    path.write_text(
+        json.dumps({**json.loads(path.read_text()), "defenses": [{"name": f"{plugins}:HonestFlip"}]})
+    )
     for load_code in (False, True):
         results = attack_stored(folder.path, PluginEntry(name="token_set"), AttackSettings(), load_code)
         assert results["attacks"][0]["adaptive"] == (tmp_path / "ran").exists() == load_code
@@ -93,7 +98,9 @@ def test_an_empty_poisson_batch_is_not_scored(tmp_path):
 
 
 def test_noise_on_weights_is_seen_at_the_gradients_scale(tmp_path):
-    view = observe(capture(tmp_path, upload="weights", lr=0.1, defenses=[{"name": "noise", "sigma": 1e-3}])).view()
+    view = observe(
+        capture(tmp_path, upload="weights", lr=0.1, defenses=[{"name": "noise", "sigma": 1e-3}])
+    ).view()
     name = "bert.embeddings.word_embeddings.weight"
     assert view.update[name].std() == pytest.approx(view.noise[name], rel=0.05)
     assert view.noise[name] == pytest.approx(1e-2)

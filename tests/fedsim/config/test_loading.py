@@ -27,7 +27,10 @@ def test_paths_follow_the_file_and_overrides_the_working_folder(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     config = load_config("conf/c.yaml", [("clients.b", "b.csv")])
     assert config.model == str(tmp_path / "conf" / "bert")
-    assert [entry.path for entry in config.clients.values()] == [str(tmp_path / "conf/a.csv"), str(tmp_path / "b.csv")]
+    assert [entry.path for entry in config.clients.values()] == [
+        str(tmp_path / "conf/a.csv"),
+        str(tmp_path / "b.csv"),
+    ]
     assert config.clients["a"].defenses[0].name == f"{tmp_path}/conf/mod.py:Mine"
 
 
@@ -44,7 +47,9 @@ def test_a_dotted_key_changes_one_part_of_a_default():
 
 
 def test_run_config_takes_flowers_syntax():
-    text = """batch-size=8 dropout=false server.lr=1e-4 out="a b" model='x' attacks="[{name: dlg, steps: 2}]" """
+    text = (
+        """batch-size=8 dropout=false server.lr=1e-4 out="a b" model='x' attacks="[{name: dlg, steps: 2}]" """
+    )
     assert dict(parse_run_config(text)) == {
         "batch_size": 8,
         "dropout": False,

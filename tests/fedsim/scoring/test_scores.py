@@ -19,7 +19,9 @@ def scorer(records, decoys=(), model=TINY, max_length=32):
     tokenizer = load_tokenizer(model)
     encoded = encode(records, tokenizer, task="classification", labels=["x"], max_length=32)
     draws = [[text_ids(text, tokenizer) for text in draw] for draw in decoys]
-    return Scorer(Truth(batches=[list(map(TrueRecord.of, records, encoded))], decoys=draws), tokenizer, max_length)
+    return Scorer(
+        Truth(batches=[list(map(TrueRecord.of, records, encoded))], decoys=draws), tokenizer, max_length
+    )
 
 
 def score(records, texts, **options):
@@ -78,7 +80,12 @@ def test_a_missing_reconstruction_counts_as_nothing_recovered():
 
 def test_what_is_undefined_is_none():
     scores = score([Record("yes", "x")], ["yes"])
-    assert (scores["rouge1"], scores["rouge2"], scores["nerr"], scores["chance"]["rougeL"]) == (100, None, None, None)
+    assert (scores["rouge1"], scores["rouge2"], scores["nerr"], scores["chance"]["rougeL"]) == (
+        100,
+        None,
+        None,
+        None,
+    )
 
 
 def test_chance_is_the_mean_score_of_the_decoys():

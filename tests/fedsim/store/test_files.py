@@ -16,7 +16,8 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 99}', "Upgrade"), ("[]", "not written by fedsim"), ('{"form', "damaged")]
+    ("text", "message"),
+    [('{"format": 99}', "Upgrade"), ("[]", "not written by fedsim"), ('{"form', "damaged")],
 )
 def test_a_file_that_cannot_be_read_is_named(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
@@ -37,7 +38,12 @@ def test_zero_rows_take_no_space_and_come_back(tmp_path):
     table[3], table[70, 5] = 1.0, -1e-30
     reply = {"word_embeddings.weight": table, "bias": torch.zeros(3)}
     capture = Capture(
-        contributors=("../a",), round=1, training=Training(), defenses=(), tensors=tuple(reply), weights="r1.safetensors"
+        contributors=("../a",),
+        round=1,
+        training=Training(),
+        defenses=(),
+        tensors=tuple(reply),
+        weights="r1.safetensors",
     )
     path = CaptureWriter(tmp_path).write_reply(capture, reply)
     torch.testing.assert_close(read_reply(path), reply, rtol=0, atol=0)

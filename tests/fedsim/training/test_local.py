@@ -30,7 +30,10 @@ def test_local_steps_equal_a_plain_loop(model, optimizer, kind, mu):
     plain, start = copy.deepcopy(model).eval(), copy.deepcopy(model).requires_grad_(False)
     stepper = kind(plain.parameters(), lr=0.01)
     for batch in batches:
-        pull = sum((now - then).square().sum() for now, then in zip(plain.parameters(), start.parameters(), strict=True))
+        pull = sum(
+            (now - then).square().sum()
+            for now, then in zip(plain.parameters(), start.parameters(), strict=True)
+        )
         stepper.zero_grad()
         (plain_loss(plain, batch) + mu / 2 * pull).backward()
         stepper.step()
@@ -48,7 +51,9 @@ def test_several_steps_upload_the_mean_gradient_along_the_way(model):
 
 def test_dropout_follows_the_seed_and_settings_do_not_linger(model):
     def gradient(seed, **settings):
-        return train_locally(model, [Batch.of(ENCODED, model)], Training(**settings), seed)["classifier.weight"]
+        return train_locally(model, [Batch.of(ENCODED, model)], Training(**settings), seed)[
+            "classifier.weight"
+        ]
 
     first = gradient(0)
     assert not gradient(0, dropout=0.5, frozen=("classifier.*",)).any()
@@ -58,7 +63,9 @@ def test_dropout_follows_the_seed_and_settings_do_not_linger(model):
 
 
 def test_an_epoch_sees_each_record_once():
-    shuffled = [index for number in (1, 2, 3) for index in draw_batches(10, Training(batch_size=3), number, 0)[0]]
+    shuffled = [
+        index for number in (1, 2, 3) for index in draw_batches(10, Training(batch_size=3), number, 0)[0]
+    ]
     assert len(set(shuffled)) == 9
     whole = draw_batches(10, Training(batch_size=3, steps=4, sampling="epochs"), 2, 0)
     assert sorted(index for batch in whole for index in batch) == list(range(10))
@@ -77,5 +84,7 @@ def test_f1_counts_whole_entities(model):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_cuda_gives_the_cpus_gradient(model):
     gpu = copy.deepcopy(model).cuda()
-    on_cpu, on_gpu = (train_locally(each, [Batch.of(ENCODED, each)], Training(dropout=0), 0) for each in (model, gpu))
+    on_cpu, on_gpu = (
+        train_locally(each, [Batch.of(ENCODED, each)], Training(dropout=0), 0) for each in (model, gpu)
+    )
     torch.testing.assert_close(on_gpu, on_cpu, check_device=False, atol=1e-4, rtol=1e-3)

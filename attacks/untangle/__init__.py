@@ -1,0 +1,88 @@
+"""Puts the records of a batch back together. docs/untangle.md explains the stages."""
+
+from collections.abc import Sequence
+
+import torch
+from pydantic import Field
+
+from attacks.untangle.draft import Marks, first_draft
+from attacks.untangle.encoder import Encoder
+from attacks.untangle.gradients import Gradients
+from attacks.untangle.lengths import column_sizes
+from attacks.untangle.placement import place
+from attacks.untangle.reading import read_spans, token_count
+from attacks.untangle.search import Search
+from attacks.untangle.verdict import Found, placed_records
+from attacks.untangle.vocabulary import Vocabulary, find_vocabulary
+from fedsim import Attack, AttackContext, NotApplicable, Observation, Reconstruction
+
+
+class Untangle(Attack):
+    """Finds each position's tokens, links them into records, and checks those against the gradient."""
+
+    works_when = (
+        "BERT, RoBERTa or DistilBERT with its first layers trained, up to about 1,000 tokens in an update "
+        "of BERT-base, sent as gradients or after a few SGD steps, with little noise and no pruning."
+    )
+
+    layers: int = Field(3, ge=1)
+    rounds: int = Field(30, ge=1)
+    # It stops after this many rounds that bring nothing.
+    patience: int = Field(3, ge=1)
+
+    @torch.no_grad()
+    def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
+        view, tokenizer = observation.view(), observation.tokenizer
+        encoder = Encoder(observation.model().to(context.device), self.layers)
+        if not observation.records or not any(tensor.any() for tensor in view.update.values()):
+            raise NotApplicable("the update is all zeros, or the batch is empty.")
+        sent = observation.weights() if observation.training.upload == "weights" else None
+        gradients, marks = (
+            Gradients(view, sent, encoder),
+            Marks(tokenizer.cls_token_id, tokenizer.sep_token_id),
+        )
+        vocabulary = find_vocabulary(gradients, encoder, self.adaptive)
+        tokens = [token for token in vocabulary.tokens.tolist() if token < len(tokenizer)]
+        if not set(tokens) - set(tokenizer.all_special_ids):
+            return _reconstruction([], marks, 0, ["No token stands above the noise."])
+        tokens = [token for token in dict.fromkeys([*marks, *tokens]) if token != tokenizer.pad_token_id]
+        lengths = observation.lengths
+        vocabulary = Vocabulary(vocabulary.tokens.new_tensor(tokens), max(lengths or [vocabulary.longest]))
+
+        placement = place(gradients, encoder, vocabulary)
+        spans = read_spans(gradients, encoder, placement, marks)
+        total = token_count(spans, encoder, observation.records)
+        if lengths:
+            sizes = [sum(length > position for length in lengths) for position in range(max(lengths))]
+        else:
+            sizes = column_sizes(placement, marks.end, observation.records, total)
+        draft = first_draft(placement, marks, sizes)
+        # More activations than a feed-forward layer is wide span everything, right or wrong.
+        if not spans or draft.size > spans[0].rows.shape[1]:
+            cause = "The update holds too many tokens" if spans else "No feed-forward gradient can be read"
+            note = (
+                f"{cause}, so tokens were placed but neither linked nor repaired. This understates the leak."
+            )
+            return _reconstruction(placed_records(draft, placement), marks, 0, [note])
+        return self._search(Search(encoder, spans, placement, draft, marks, bool(lengths), total), context)
+
+    def _search(self, search: Search, context: AttackContext) -> Reconstruction:
+        notes = []
+        while not search.solved and search.idle_rounds < self.patience:
+            if search.rounds == self.rounds or context.out_of_time():
+                limit = "rounds" if search.rounds == self.rounds else "max_seconds"
+                notes.append(f"It stopped before it had settled. Raise `{limit}` for a stronger test.")
+                break
+            search.round()
+            context.progress(search.rounds, self.rounds)
+        return _reconstruction(search.found, search.marks, search.rounds, notes)
+
+
+def _reconstruction(found: Sequence[Found], marks: Marks, rounds: int, notes: list[str]) -> Reconstruction:
+    return Reconstruction(
+        ids=[[token for token in each.tokens if token not in marks] for each in found],
+        confidence=[each.confidence for each in found],
+        certified=[each.certified for each in found],
+        steps_run=rounds,
+        notes=notes,
+    )

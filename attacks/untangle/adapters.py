@@ -1,0 +1,60 @@
+"""Tokens and their rows from LoRA's A gradients in the first layer.
+
+Each row of such a gradient is a weighted sum of that layer's inputs, and so of few words and positions.
+In the first round B is zero, and these gradients are too.
+"""
+
+import torch
+
+from attacks.untangle.encoder import Encoder
+from attacks.untangle.gradients import Gradients
+
+_WORDS_AT_ONCE = 4
+# As shares of the gradient's size.
+_EXPLAINED, _UNUSED = 1e-5, 1e-3
+# A token must explain this many times what the average token would of the rest.
+_STANDS_OUT = 6.0
+
+
+def adapter_gradient(gradients: Gradients, encoder: Encoder) -> torch.Tensor | None:
+    first = encoder.layers[0]
+    prefixes = tuple(f"{encoder.name_of(layer)}.lora_A." for layer in (first.query, first.key, first.value))
+    found = [tensor for name, tensor in gradients.view.update.items() if name.startswith(prefixes)]
+    scaled = [tensor.to(encoder.places) / tensor.norm() for tensor in found if tensor.any()]
+    return torch.cat(scaled) if scaled else None
+
+
+def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int) -> torch.Tensor:
+    """Add the words that explain most of what is left (orthogonal matching pursuit), then drop idle ones."""
+    basis = torch.linalg.qr(_with_bias(encoder, encoder.places[:positions]).T).Q
+    words = encoder.as_inputs(encoder.words).float()
+    words -= words @ basis.float() @ basis.T.float()
+    left, chosen = (
+        gradient - gradient @ basis @ basis.T,
+        torch.empty(0, dtype=torch.long, device=words.device),
+    )
+    while left.norm() > _EXPLAINED * gradient.norm() and 2 * len(chosen) < words.shape[1] - positions:
+        gains = (words @ left.T.float()).square().sum(1) / words.square().sum(1).clamp_min(1e-12)
+        best = gains.index_fill_(0, chosen, 0).topk(_WORDS_AT_ONCE)
+        if best.values[0] < _STANDS_OUT * gains.mean():
+            break
+        chosen = torch.cat([chosen, best.indices])
+        added = encoder.as_inputs(encoder.words[best.indices].double())
+        added = torch.linalg.qr((added - added @ basis @ basis.T).T).Q
+        basis, left = torch.cat([basis, added], 1), left - left @ added @ added.T
+        words -= words @ added.float() @ added.T.float()
+    embeddings = torch.cat([encoder.words[chosen].double(), encoder.places[:positions]])
+    return chosen[used(split_rows(gradient, encoder, embeddings))[: len(chosen)]]
+
+
+def split_rows(gradient: torch.Tensor, encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:
+    """Each embedding's weights in the gradient's rows."""
+    return (gradient @ torch.linalg.pinv(_with_bias(encoder, embeddings))).T[:-1]
+
+
+def used(rows: torch.Tensor) -> torch.Tensor:
+    return rows.norm(dim=1) > _UNUSED * rows.norm(dim=1).max()
+
+
+def _with_bias(encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:
+    return torch.cat([encoder.as_inputs(embeddings), encoder.norm.bias[None]])

@@ -1,0 +1,148 @@
+"""The first layers of an encoder, run on a flat list of tokens whose records are not known yet."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fedsim import NotApplicable
+from fedsim.models import Model, first_position
+
+
+class Layer(NamedTuple):
+    query: nn.Module
+    key: nn.Module
+    value: nn.Module
+    merge_heads: nn.Module
+    attention_norm: nn.Module
+    expand: nn.Module
+    activation: Callable[[torch.Tensor], torch.Tensor]
+    contract: nn.Module
+    output_norm: nn.Module
+
+
+_BERT = (
+    "encoder.layer",
+    "attention.self.query attention.self.key attention.self.value attention.output.dense "
+    "attention.output.LayerNorm intermediate.dense intermediate.intermediate_act_fn output.dense "
+    "output.LayerNorm",
+)
+_DISTILBERT = (
+    "transformer.layer",
+    "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm ffn.lin1 "
+    "ffn.activation ffn.lin2 output_layer_norm",
+)
+_LAYOUTS = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "distilbert": _DISTILBERT}
+_QUERIES_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One entry a layer. Keys and values have the axes (head, token, width)."""
+
+    activations: list[torch.Tensor]
+    keys: list[torch.Tensor]
+    values: list[torch.Tensor]
+
+
+class Encoder:
+    def __init__(self, model: Model, depth: int) -> None:
+        config = model.config
+        if config.model_type not in _LAYOUTS or getattr(config, "is_decoder", False):
+            raise NotApplicable(
+                f"untangle knows BERT, RoBERTa and DistilBERT encoders, and this is {config.model_type}. "
+                "Try lamp."
+            )
+        stack, paths = _LAYOUTS[config.model_type]
+        blocks = model.base_model.get_submodule(stack)
+        # Only labelled tokens leave a trace in the last layer.
+        self.layers = [
+            Layer(*(_attribute(block, path) for path in paths.split()))
+            for block in blocks[: max(1, min(depth, len(blocks) - 1))]
+        ]
+        self.heads, self.device = config.num_attention_heads, model.device
+        embeddings = model.requires_grad_(False).base_model.embeddings
+        self.norm: nn.LayerNorm = embeddings.LayerNorm
+        self.dropout_rate: float = embeddings.dropout.p
+        self.words: torch.Tensor = embeddings.word_embeddings.weight
+        self.first_position = first_position(model)
+        # What is added to a word at each position.
+        self.places: torch.Tensor = embeddings.position_embeddings.weight[self.first_position :].double()
+        if hasattr(embeddings, "token_type_embeddings"):
+            self.places = self.places + embeddings.token_type_embeddings.weight[0]
+        self._places = self.places.float()
+        self._names = {module: name for name, module in model.named_modules()}
+
+    def name_of(self, module: nn.Module) -> str:
+        return self._names[module]
+
+    def embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        return self.norm(self.words[tokens] + self._places[positions])
+
+    def as_inputs(self, embeddings: torch.Tensor) -> torch.Tensor:
+        """What embeddings add to the first layer's input, apart from one factor for each token."""
+        return (embeddings - embeddings.mean(1, keepdim=True)) * self.norm.weight
+
+    def run(
+        self, inputs: torch.Tensor, log_affinity: torch.Tensor, as_seen: torch.Tensor | None = None
+    ) -> Pass:
+        """Token n attends to token m in proportion to their affinity: 1 within a record, and else 0.
+
+        `as_seen` stands in for `inputs` in the first keys and values, so that it can have its own slope.
+        """
+        found = Pass([], [], [])
+
+        def attend(depth: int, hidden: torch.Tensor) -> torch.Tensor:
+            layer, seen = self.layers[depth], hidden if depth or as_seen is None else as_seen
+            found.keys.append(self._split(layer.key(seen)))
+            found.values.append(self._split(layer.value(seen)))
+            scores = torch.baddbmm(log_affinity, self._queries(layer, hidden), found.keys[-1].mT)
+            return scores.softmax(-1) @ found.values[-1]
+
+        found.activations.extend(self._activations(inputs, attend))
+        return found
+
+    def try_out(
+        self, inputs: torch.Tensor, log_affinity: torch.Tensor, rows: torch.Tensor, among: Pass
+    ) -> Iterator[list[torch.Tensor]]:
+        """The activations of extra tokens, a part at a time. Each sees itself and its row of the affinity."""
+        for part, own_rows in zip(inputs.split(_QUERIES_AT_ONCE), rows.split(_QUERIES_AT_ONCE), strict=True):
+            yield self._try_part(part, log_affinity[own_rows], among)
+
+    def _try_part(self, inputs: torch.Tensor, log_affinity: torch.Tensor, among: Pass) -> list[torch.Tensor]:
+        def attend(depth: int, hidden: torch.Tensor) -> torch.Tensor:
+            layer = self.layers[depth]
+            queries = self._queries(layer, hidden)
+            own = (queries * self._split(layer.key(hidden))).sum(-1, keepdim=True)
+            others = torch.baddbmm(log_affinity, queries, among.keys[depth].mT)
+            weights = torch.cat([others, own], -1).softmax(-1)
+            mixed = weights[..., :-1] @ among.values[depth]
+            return mixed + weights[..., -1:] * self._split(layer.value(hidden))
+
+        return list(self._activations(inputs, attend))
+
+    def _activations(
+        self, hidden: torch.Tensor, attend: Callable[[int, torch.Tensor], torch.Tensor]
+    ) -> Iterator[torch.Tensor]:
+        for index, layer in enumerate(self.layers):
+            attended = attend(index, hidden).transpose(0, 1).flatten(1)
+            hidden = layer.attention_norm(hidden + layer.merge_heads(attended))
+            activations = layer.activation(layer.expand(hidden))
+            yield activations
+            if index + 1 < len(self.layers):
+                hidden = layer.output_norm(hidden + layer.contract(activations))
+
+    def _split(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.unflatten(1, (self.heads, -1)).transpose(0, 1)
+
+    def _queries(self, layer: Layer, hidden: torch.Tensor) -> torch.Tensor:
+        queries = self._split(layer.query(hidden))
+        return queries * queries.shape[-1] ** -0.5
+
+
+def _attribute(module: nn.Module, path: str) -> nn.Module:
+    for name in path.split("."):
+        module = getattr(module, name)
+    return module

@@ -1,0 +1,106 @@
+"""The gradients that untangle reads, each with the noise that is on it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from attacks.untangle.encoder import Encoder
+from fedsim import Tensors, View
+
+# The deviation of a float32's rounding error, as a share of its size.
+ROUNDING = 3e-8
+# Singular values this far below the largest are rounding errors of the client's matrix product.
+_SMALLEST_SINGULAR_VALUE = 3e-7
+_EDGE_MARGIN = 1.05
+_CLEAN = 1e-3
+# The share of a matrix of signs that is not explained by the matrix itself: 1 - 2 / pi.
+_LOST_IN_SIGNS = 0.36
+
+
+@dataclass(frozen=True)
+class RowSpace:
+    """The directions of a matrix's rows that stand above its noise, strongest first."""
+
+    # Orthonormal, in float64.
+    directions: torch.Tensor
+    # For each, the share of it that is signal.
+    purity: torch.Tensor
+
+
+class Gradients:
+    def __init__(self, view: View, sent: Tensors | None, encoder: Encoder) -> None:
+        """`sent` is given where the update is a difference of weights, which rounded it."""
+        self.view, self._sent, self.encoder = view, sent, encoder
+        layer = encoder.layers[0]
+        key, query = (view.update.get(f"{encoder.name_of(each)}.bias") for each in (layer.key, layer.query))
+        # Softmax ignores a key's bias, so that gradient is all noise, whether a defense declared it or not.
+        self._measured = 0.0
+        if key is not None and query is not None and _size(key) > 1e-4 * _size(query):
+            self._measured = _size(key)
+
+    def has(self, layer: nn.Module) -> bool:
+        return all(f"{self.encoder.name_of(layer)}.{part}" in self.view.update for part in ("weight", "bias"))
+
+    def table(self, suffix: str) -> tuple[torch.Tensor, float] | None:
+        name = next((name for name in self.view.update if name.endswith(suffix)), None)
+        return None if name is None else (self.view.update[name], self.noise(name))
+
+    def noise(self, name: str) -> float:
+        """The deviation of the additive error on an entry."""
+        added = max(self.view.noise.get(name, 0.0), self._measured)
+        if self._sent is None:
+            return added
+        training = self.view.training
+        rounded = ROUNDING * _size(self._sent[name]) / (training.lr * training.steps**0.5)
+        return (added**2 + rounded**2) ** 0.5
+
+    def is_distorted(self, layer: nn.Module) -> bool:
+        return self.view.imitate is not None or self._weight_name(layer) in self.view.known
+
+    def is_clean(self, layer: nn.Module) -> bool:
+        name = self._weight_name(layer)
+        return not self.is_distorted(layer) and self.noise(name) <= _CLEAN * _size(self.view.update[name])
+
+    def centred(self, layer: nn.Module, centre: torch.Tensor) -> torch.Tensor:
+        """A linear layer's weight gradient, had `centre` been taken off its inputs.
+
+        It sums each token's input, weighted by its slope, and the bias's gradient sums the slopes.
+        """
+        name = self.encoder.name_of(layer)
+        weight, bias = (self.view.update[f"{name}.{part}"].to(centre) for part in ("weight", "bias"))
+        # Signs and pruning leave the bias on another scale than the weight.
+        return weight if self.is_distorted(layer) else weight - bias[:, None] * centre
+
+    def inputs_of(self, layers: list[nn.Module], centre: torch.Tensor) -> RowSpace:
+        """The span of what linear layers with one input were given, less `centre`."""
+        variances = [
+            self.noise(name) ** 2 + self._share_lost(name) * _size(self.view.update[name]) ** 2
+            for name in map(self._weight_name, layers)
+        ]
+        matrix = torch.cat([self.centred(layer, centre) for layer in layers])
+        return row_space(matrix, (sum(variances) / len(layers)) ** 0.5)
+
+    def _weight_name(self, layer: nn.Module) -> str:
+        return f"{self.encoder.name_of(layer)}.weight"
+
+    def _share_lost(self, name: str) -> float:
+        """Pruning and signs act like noise that takes this share of a tensor's energy."""
+        kept = float(self.view.known[name].float().mean()) if name in self.view.known else 1.0
+        return 1 - kept * (1 - _LOST_IN_SIGNS if self.view.imitate else 1)
+
+
+def row_space(matrix: torch.Tensor, noise: float) -> RowSpace:
+    wide = matrix.shape[0] < matrix.shape[1]
+    squares, vectors = torch.linalg.eigh(matrix @ matrix.T if wide else matrix.T @ matrix)
+    values, vectors = squares.flip(0).clamp_min(0).sqrt(), vectors.flip(1)
+    # The largest singular value of noise alone (Marchenko and Pastur, 1967).
+    edge = _EDGE_MARGIN * noise * sum(side**0.5 for side in matrix.shape)
+    rank = int((values > max(edge, _SMALLEST_SINGULAR_VALUE * float(values[0]))).sum())
+    values, vectors = values[:rank], vectors[:, :rank]
+    directions = (vectors / values).T @ matrix if wide else vectors.T
+    return RowSpace(directions, 1 - (edge / values) ** 2)
+
+
+def _size(tensor: torch.Tensor) -> float:
+    return float(tensor.norm(dim=-1).double().norm()) / tensor.numel() ** 0.5

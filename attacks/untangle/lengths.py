@@ -1,0 +1,53 @@
+"""The first estimate of how many records reach each position."""
+
+import numpy as np
+
+from attacks._engine.lengths import SHORTEST
+from attacks.untangle.placement import Placement
+
+# The variance of a position's expected number of distinct tokens, for each record that reaches it.
+_SCATTER = 0.25
+_ANOTHER_AT_THE_SAME_END = np.log(0.4)
+_IMPOSSIBLE = -1e9
+
+
+def column_sizes(placement: Placement, end_token: int, records: int, total: int | None) -> list[int]:
+    """Weighs each position's tokens against where the end token stands. `total` is the tokens' number."""
+    chances, is_end = placement.chances.cpu().numpy(), (placement.tokens == end_token).cpu().numpy()
+    mass, counts = chances.sum(0), np.arange(records + 1)
+    # Without a total, the first third of the positions is taken to be full.
+    per_record = mass.sum() / total if total else np.median(mass[1 : len(mass) // 3 + 2]) / records
+    fits = -((mass[:, None] / max(per_record, 1e-6) - counts) ** 2) / (2 * _SCATTER * (counts + 1))
+    fits = fits.clip(min=-_SCATTER * (counts + 1) - 8) * min(1, per_record)
+    fits[counts < np.maximum(1, placement.pinned.sum(0).cpu().numpy().clip(max=records))[:, None]] = (
+        _IMPOSSIBLE
+    )
+    fits[:SHORTEST, :records] = _IMPOSSIBLE
+    ends = chances[is_end][0].clip(0.01, 0.999)
+    ends = np.log(ends / (1 - ends))
+    if not total:
+        return _likeliest(fits, ends)
+    # A reward for each cell, raised until there are enough of them.
+    low, high = -5.0, 5.0
+    for _ in range(16):
+        middle = (low + high) / 2
+        low, high = (
+            (low, middle) if sum(_likeliest(fits + middle * counts, ends)) >= total else (middle, high)
+        )
+    return _likeliest(fits + high * counts, ends)
+
+
+def _likeliest(fits: np.ndarray, ends: np.ndarray) -> list[int]:
+    """The sizes that never grow and score highest, by Viterbi's algorithm."""
+    counts = np.arange(fits.shape[1])
+    ending = counts[:, None] - counts
+    best, choices = fits[0], []
+    for fit, end in zip(fits[1:], ends, strict=False):
+        repeats = (ending - 1) * min(_ANOTHER_AT_THE_SAME_END, end)
+        scores = best[:, None] + np.where(ending < 0, -np.inf, (ending > 0) * (end + repeats))
+        choices.append(scores.argmax(0))
+        best = scores.max(0) + fit
+    sizes = [int((best + (counts - 1) * _ANOTHER_AT_THE_SAME_END).argmax())]
+    for choice in reversed(choices):
+        sizes.append(int(choice[sizes[-1]]))
+    return sizes[::-1]

@@ -1,0 +1,45 @@
+"""From evidence on pairs of cells to records that hold one cell at each position."""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+
+def partition(evidence: np.ndarray, positions: np.ndarray, sweeps: int = 0) -> np.ndarray:
+    """Each cell's record, chosen so that the symmetric `evidence` within records is high.
+
+    Records grow from the left. Each sweep then exchanges single cells, and whole tails.
+    """
+    columns = [np.flatnonzero(positions == position) for position in range(positions.max() + 1)]
+    owners, alive = np.zeros(len(positions), dtype=np.int64), np.arange(len(columns[0]))
+    # For each record, its evidence on every cell.
+    pull = np.zeros((len(alive), len(positions)), dtype=evidence.dtype)
+    for column in columns:
+        alive = owners[column] = _best_owners(pull, alive, column)
+        pull[alive] += evidence[column]
+    for _ in range(sweeps):
+        for column in columns[1:]:
+            pull[owners[column]] -= evidence[column]
+            owners[column] = _best_owners(pull, owners[column], column)
+            pull[owners[column]] += evidence[column]
+        pull = _exchange_tails(evidence, positions, columns, owners)
+    return owners
+
+
+def _best_owners(pull: np.ndarray, records: np.ndarray, column: np.ndarray) -> np.ndarray:
+    return records[linear_sum_assignment(pull[np.ix_(records, column)].T, maximize=True)[1]]
+
+
+def _exchange_tails(
+    evidence: np.ndarray, positions: np.ndarray, columns: list[np.ndarray], owners: np.ndarray
+) -> np.ndarray:
+    """Changes `owners`, and returns the records' evidence on every cell."""
+    count = len(columns[0])
+    heads, one_hot = np.zeros((count, len(owners)), evidence.dtype), np.eye(count, dtype=evidence.dtype)
+    for position, column in enumerate(columns):
+        alive, later = owners[column], np.flatnonzero(positions > position)
+        heads[alive] += evidence[column]
+        gains = np.einsum("hc,ct->ht", heads[np.ix_(alive, later)], one_hot[np.ix_(owners[later], alive)])
+        renamed = np.arange(count)
+        renamed[alive[linear_sum_assignment(gains, maximize=True)[1]]] = alive
+        owners[later] = renamed[owners[later]]
+    return heads

@@ -1,0 +1,92 @@
+"""Rounds of linking, repair and peeling, and the best answer that they have reached."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from attacks.untangle.draft import Draft, Marks
+from attacks.untangle.encoder import Encoder
+from attacks.untangle.ends import Ends
+from attacks.untangle.linking import Linker
+from attacks.untangle.placement import Placement
+from attacks.untangle.repair import PRIOR_MERIT, repair
+from attacks.untangle.review import Review
+from attacks.untangle.spans import Span
+from attacks.untangle.verdict import Found, certified_records, uncertified_records
+
+_MOST_LINKS = 4
+_PROGRESS = 0.995
+
+
+class Search:
+    def __init__(
+        self,
+        encoder: Encoder,
+        spans: Sequence[Span],
+        placement: Placement,
+        draft: Draft,
+        marks: Marks,
+        lengths_known: bool,
+        total: int | None,
+    ) -> None:
+        self.encoder, self.spans, self.placement, self.draft = encoder, spans, placement, draft
+        self.marks, self.lengths_known, self.total = marks, lengths_known, total
+        self.linker = Linker(encoder, spans, draft, marks.end)
+        end_chances = placement.chances[placement.tokens == marks.end][0]
+        self._ends = Ends(marks.end, PRIOR_MERIT * end_chances.logit(0.02))
+        self.rounds = self.idle_rounds = 0
+        self._certified: list[Found] = []
+        self._others = [Found(draft.tokens[cells].tolist(), 0.0) for cells in draft.records()]
+        self._lowest_cost = self._bar = math.inf
+
+    @property
+    def found(self) -> list[Found]:
+        """Surest first."""
+        return [*self._certified, *sorted(self._others, key=lambda each: -each.confidence)]
+
+    @property
+    def solved(self) -> bool:
+        return not self.draft.size
+
+    def round(self) -> None:
+        self.rounds += 1
+        for _ in range(self._links()):
+            self.draft = self.linker.step(self.draft)
+        review = Review(self.encoder, self.spans, self.draft)
+        if certified := certified_records(review, self.marks, self._certified):
+            self._peel(review, certified)
+            if self.solved:
+                return
+            review = Review(self.encoder, self.spans, self.draft)
+        repaired = repair(
+            review, self.placement, self.linker.wanted, self.marks, self._bar, not self.lengths_known
+        )
+        self._bar = repaired.bar
+        self.idle_rounds = 0 if review.cost < _PROGRESS * self._lowest_cost else self.idle_rounds + 1
+        if review.cost < self._lowest_cost:
+            self._lowest_cost = review.cost
+            self._others = uncertified_records(review, self._bar)
+        self.draft = repaired.draft
+        if not self.lengths_known:
+            total = self.total and self.total - len(self.spans[0].peeled)
+            self.draft, sources = self._ends.move(self.draft, repaired.merits - self._bar, total)
+            self.linker.follow(sources, self.draft)
+
+    def _links(self) -> int:
+        """More records take more steps to link. One record takes a step only for what its cells ask for."""
+        return min(_MOST_LINKS, max(1, self.draft.owners.unique().numel().bit_length() - 2))
+
+    def _peel(self, review: Review, records: list[torch.Tensor]) -> None:
+        """Take certified records out of the search. Their activations stay on as part of every fit."""
+        self._certified += [Found(self.draft.tokens[cells].tolist(), 1.0, True) for cells in records]
+        gone = torch.cat(records)
+        taken = self.placement.counts(self.draft.tokens[gone], self.draft.positions[gone])
+        self.placement = replace(self.placement, taken=taken)
+        for span, units in zip(self.spans, review.units, strict=True):
+            span.peeled = torch.cat([span.peeled, units[gone]])
+        rest = torch.ones_like(self.draft.pinned).index_fill_(0, gone, False).nonzero()[:, 0]
+        self.draft = self.draft.cells(rest)
+        self.linker.follow(rest, self.draft)
+        self._others, self._lowest_cost = [], math.inf

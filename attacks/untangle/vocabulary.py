@@ -1,0 +1,97 @@
+"""Stage 1: which tokens the batch holds, and how long its longest record is."""
+
+from dataclasses import dataclass
+
+import torch
+
+from attacks._engine.lengths import SHORTEST, longest_record
+from attacks._engine.tokens import leaked_tokens
+from attacks.untangle.adapters import adapter_gradient, pursue_tokens, split_rows, used
+from attacks.untangle.encoder import Encoder
+from attacks.untangle.gradients import Gradients
+from fedsim import NotApplicable
+
+# Where the inputs fill all but a few dimensions, their weakest share stands in for the empty ones.
+_FEWEST_EMPTY, _WEAKEST_SHARE = 0.02, 0.125
+_CLEAR_GAP = 20.0
+_BLURRED, _CLEARLY_FARTHER = 0.85, 1.35
+_WORDS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: torch.Tensor
+    longest: int
+
+
+def find_vocabulary(gradients: Gradients, encoder: Encoder, adaptive: bool) -> Vocabulary:
+    rows = leaked_tokens(gradients.view, adaptive)
+    longest = longest_record(gradients.view, encoder.first_position, adaptive)
+    if rows is not None:
+        return Vocabulary(rows.indices.to(encoder.device), longest or SHORTEST)
+    found = _from_first_layer(gradients, encoder, longest or gradients.view.training.max_length)
+    return Vocabulary(found.tokens, longest or found.longest)
+
+
+def _from_first_layer(gradients: Gradients, encoder: Encoder, positions: int) -> Vocabulary:
+    """Test every token at every position against the span of the first layer's inputs, as DAGER does."""
+    first = encoder.layers[0]
+    layers = [layer for layer in (first.query, first.key, first.value) if gradients.has(layer)]
+    if not layers:
+        return _from_adapters(gradients, encoder, positions)
+    inside = gradients.inputs_of(layers, encoder.norm.bias.double()).directions
+    width = inside.shape[1]
+    if not len(inside):
+        return Vocabulary(torch.empty(0, dtype=torch.long, device=encoder.device), SHORTEST)
+    if len(inside) > (1 - _FEWEST_EMPTY) * width:
+        inside = inside[: round((1 - _WEAKEST_SHARE) * width)]
+    outside = torch.linalg.qr(inside.T, mode="complete").Q[:, len(inside) :]
+
+    def squared_sums(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return left.square().sum(1)[:, None] + 2 * left @ right.T + right.square().sum(1)
+
+    places = encoder.as_inputs(encoder.places[:positions])
+    distances = torch.cat(
+        [
+            squared_sums(words @ outside, places @ outside) / squared_sums(words, places)
+            for words in (encoder.as_inputs(part.double()) for part in encoder.words.split(_WORDS_AT_ONCE))
+        ]
+    ).clamp_min(1e-14)
+    nearest, tokens = (part[: len(inside) + 1] for part in distances.amin(1).sort())
+    gap, last = (nearest[1:] / nearest[:-1]).max(0)
+    if gap > _CLEAR_GAP:
+        used = (distances < (nearest[last] * nearest[last + 1]).sqrt()).any(0).nonzero()
+        return Vocabulary(tokens[: last + 1], max(SHORTEST, int(used.max()) + 1))
+    rate = gradients.view.training.dropout or encoder.dropout_rate
+    # Dropout moves this share of an input, and as much of that falls outside as of any direction.
+    tokens = tokens[nearest < _BLURRED * rate * outside.shape[1] / width]
+    return Vocabulary(tokens, _used_positions(distances[tokens]) if len(tokens) else SHORTEST)
+
+
+def _from_adapters(gradients: Gradients, encoder: Encoder, positions: int) -> Vocabulary:
+    gradient = adapter_gradient(gradients, encoder)
+    if gradient is None:
+        raise NotApplicable(
+            "no gradient shows the first layer's inputs, as in LoRA's first round. "
+            "Capture a later round, or try lamp."
+        )
+    positions = min(positions, gradient.shape[1] // 3)
+    tokens = pursue_tokens(gradient, encoder, positions)
+    rows = split_rows(
+        gradient, encoder, torch.cat([encoder.words[tokens].double(), encoder.places[:positions]])
+    )
+    # Dropout leaves some weight on every position, and then only the tokens' number bounds the length.
+    last = max([0, *used(rows)[len(tokens) :].nonzero()[:, 0].tolist()])
+    return Vocabulary(
+        tokens, max(SHORTEST, last + 1 if last + 1 < positions else min(positions, len(tokens)))
+    )
+
+
+def _used_positions(distances: torch.Tensor) -> int:
+    """The batch's tokens lie closer to the span at the positions that are in use than at the others."""
+    typical = distances.median(0).values
+    near, far = typical[1:SHORTEST].mean(), typical.max()
+    if far < _CLEARLY_FARTHER * near:
+        return len(typical)
+    beyond = (typical > _CLEARLY_FARTHER * near).nonzero()
+    return max(SHORTEST, int(beyond[0]))

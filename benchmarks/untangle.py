@@ -1,0 +1,209 @@
+"""The table of docs/untangle.md: untangle's scores on public text, one setting a row.
+
+python -m benchmarks.untangle DATA [ROW]... [--tuning]
+
+DATA holds the files that SOURCES names. Each file's first quarter is for tuning, and the rest for measuring.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import random
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from attacks.untangle import Untangle
+from fedsim import Training
+from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.pipeline import AttackRun
+from fedsim.attack.rehearsal import Rehearsal
+from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
+from fedsim.data.clients import load_clients
+from fedsim.data.records import Language, Record, Task
+from fedsim.data.source import DataSource
+from fedsim.models import load_tokenizer
+from fedsim.results import update_results
+from fedsim.runtime.memory import own_peak_bytes
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ModelPlan
+from fedsim.store.truth import read_truth
+from fedsim.tensors import choose_device
+
+SOURCES = {
+    "legal": "indian_legal_ner/NER_DEV_JUDGEMENT.json",
+    "clinical": "asq_phi/synthetic_clinical_queries.txt",
+    "pubmed": "ncbi_disease/train.tsv",
+    "resumes": "resume_ner_zh/train.char.bmes",
+    "indictments": "cail2021_ie/xxcq_small.json",
+    "questions": "cmedqaner/train.json",
+    "cola": "cola/in_domain_train.tsv",
+    "sst2": "sst2/dev.tsv",
+}
+CONLL_TAGS = ("O", *(f"{part}-{kind}" for kind in ("MISC", "PER", "ORG", "LOC") for part in "BI"))
+CONLL_TYPES = {
+    **dict.fromkeys(("JUDGE", "PETITIONER", "RESPONDENT", "WITNESS", "OTHER_PERSON"), "PER"),
+    **{"COURT": "ORG", "ORG": "ORG", "GPE": "LOC", "STATUTE": "MISC"},
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    size: int
+    # The batches take turns among these. Where they have no classes, a record's class is drawn at random.
+    sources: tuple[str, ...] = ("legal", "clinical", "pubmed")
+    task: Task = "classification"
+    language: Language = "en"
+    model: str | None = None
+    tokens: tuple[int, int] = (40, 80)
+    batches: int = 5
+    defenses: tuple[dict[str, Any], ...] = ()
+    training: dict[str, Any] = field(default_factory=dict)
+    # Rounds of training before the captures, and the attack's own rounds where the default takes too long.
+    warm_up: int = 0
+    rounds: int = Untangle().rounds
+
+
+DROPOUT: dict[str, Any] = {"dropout": None}
+FROZEN = ({"name": "freeze_embeddings"},)
+COLA = Setting(32, ("cola",), tokens=(3, 80))
+SETTINGS = {
+    "1": Setting(1),
+    "8": Setting(8),
+    "8-zh": Setting(8, ("resumes", "indictments", "questions"), language="zh"),
+    "8-dropout": Setting(8, training=DROPOUT),
+    "8-dropout-ner": Setting(8, task="ner", training=DROPOUT),
+    "8-frozen": Setting(8, defenses=FROZEN),
+    "cola-32": COLA,
+    "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT, rounds=6),
+    "16": Setting(16, rounds=8),
+    "32": Setting(32, batches=2, rounds=3),
+    "8-builtin": Setting(8, ("builtin:medical", "builtin:legal", "builtin:resume"), "ner", tokens=(3, 256)),
+    "8-sst2": Setting(8, ("sst2",), model="distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+    "8-conll": Setting(8, ("legal",), "ner", model="dslim/bert-base-NER"),
+    "8-roberta": Setting(8, model="FacebookAI/roberta-base", batches=3),
+    **{f"1-long-{length}": Setting(1, training={"max_length": length}) for length in (256, 512)},
+    **{
+        f"2-{optimizer}-{steps}": Setting(
+            2, training={"upload": "weights", "optimizer": optimizer, "lr": lr, "steps": steps}, rounds=5
+        )
+        for optimizer, lr in (("sgd", 1e-2), ("adamw", 5e-5))
+        for steps in (1, 5)
+    },
+    "1-lora": Setting(1, defenses=({"name": "lora"},)),
+    "1-lora-later": Setting(1, defenses=({"name": "lora"},), warm_up=4),
+    "1-lora-later-dropout": Setting(1, defenses=({"name": "lora"},), warm_up=4, training=DROPOUT),
+    "1-lora-embeddings": Setting(1, defenses=({"name": "lora", "train_embeddings": True},)),
+    "8-noise": Setting(8, defenses=({"name": "noise", "sigma": 1e-5},), batches=3, rounds=5),
+    "8-prune": Setting(8, defenses=({"name": "prune", "ratio": 0.9},), batches=3, rounds=2),
+}
+
+
+def load_pools(
+    setting: Setting, data: Path, model: str, tuning: bool
+) -> tuple[list[list[Record]], list[str]]:
+    """For each source, its records of the right length in a fixed random order, and the labels."""
+    has_classes = setting.sources[0] in ("cola", "sst2")
+    sources = {
+        str(number): DataSource(path=str(data / SOURCES[name]) if name in SOURCES else name)
+        for number, name in enumerate(setting.sources)
+    }
+    task: Task = "classification" if has_classes else "ner"
+    loaded = load_clients(sources, task=task, language=setting.language, split=(1, 0, 0), seed=0)
+    tokenizer, rng, pools = load_tokenizer(model), random.Random(0), []
+    for client in loaded.clients:
+        records = list(client.splits.train)
+        records = records[: len(records) // 4] if tuning else records[len(records) // 4 :]
+        if "max_length" in setting.training:
+            starts = range(0, len(records) - 20, 20)
+            records = [Record(" ".join(each.text for each in records[at : at + 20])) for at in starts]
+        else:
+            lowest, highest = setting.tokens
+            records = [each for each in records if lowest <= len(tokenizer(each.text).input_ids) <= highest]
+        rng.shuffle(records)
+        pools.append([each if has_classes else replace(each, label=rng.choice("01")) for each in records])
+    if model == "dslim/bert-base-NER":
+        return [list(map(with_conll_types, pool)) for pool in pools], list(CONLL_TAGS)
+    return pools, list(loaded.labels) if task == setting.task else ["0", "1"]
+
+
+def with_conll_types(record: Record) -> Record:
+    known = [
+        each._replace(type=CONLL_TYPES[each.type]) for each in record.entities if each.type in CONLL_TYPES
+    ]
+    return replace(record, entities=tuple(known))
+
+
+def capture(setting: Setting, data: Path, path: Path, tuning: bool) -> None:
+    model = setting.model or DEFAULT_MODELS[setting.language]
+    pools, labels = load_pools(setting, data, model, tuning)
+    plan = ModelPlan(name=model, task=setting.task, language=setting.language, labels=tuple(labels))
+    rehearsal = Rehearsal(path, plan, [PluginEntry(**each) for each in setting.defenses])
+    training = Training(**{"batch_size": setting.size, "dropout": 0, **setting.training})
+    count = setting.size * training.steps
+    if setting.warm_up:
+        rehearsal.warm_up([pools[0][-4 * step :][:4] for step in range(1, setting.warm_up + 1)], lr=5e-5)
+    for batch, pool in zip(range(setting.batches), itertools.cycle(pools)):
+        start = batch // len(pools) * count
+        if len(pool) < start + count:
+            raise SystemExit(f"A source has only {len(pool)} records of this length.")
+        others = pool[:start] + pool[start + count :]
+        rehearsal.capture(f"batch{batch}", pool[start : start + count], training, others, seed=batch)
+
+
+def attack(path: Path, rounds: int) -> int:
+    """Returns the peak of memory, so it needs a process of its own."""
+    folder = RunFolder(path)
+    work = AttackRun(
+        "untangle", Untangle(rounds=rounds), folder, CaptureFolder(folder.captures), 0, choose_device("auto")
+    )
+    work.run(lambda _: lambda done, total: None)
+    return own_peak_bytes()
+
+
+def describe(folder: RunFolder) -> str:
+    rows = update_results(folder)["attacks"]
+    if unfinished := [row for row in rows if row["status"] != "ok"]:
+        return f"{unfinished[0]['status']}: {unfinished[0]['reason']}"
+
+    def mean(score: str, tables: list[dict[str, Any]] = rows) -> str:
+        values = [table[score] for table in tables if table[score] is not None]
+        return f"{statistics.mean(values):.1f}" if values else "-"
+
+    certified = wrong = tokens = 0
+    for row in rows:
+        truth = read_truth(folder, row["contributors"], 1)
+        assert truth
+        tokens += sum(len(record.ids) for record in truth.records)
+        claimed = list(itertools.compress(row["texts"], row["certified"]))
+        certified += len(claimed)
+        wrong += sum(text not in [record["truth"] for record in row["records"]] for text in claimed)
+    confidence = statistics.mean([each for row in rows for each in row["confidence"]] or [0])
+    return (
+        f"{tokens // len(rows)} tokens, ROUGE-L {mean('rougeL')} "
+        f"(chance {mean('rougeL', [row['chance'] for row in rows])}; "
+        f"batches {[round(row['rougeL']) for row in rows]}), NERR {mean('nerr')}, exact {mean('exact')}, "
+        f"certified {certified} ({wrong} wrong), confidence {confidence:.2f}, "
+        f"{mean('seconds')} s (at most {max(row['seconds'] for row in rows):.0f})"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("rows", nargs="*", help=f"any of {', '.join(SETTINGS)}")
+    parser.add_argument("--tuning", action="store_true")
+    args = parser.parse_args()
+    for name in args.rows or SETTINGS:
+        with tempfile.TemporaryDirectory() as scratch:
+            capture(SETTINGS[name], args.data, Path(scratch), args.tuning)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                peak = pool.submit(attack, Path(scratch), SETTINGS[name].rounds).result()
+            print(f"{name}: {describe(RunFolder(Path(scratch)))}, {peak / 1e9:.1f} GB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

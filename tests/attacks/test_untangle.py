@@ -1,0 +1,142 @@
+"""untangle as a whole, on the tiny BERT."""
+
+import random
+import time
+
+import pytest
+import torch
+
+from attacks.untangle import Untangle
+from fedsim import AttackContext, Training, check_attack
+from fedsim.attack.rehearsal import Rehearsal
+from fedsim.data.records import Record
+from fedsim.store.captures import read_reply, reply_file
+from fedsim.store.files import write_tensors
+from tests.helpers import RECORDS, attack, capture, entries, model_plan, observe
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+
+
+def replace_reply(folder, change):
+    path = folder.captures / "a-r1.json"
+    write_tensors(reply_file(path), {name: change(tensor) for name, tensor in read_reply(path).items()})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("task", ["classification", "ner"])
+def test_a_batch_comes_back_whole_and_certified(tmp_path, task, device):
+    row = attack(capture(tmp_path, RECORDS, task), "untangle", device=device)
+    assert (row["exact"], row["nerr"], row["knowledge"]) == (100, 100, [])
+    assert row["certified"] == [True] * 4
+    assert [row["texts"][pair["index"]] for pair in row["records"]] == [
+        pair["truth"] for pair in row["records"]
+    ]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"dropout": None},
+        {"defenses": ["freeze_embeddings"]},
+        {"defenses": [{"name": "freeze_embeddings", "words_only": True}]},
+        {"defenses": ["clip", {"name": "noise", "sigma": 1e-6}]},
+        {"upload": "weights"},
+        {"upload": "weights", "batch_size": 2, "steps": 2},
+    ],
+    ids=str,
+)
+def test_it_works_in_other_settings(tmp_path, setting):
+    row = attack(capture(tmp_path, RECORDS, **setting), "untangle")
+    assert row["rougeL"] >= 85
+    assert row["adaptive"]
+
+
+def test_granted_lengths_are_kept(tmp_path):
+    row = attack(capture(tmp_path, RECORDS, dropout=0.5), "untangle", knowledge=["lengths"])
+    lengths = sorted(len(text.split()) for text in row["texts"])
+    assert lengths == sorted(len(each.text.split()) for each in RECORDS)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_near_copies_are_never_certified_wrongly(tmp_path, seed):
+    texts = [f"{who} was seen in the {where} on {day}" for who, where, day in NEAR_COPIES]
+    row = attack(capture(tmp_path, [Record(text, "legal") for text in texts]), "untangle", seed=seed)
+    certified = [text for text, sure in zip(row["texts"], row["certified"], strict=True) if sure]
+    assert certified
+    assert len(set(certified)) == len(certified)
+    assert set(certified) <= set(texts)
+
+
+NEAR_COPIES = [
+    ("anna", "clinic", "monday"),
+    ("anna", "clinic", "friday"),
+    ("tom", "clinic", "monday"),
+    ("tom", "court", "sunday"),
+    ("tom", "court", "sunday"),
+]
+
+
+def test_nothing_is_certified_under_dropout(tmp_path):
+    row = attack(capture(tmp_path, RECORDS, dropout=None), "untangle")
+    assert not any(row["certified"])
+    assert 0.5 < max(row["confidence"]) < 1
+
+
+def test_a_zero_gradient_is_not_applicable(tmp_path):
+    folder = capture(tmp_path, RECORDS)
+    replace_reply(folder, torch.zeros_like)
+    row = attack(folder, "untangle")
+    assert (row["status"], row["rougeL"]) == ("not_applicable", None)
+
+
+@pytest.mark.parametrize("defenses", [[], ["freeze_embeddings"], ["lora"]], ids=str)
+@pytest.mark.parametrize("adaptive", [True, False])
+def test_pure_noise_gives_nothing_confident(tmp_path, defenses, adaptive):
+    folder = capture(tmp_path, RECORDS, defenses=defenses, max_length=16)
+    generator = torch.Generator().manual_seed(0)
+    replace_reply(folder, lambda tensor: 1e-3 * torch.randn(tensor.shape, generator=generator))
+    row = attack(folder, "untangle", adaptive=adaptive)
+    assert row["status"] == "ok"
+    assert max(row["confidence"], default=0) < 0.2
+    assert not any(row["certified"])
+
+
+@pytest.mark.parametrize(
+    "defense", ["prune", {"name": "quantize", "bits": 1}, {"name": "quantize", "bits": 4}, "dp_sgd"], ids=str
+)
+def test_a_distorted_update_is_attacked_and_never_certified(tmp_path, defense):
+    row = attack(capture(tmp_path, RECORDS, defenses=[defense]), "untangle")
+    assert row["status"] == "ok"
+    assert not any(row["certified"])
+
+
+def test_out_of_time_it_returns_its_draft(tmp_path):
+    observation = observe(capture(tmp_path, RECORDS))
+    found = Untangle().reconstruct(observation, AttackContext(deadline=time.monotonic()))
+    assert (len(found.ids), found.steps_run, max(found.confidence)) == (4, 0, 0)
+    assert "max_seconds" in found.notes[0]
+
+
+def test_too_many_tokens_are_placed_and_said_to_be_unlinked(tmp_path):
+    words = " ".join(each.text for each in RECORDS * 2).split()
+    records = [Record(" ".join(random.Random(seed).sample(words, 50)), "legal") for seed in range(16)]
+    row = attack(capture(tmp_path, records), "untangle")
+    assert row["token_recovery"] > 90
+    assert "too many tokens" in row["notes"][0]
+
+
+def test_lora_shows_its_text_from_the_second_round(tmp_path):
+    rehearsal = Rehearsal(tmp_path, model_plan(), entries(["lora"]))
+    training = Training(batch_size=1, dropout=0, max_length=16)
+    rehearsal.capture("a", RECORDS[1:2], training)
+    assert "first round" in attack(rehearsal.folder, "untangle")["reason"]
+    rehearsal.warm_up([RECORDS[2:]], lr=1e-3)
+    rehearsal.capture("a", RECORDS[1:2], training)
+    assert attack(rehearsal.folder, "untangle")["exact"] == 100
+
+
+def test_it_keeps_the_contract():
+    check_attack(Untangle())
