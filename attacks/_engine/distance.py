@@ -66,8 +66,7 @@ def distance(target: Target, gradients: Gradients) -> torch.Tensor:
 
 def builds_gradient(target: Target, name: str, tokens: int) -> bool:
     rows, columns = target.tensors[name].shape
-    by_entry = bool(target.weights[name].absolute) or name in target.known or target.imitate is not None
-    return by_entry or tokens * (rows + columns) > rows * columns
+    return target.by_entry(name) or tokens * (rows + columns) > rows * columns
 
 
 class _Fused(torch.autograd.Function):

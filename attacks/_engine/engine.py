@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,9 +91,12 @@ class Engine(Matcher):
     ) -> None:
         super().__init__(model, dropout_rate)
         self._calls: list[Call] | None = None
+        first_token_only = _read_at_first_token(model)
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Linear):
-                layer.forward = functools.partial(FixedMatrix(layer.weight, dtype).linear, bias=layer.bias)  # type: ignore[method-assign]
+                linear = functools.partial(FixedMatrix(layer.weight, dtype).linear, bias=layer.bias)
+                short = functools.partial(_on_first_token, linear)
+                layer.forward = short if name in first_token_only else linear  # type: ignore[method-assign]
             trained = any(tensor.requires_grad for tensor in layer.parameters(recurse=False))
             if not trained or layer is model.get_input_embeddings():
                 continue
@@ -130,6 +133,20 @@ class Engine(Matcher):
                 return distance(runs[0][0], gradients)
             parts = gradients.split([count for _, count in runs])
             return torch.cat([distance(target, part) for (target, _), part in zip(runs, parts, strict=True)])
+
+
+def _read_at_first_token(model: Model) -> set[str]:
+    """A classifier reads only the first token, so the last layer needs just keys and values of the others."""
+    known = model.config.model_type in ("bert", "roberta", "distilbert")
+    if not known or not type(model).__name__.endswith("ForSequenceClassification"):
+        return set()
+    last = f".layer.{model.config.num_hidden_layers - 1}."
+    names = (name for name, _ in model.named_modules() if last in name)
+    return {name for name in names if not {"key", "value", "k_lin", "v_lin"} & set(name.split("."))}
+
+
+def _on_first_token(linear: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
+    return F.pad(linear(rows[:, :1]), (0, 0, 0, rows.shape[1] - 1))
 
 
 def _gradients(

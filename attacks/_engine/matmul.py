@@ -37,17 +37,17 @@ class FixedMatrix:
     def __init__(self, matrix: torch.Tensor, dtype: torch.dtype | None = None) -> None:
         self.matrix = matrix.detach().to(dtype or matrix.dtype)
         self._onednn = _suits_onednn(self.matrix, matrix.numel())
-        self._packed: torch.Tensor | None = None
+        self._packed: dict[bool, torch.Tensor] = {}
 
     def times(self, rows: torch.Tensor, transposed: bool) -> torch.Tensor:
         """`rows @ matrix`, or `rows @ matrix.T`, outside autograd."""
         cast = rows.to(self.matrix.dtype)
         if not self._onednn:
             return (cast @ (self.matrix.T if transposed else self.matrix)).to(rows.dtype)
-        if transposed and self._packed is None:
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(self.matrix, 64)
-        weight = self._packed if transposed and self._packed is not None else self.matrix.T
-        return _onednn_linear(cast, weight).to(rows.dtype)
+        if transposed not in self._packed:
+            weight = self.matrix if transposed else self.matrix.T.contiguous()
+            self._packed[transposed] = torch.ops.mkldnn._reorder_linear_weight(weight, 64)
+        return _onednn_linear(cast, self._packed[transposed]).to(rows.dtype)
 
     def linear(self, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """`F.linear`, differentiable in `rows` any number of times."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from attacks._engine.guess import Frame
+from attacks._engine.low_rank import factorise
 from attacks._engine.matmul import FixedMatrix
 from attacks._engine.metrics import Metric, Squared, Weights, energies
 from attacks._engine.tokens import WORDS
@@ -42,7 +43,9 @@ class Target:
         self.tensors = {name: tensors[name] for name in self.weights}
         self.imitate = view.imitate
         self.matrices = {
-            name: FixedMatrix(tensor, dtype) for name, tensor in self.tensors.items() if tensor.dim() == 2
+            name: (None if self.by_entry(name) else factorise(tensor)) or FixedMatrix(tensor, dtype)
+            for name, tensor in self.tensors.items()
+            if tensor.dim() == 2
         }
         # The norm that a guess's gradient is scaled to. A cosine needs none.
         self.norm: float | None = None
@@ -59,6 +62,10 @@ class Target:
         # Allowing for noise lets a cosine overshoot what the truth would reach.
         self.never_negative = not view.noise
         self.vectors = _Vectors.of(self)
+
+    def by_entry(self, name: str) -> bool:
+        """Whether the distance looks at single entries of this tensor."""
+        return bool(self.weights[name].absolute) or name in self.known or self.imitate is not None
 
     def as_sent(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
         """A guess's gradient as the defenses would have left it."""

@@ -11,7 +11,7 @@ from fedsim.options import Options
 
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}
-DEFAULT_ATTACKS = ("token_set", "untangle")
+DEFAULT_ATTACKS = ["token_set", "untangle"]
 
 
 def _refuse_boolean(value: Any) -> Any:

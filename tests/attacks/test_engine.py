@@ -7,6 +7,7 @@ from attacks._engine import distance, engine, matmul
 from attacks._engine.baseline import Baseline
 from attacks._engine.engine import Engine
 from attacks._engine.guess import Guess
+from attacks._engine.low_rank import LowRank, factorise
 from attacks.dlg import Dlg
 from attacks.lamp import Lamp
 from attacks.tag import Tag
@@ -141,3 +142,23 @@ def test_a_stack_is_halved_when_memory_runs_out(folders, monkeypatch):
     monkeypatch.setattr(engine.Engine, "_measure", small_machine)
     assert_agree(fast, plain, problems, guess)
     assert sizes[:4] == [5, 2, 2, 1]
+
+
+@pytest.mark.parametrize("shape", [(200, 600), (600, 200)])
+def test_a_gradient_of_few_tokens_is_held_as_factors(shape):
+    generator = torch.Generator().manual_seed(0)
+    left, right, noise = (
+        torch.randn(*size, generator=generator) for size in ((shape[0], 20), (20, shape[1]), shape)
+    )
+    matrix = left * torch.logspace(0, -4, 20) @ right
+    factors = factorise(matrix)
+    torch.testing.assert_close(factors.times(torch.eye(shape[0]), transposed=False), matrix)
+    torch.testing.assert_close(factors.times(torch.eye(shape[1]), transposed=True), matrix.T)
+    assert factorise(matrix + 1e-4 * noise) is None
+
+
+def test_factors_serve_smooth_losses_only(folders):
+    name = "bert.encoder.layer.0.output.dense.weight"
+    smooth, absolute = (set_up(folders("ner"), ATTACKS[loss])[2][0].target for loss in ("l2", "tag"))
+    assert isinstance(smooth.matrices[name], LowRank)
+    assert not isinstance(absolute.matrices[name], LowRank)

@@ -1,0 +1,37 @@
+"""A captured gradient as two thin factors. Its rank is at most the number of its tokens."""
+
+from dataclasses import dataclass
+
+import torch
+
+_PROBES = 16
+# About ten times what float32 rounding leaves outside the true range.
+_LEFT_OUT = 5e-6
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The matrix `left @ right`. Like FixedMatrix, it multiplies outside autograd."""
+
+    left: torch.Tensor
+    right: torch.Tensor
+
+    def times(self, rows: torch.Tensor, transposed: bool) -> torch.Tensor:
+        return rows @ self.right.T @ self.left.T if transposed else rows @ self.left @ self.right
+
+
+def factorise(matrix: torch.Tensor) -> LowRank | None:
+    """By a randomised range finder (Halko et al., 2011). None where factors would not halve the work."""
+    rows, columns = matrix.shape
+    if rows > columns:
+        flipped = factorise(matrix.T)
+        return flipped and LowRank(flipped.right.T, flipped.left.T)
+    generator, samples = torch.Generator().manual_seed(0), matrix.new_empty(rows, 0)
+    while 2 * (samples.shape[1] + _PROBES) * (rows + columns) <= rows * columns:
+        basis = torch.linalg.qr(samples).Q
+        fresh = matrix @ torch.randn(columns, _PROBES, generator=generator).to(matrix)
+        samples = torch.cat([samples, fresh], 1)
+        if (fresh - basis @ (basis.T @ fresh)).norm() <= _LEFT_OUT * fresh.norm():
+            basis = torch.linalg.qr(samples).Q
+            return LowRank(basis, basis.T @ matrix)
+    return None

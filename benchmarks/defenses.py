@@ -1,0 +1,69 @@
+"""Time and memory of the defenses on BERT-base, each in a process of its own.
+
+python -m benchmarks.defenses
+"""
+
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import psutil
+import torch
+from flwr.app import Context, Message, RecordDict
+
+from defenses.dp_sgd.clipping import private_gradient
+from fedsim import Training
+from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
+from fedsim.data.encoding import Encoded
+from fedsim.defense.loading import load_defense
+from fedsim.flower.arrays import to_record
+from fedsim.flower.mods import Exchange, current_exchange, train_message
+from fedsim.models import build_model, trained_tensors
+from fedsim.runtime.memory import own_peak_bytes
+from fedsim.training.batches import Batch
+
+DEFENSES: list[dict[str, Any]] = [
+    {"name": "prune"},
+    {"name": "prune", "method": "magnitude"},
+    {"name": "noise"},
+    {"name": "noise", "distribution": "laplace"},
+    {"name": "clip"},
+    {"name": "quantize"},
+    {"name": "quantize", "bits": 1},
+]
+
+
+def measure_mod(entry: dict[str, Any], shapes: dict[str, torch.Size]) -> str:
+    """From the reply as training left it to the reply as it is sent."""
+    mod, message = load_defense(PluginEntry(**entry)), train_message(RecordDict())
+    arrays = to_record({name: 1e-3 * torch.randn(shape) for name, shape in shapes.items()})
+    size, reply = arrays.count_bytes(), Message(RecordDict({"arrays": arrays}), reply_to=message)
+    del arrays
+    current_exchange.set(Exchange(Training(), seed=0))
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    mod(message, Context(1, 1, {}, RecordDict(), {}), lambda *_: reply)
+    return (
+        f"{entry}: {time.perf_counter() - start:.2f} s, {(own_peak_bytes() - before) / size:.2f} extra copies"
+    )
+
+
+def measure_dp_sgd() -> str:
+    model = build_model(DEFAULT_MODELS["en"], "classification", ["no", "yes"], [], 0).train()
+    batch = Batch.of([Encoded(ids, [0], []) for ids in torch.randint(1000, 30000, (32, 128)).tolist()], model)
+    start = time.perf_counter()
+    private_gradient(model, batch, 1.0, 1.0, 32, torch.Generator())
+    return f"dp_sgd, 32 records of 128 tokens: {time.perf_counter() - start:.0f} s, {own_peak_bytes() / 1e9:.1f} GB"
+
+
+def main() -> None:
+    model = build_model(DEFAULT_MODELS["en"], "classification", ["no", "yes"], [], 0)
+    shapes = {name: tensor.shape for name, tensor in trained_tensors(model).items()}
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for entry in DEFENSES:
+            print(pool.submit(measure_mod, entry, shapes).result(), flush=True)
+        print(pool.submit(measure_dp_sgd).result())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""A warm round of the default federation against its clients' bare compute plus Flower's bare transport.
+
+python -m benchmarks.federation [--rounds 30]
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from fedsim.config.loading import load_config
+from fedsim.data.encoding import encode
+from fedsim.models import load_tokenizer
+from fedsim.planning import RunPlan, plan_run
+from fedsim.runtime.launch import Launch, run_federation
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import Progress
+from fedsim.training.batches import Batch
+
+_BARE_ROUNDS = 6
+
+
+def plan_for(rounds: int) -> RunPlan:
+    settings = {"rounds": rounds, "split": [1, 0, 0], "attacks": [], "capture": {"rounds": []}}
+    return plan_run(load_config(settings), Launch())
+
+
+def federation_memory() -> float:
+    """In GB. Each process's own pages, and the pages that they share once."""
+    own, shared = 0, 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            memory = process.memory_info()
+            own, shared = own + memory.rss - memory.shared, max(shared, memory.shared)
+    return (own + shared) / 1e9
+
+
+def run(plan: RunPlan, launch: Launch) -> tuple[float, list[float]]:
+    """The median seconds of the rounds after the second, and each round's peak of memory."""
+    ends: list[float] = []
+    peaks = [0.0]
+
+    def watch(progress: Progress) -> None:
+        peaks[-1] = max(peaks[-1], federation_memory())
+        if len(progress.rounds) > len(ends):
+            ends.append(time.monotonic())
+            peaks.append(0.0)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = RunFolder.create(Path(scratch, "run"))
+        plan.save(folder)
+        run_federation(folder, launch, len(plan.clients), plan.backend, watch)
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends[1:])), peaks[:-1]
+
+
+def bare_compute(plan: RunPlan) -> float:
+    """Forward and backward passes on one batch of each client."""
+    agreed, size = plan.server.model, plan.config.batch_size
+    model, tokenizer, seconds = agreed.build().train(), load_tokenizer(agreed.name), []
+    for step in range(_BARE_ROUNDS):
+        start = time.perf_counter()
+        for client in plan.clients:
+            records = client.data.splits.train[step * size :][:size]
+            encoded = encode(records, tokenizer, task=agreed.task, labels=agreed.labels, max_length=256)
+            Batch.of(encoded, model).loss(model).backward()
+            model.zero_grad()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=30)
+    plan = plan_for(parser.parse_args().rounds)
+    compute, (transport, _) = (
+        bare_compute(plan),
+        run(plan_for(_BARE_ROUNDS), Launch("benchmarks.bare_flower")),
+    )
+    print(f"Bare compute {compute:.1f} s, bare transport {transport:.1f} s", flush=True)
+    seconds, peaks = run(plan, Launch())
+    print(f"A warm round {seconds:.1f} s: {seconds / (compute + transport):.2f} times their sum")
+    print("Peak memory by round, GB:", *(f"{peak:.1f}" for peak in peaks))
+
+
+if __name__ == "__main__":
+    main()
