@@ -53,7 +53,7 @@ def measure_dp_sgd() -> str:
     batch = Batch.of([Encoded(ids, [0], []) for ids in torch.randint(1000, 30000, (32, 128)).tolist()], model)
     start = time.perf_counter()
     private_gradient(model, batch, 1.0, 1.0, 32, torch.Generator())
-    return f"dp_sgd, 32 records of 128 tokens: {time.perf_counter() - start:.0f} s, {own_peak_bytes() / 1e9:.1f} GB"
+    return f"dp_sgd, 32 x 128 tokens: {time.perf_counter() - start:.0f} s, {own_peak_bytes() / 1e9:.1f} GB"
 
 
 def main() -> None:

@@ -74,17 +74,21 @@ SETTINGS = {
     "1": Setting(1),
     "8": Setting(8),
     "8-zh": Setting(8, ("resumes", "indictments", "questions"), language="zh"),
-    "8-dropout": Setting(8, training=DROPOUT),
-    "8-dropout-ner": Setting(8, task="ner", training=DROPOUT),
-    "8-frozen": Setting(8, defenses=FROZEN),
+    "8-dropout": Setting(8, training=DROPOUT, rounds=8),
+    "8-dropout-ner": Setting(8, task="ner", training=DROPOUT, rounds=8),
+    "8-frozen": Setting(8, defenses=FROZEN, rounds=8),
     "cola-32": COLA,
-    "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT, rounds=6),
-    "16": Setting(16, rounds=8),
-    "32": Setting(32, batches=2, rounds=3),
-    "8-builtin": Setting(8, ("builtin:medical", "builtin:legal", "builtin:resume"), "ner", tokens=(3, 256)),
-    "8-sst2": Setting(8, ("sst2",), model="distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
-    "8-conll": Setting(8, ("legal",), "ner", model="dslim/bert-base-NER"),
-    "8-roberta": Setting(8, model="FacebookAI/roberta-base", batches=3),
+    "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT, rounds=5),
+    "16": Setting(16, rounds=5),
+    "32": Setting(32, batches=2, rounds=2),
+    "8-builtin": Setting(
+        8, ("builtin:medical", "builtin:legal", "builtin:resume"), "ner", tokens=(3, 256), rounds=8
+    ),
+    "8-sst2": Setting(
+        8, ("sst2",), model="distilbert/distilbert-base-uncased-finetuned-sst-2-english", rounds=8
+    ),
+    "8-conll": Setting(8, ("legal",), "ner", model="dslim/bert-base-NER", rounds=8),
+    "8-roberta": Setting(8, model="FacebookAI/roberta-base", batches=3, rounds=8),
     **{f"1-long-{length}": Setting(1, training={"max_length": length}) for length in (256, 512)},
     **{
         f"2-{optimizer}-{steps}": Setting(
@@ -113,7 +117,7 @@ def load_pools(
     }
     task: Task = "classification" if has_classes else "ner"
     loaded = load_clients(sources, task=task, language=setting.language, split=(1, 0, 0), seed=0)
-    tokenizer, rng, pools = load_tokenizer(model), random.Random(0), []
+    tokenizer, rng, pools = load_tokenizer(model), random.Random(0 if tuning else 1), []
     for client in loaded.clients:
         records = list(client.splits.train)
         records = records[: len(records) // 4] if tuning else records[len(records) // 4 :]
@@ -122,7 +126,11 @@ def load_pools(
             records = [Record(" ".join(each.text for each in records[at : at + 20])) for at in starts]
         else:
             lowest, highest = setting.tokens
-            records = [each for each in records if lowest <= len(tokenizer(each.text).input_ids) <= highest]
+            records = [
+                each
+                for each in records
+                if lowest <= len(tokenizer(each.text, verbose=False).input_ids) <= highest
+            ]
         rng.shuffle(records)
         pools.append([each if has_classes else replace(each, label=rng.choice("01")) for each in records])
     if model == "dslim/bert-base-NER":

@@ -14,6 +14,7 @@ import torch
 from attacks._engine.matmul import product
 from attacks._engine.metrics import from_products, slopes_of_products
 from attacks._engine.target import Target
+from attacks._engine.target_stack import TargetStack
 from fedsim import Tensors
 
 # Gradients are built for as many guesses at once as stay in a CPU's cache, or keep a GPU busy.
@@ -40,7 +41,7 @@ class Gradients(NamedTuple):
         return parts
 
 
-def distance(target: Target, gradients: Gradients) -> torch.Tensor:
+def distance(target: Target | TargetStack, gradients: Gradients) -> torch.Tensor:
     factors, vectors = gradients.factors, None
     if target.vectors:
         vectors = torch.cat(
@@ -83,10 +84,10 @@ class _Fused(torch.autograd.Function):
         return left.mul_(upstream[:, None, None]), right.mul_(upstream[:, None, None]), None
 
 
-def _part(target: Target, name: str, norm_only: bool = False) -> Part:
+def _part(target: Target | TargetStack, name: str, norm_only: bool = False) -> Part:
     def part(left: torch.Tensor, right: torch.Tensor, with_slopes: bool) -> tuple[torch.Tensor, Slopes]:
         left, right = left.detach(), right.detach()
-        if not builds_gradient(target, name, left.shape[1]):
+        if isinstance(target, TargetStack) or not builds_gradient(target, name, left.shape[1]):
             return _from_factors(target, name, left, right, with_slopes, norm_only)
         at_once = max(1, _ENTRIES_AT_ONCE[left.device.type] // target.tensors[name].numel())
         pieces = [
@@ -107,7 +108,12 @@ def _part(target: Target, name: str, norm_only: bool = False) -> Part:
 
 
 def _from_factors(
-    target: Target, name: str, left: torch.Tensor, right: torch.Tensor, with_slopes: bool, norm_only: bool
+    target: Target | TargetStack,
+    name: str,
+    left: torch.Tensor,
+    right: torch.Tensor,
+    with_slopes: bool,
+    norm_only: bool,
 ) -> tuple[torch.Tensor, Slopes]:
     left_gram, right_gram = product(left, left.mT), product(right, right.mT)
     square = (left_gram * right_gram).sum((1, 2))
@@ -165,11 +171,19 @@ def _compare(
     value = weights.squared * _sum_of_squares(residual)
     if not weights.absolute:
         return value, residual.mul_(2 * weights.squared) if with_slopes else residual
-    value += weights.absolute * torch.linalg.vector_norm(residual, 1, dim=2).sum(1)
-    if with_slopes:
-        residual = residual.sign().mul_(weights.absolute).add_(residual, alpha=2 * weights.squared)
-    return value, residual
+    slope = residual.sign()
+    value += weights.absolute * _dot(slope, residual)
+    return value, slope.mul_(weights.absolute).add_(
+        residual, alpha=2 * weights.squared
+    ) if with_slopes else slope
+
+
+def _dot(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if len(first) == 1:
+        # Several times faster than a norm, and it builds no product.
+        return first.flatten().dot(second.flatten())[None]
+    return torch.linalg.vecdot(first, second).sum(1)
 
 
 def _sum_of_squares(matrices: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(matrices, dim=2).square().sum(1)
+    return _dot(matrices, matrices)

@@ -14,7 +14,8 @@ from attacks._engine.dropout import DropoutMasks
 from attacks._engine.guess import Guess, fill, training_loss
 from attacks._engine.matmul import FixedMatrix
 from attacks._engine.memory import guesses_at_once, is_out_of_memory
-from attacks._engine.target import Problem
+from attacks._engine.target import Problem, Target
+from attacks._engine.target_stack import TargetStack
 from fedsim import NotApplicable
 from fedsim.models import Model
 from fedsim.training.batches import model_inputs
@@ -91,6 +92,7 @@ class Engine(Matcher):
     ) -> None:
         super().__init__(model, dropout_rate)
         self._calls: list[Call] | None = None
+        self._stacks: dict[tuple[Target, ...], TargetStack | None] = {}
         first_token_only = _read_at_first_token(model)
         for name, layer in model.named_modules():
             if isinstance(layer, nn.Linear):
@@ -125,14 +127,18 @@ class Engine(Matcher):
         slopes = torch.autograd.grad(loss, outputs, create_graph=with_slopes, materialize_grads=True)
         with torch.set_grad_enabled(with_slopes):
             gradients = _gradients(calls, slopes, guess.size, with_slopes)
-            runs = [
-                (target, len(list(run)))
-                for target, run in itertools.groupby(each.target for each in problems)
-            ]
-            if len(runs) == 1:
-                return distance(runs[0][0], gradients)
-            parts = gradients.split([count for _, count in runs])
-            return torch.cat([distance(target, part) for (target, _), part in zip(runs, parts, strict=True)])
+            return self._distances(tuple(each.target for each in problems), gradients)
+
+    def _distances(self, targets: tuple[Target, ...], gradients: Gradients) -> torch.Tensor:
+        runs = [(target, len(list(run))) for target, run in itertools.groupby(targets)]
+        if len(runs) == 1:
+            return distance(targets[0], gradients)
+        if targets not in self._stacks:
+            self._stacks[targets] = TargetStack(targets) if TargetStack.can_hold(targets) else None
+        if stack := self._stacks[targets]:
+            return distance(stack, gradients)
+        parts = gradients.split([count for _, count in runs])
+        return torch.cat([distance(target, part) for (target, _), part in zip(runs, parts, strict=True)])
 
 
 def _read_at_first_token(model: Model) -> set[str]:

@@ -17,15 +17,17 @@ class LowRank:
     right: torch.Tensor
 
     def times(self, rows: torch.Tensor, transposed: bool) -> torch.Tensor:
-        return rows @ self.right.T @ self.left.T if transposed else rows @ self.left @ self.right
+        return rows @ self.right.mT @ self.left.mT if transposed else rows @ self.left @ self.right
 
 
 def factorise(matrix: torch.Tensor) -> LowRank | None:
-    """By a randomised range finder (Halko et al., 2011). None where factors would not halve the work."""
+    """By a randomised range finder (Halko et al., 2011). None where they would not halve the work."""
     rows, columns = matrix.shape
     if rows > columns:
         flipped = factorise(matrix.T)
         return flipped and LowRank(flipped.right.T, flipped.left.T)
+    if rows <= _PROBES:
+        return LowRank(torch.eye(rows).to(matrix), matrix)
     generator, samples = torch.Generator().manual_seed(0), matrix.new_empty(rows, 0)
     while 2 * (samples.shape[1] + _PROBES) * (rows + columns) <= rows * columns:
         basis = torch.linalg.qr(samples).Q

@@ -28,7 +28,7 @@ class Untangle(Attack):
     layers: int = Field(3, ge=1)
     rounds: int = Field(30, ge=1)
     # It stops after this many rounds that bring nothing.
-    patience: int = Field(3, ge=1)
+    patience: int = Field(5, ge=1)
 
     @torch.no_grad()
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:

@@ -9,7 +9,7 @@ from attacks.untangle.draft import Draft
 
 # While a record is mostly wrong, a poor fit is no sign that it has ended.
 _CLEAN = 0.8
-_MOST_GROWTH = 3
+_MOST_GROWTH, _ROOM = 3, 6
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ class Ends:
                 growth = min(_MOST_GROWTH, -spare, len(self.scores) - lengths[record]) * bool(doubts[record])
                 lengths[record], spare = lengths[record] + growth, spare + growth
         return self._resized(draft, records, lengths)
+
+    def stretch(self, draft: Draft) -> tuple[Draft, torch.Tensor]:
+        """Give every record room, in case another holds its tail. What stays idle is cut off again."""
+        records = draft.records()
+        return self._resized(draft, records, [min(len(self.scores), len(cells) + _ROOM) for cells in records])
 
     def _scores(self, draft: Draft, cells: torch.Tensor, margins: torch.Tensor) -> torch.Tensor:
         """For each position at which the record could end. No pinned cell may be lost."""

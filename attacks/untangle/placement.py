@@ -13,7 +13,7 @@ from attacks.untangle.vocabulary import Vocabulary
 
 _DEVIATIONS = 4.0
 # Beyond this tolerance, as a share of a row's length, orthogonality would too often hold by chance.
-_LOOSEST = 3e-5
+_LOOSEST = 1e-6
 _MOST_TOKENS_TO_LINK = 1500
 # A link's strength at even odds, times the root of the model's width, and how fast its odds rise.
 _EVEN_ODDS, _STEEPNESS = 3.0, 3.0

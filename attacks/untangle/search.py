@@ -17,7 +17,7 @@ from attacks.untangle.spans import Span
 from attacks.untangle.verdict import Found, certified_records, uncertified_records
 
 _MOST_LINKS = 4
-_PROGRESS = 0.995
+_PROGRESS, _STALLED = 0.995, 2
 
 
 class Search:
@@ -73,10 +73,13 @@ class Search:
             total = self.total and self.total - len(self.spans[0].peeled)
             self.draft, sources = self._ends.move(self.draft, repaired.merits - self._bar, total)
             self.linker.follow(sources, self.draft)
+            if self.idle_rounds and self.idle_rounds % _STALLED == 0:
+                self.draft, sources = self._ends.stretch(self.draft)
+                self.linker.follow(sources, self.draft)
 
     def _links(self) -> int:
-        """More records take more steps to link. One record takes a step only for what its cells ask for."""
-        return min(_MOST_LINKS, max(1, self.draft.owners.unique().numel().bit_length() - 2))
+        """More records take more steps to link."""
+        return min(_MOST_LINKS, max(2, self.draft.owners.unique().numel().bit_length() - 2))
 
     def _peel(self, review: Review, records: list[torch.Tensor]) -> None:
         """Take certified records out of the search. Their activations stay on as part of every fit."""

@@ -11,7 +11,7 @@ from attacks.untangle.gradients import Gradients
 _DAMPED_DIRECTIONS = 128
 _UNIT_FLOOR, _DIRECTION_FLOOR = 0.02, 0.3
 _RIDGE = 0.05
-_INSIDE = 0.2
+_INSIDE = 0.1
 
 
 class Span:
@@ -75,7 +75,7 @@ class Fit:
 
     def merits(self) -> torch.Tensor:
         """A token that stands twice at one position is hardly needed, but still lies inside."""
-        return self.needed() + _INSIDE * self._inside
+        return self.needed() + _closeness(self._inside)
 
     def merits_in_place(self, units: torch.Tensor, replaced: torch.Tensor) -> torch.Tensor:
         """The merit that each of `units` would have in place of the token that `replaced` names."""
@@ -84,4 +84,9 @@ class Fit:
         freed, pivot = solved.gather(1, replaced[:, None])[:, 0], self._inverse.diagonal()[replaced]
         explained = overlaps - products @ self._weights + self._weights[replaced] * (freed / pivot)[:, None]
         novelty = 1 + self.ridge - (solved * products).sum(1) + freed**2 / pivot
-        return explained.square().sum(1) / novelty + _INSIDE * overlaps.square().sum(1)
+        return explained.square().sum(1) / novelty + _closeness(overlaps.square().sum(1))
+
+
+def _closeness(inside: torch.Tensor) -> torch.Tensor:
+    """Rises steeply near 1: a wrong token can lie mostly inside a span, but not wholly."""
+    return -_INSIDE * (1.005 - inside).log()

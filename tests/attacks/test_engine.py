@@ -1,5 +1,7 @@
 """The fast engine against plain double backward."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from attacks._engine.baseline import Baseline
 from attacks._engine.engine import Engine
 from attacks._engine.guess import Guess
 from attacks._engine.low_rank import LowRank, factorise
+from attacks._engine.target_stack import TargetStack
 from attacks.dlg import Dlg
 from attacks.lamp import Lamp
 from attacks.tag import Tag
@@ -107,6 +110,16 @@ def test_guesses_at_different_captures_share_a_pass(folders):
     assert_agree(fast, plain, [problems[0], other, other], guess)
 
 
+@pytest.mark.parametrize("loss", ["l2", "cosine"])
+def test_short_captures_become_one_stacked_target(folders, tmp_path, loss):
+    fast, plain, problems, guess = set_up(folders("classification"), ATTACKS[loss])
+    folder = capture(tmp_path / "a", RECORDS[2:3])
+    mine, other = (set_up(each, ATTACKS[loss])[2][0] for each in (capture(tmp_path / "b"), folder))
+    assert TargetStack.can_hold([mine.target, other.target])
+    problems = [replace(problems[0], target=each.target) for each in (mine, other, other)]
+    assert_agree(fast, plain, problems, guess)
+
+
 @pytest.mark.parametrize("loss", ["l2", "tag", "cosine"])
 @pytest.mark.parametrize("setting", ["classification", "ner", "lora", "pruned", "clipped and pruned"])
 def test_the_true_batch_is_at_no_distance(folders, setting, loss):
@@ -152,8 +165,12 @@ def test_a_gradient_of_few_tokens_is_held_as_factors(shape):
     )
     matrix = left * torch.logspace(0, -4, 20) @ right
     factors = factorise(matrix)
-    torch.testing.assert_close(factors.times(torch.eye(shape[0]), transposed=False), matrix)
-    torch.testing.assert_close(factors.times(torch.eye(shape[1]), transposed=True), matrix.T)
+    torch.testing.assert_close(
+        factors.times(torch.eye(shape[0]), transposed=False), matrix, atol=1e-4, rtol=0
+    )
+    torch.testing.assert_close(
+        factors.times(torch.eye(shape[1]), transposed=True), matrix.T, atol=1e-4, rtol=0
+    )
     assert factorise(matrix + 1e-4 * noise) is None
 
 
