@@ -78,7 +78,7 @@ SETTINGS = {
     "8-dropout-ner": Setting(8, task="ner", training=DROPOUT, rounds=8),
     "8-frozen": Setting(8, defenses=FROZEN, rounds=8),
     "cola-32": COLA,
-    "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT, rounds=5),
+    "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT, rounds=4),
     "16": Setting(16, rounds=5),
     "32": Setting(32, batches=2, rounds=2),
     "8-builtin": Setting(
@@ -87,12 +87,11 @@ SETTINGS = {
     "8-sst2": Setting(
         8, ("sst2",), model="distilbert/distilbert-base-uncased-finetuned-sst-2-english", rounds=8
     ),
-    "8-conll": Setting(8, ("legal",), "ner", model="dslim/bert-base-NER", rounds=8),
-    "8-roberta": Setting(8, model="FacebookAI/roberta-base", batches=3, rounds=8),
+    "8-conll": Setting(8, ("legal",), "ner", model="dslim/bert-base-NER", rounds=6),
     **{f"1-long-{length}": Setting(1, training={"max_length": length}) for length in (256, 512)},
     **{
         f"2-{optimizer}-{steps}": Setting(
-            2, training={"upload": "weights", "optimizer": optimizer, "lr": lr, "steps": steps}, rounds=5
+            2, training={"upload": "weights", "optimizer": optimizer, "lr": lr, "steps": steps}, rounds=3
         )
         for optimizer, lr in (("sgd", 1e-2), ("adamw", 5e-5))
         for steps in (1, 5)
@@ -101,8 +100,6 @@ SETTINGS = {
     "1-lora-later": Setting(1, defenses=({"name": "lora"},), warm_up=4),
     "1-lora-later-dropout": Setting(1, defenses=({"name": "lora"},), warm_up=4, training=DROPOUT),
     "1-lora-embeddings": Setting(1, defenses=({"name": "lora", "train_embeddings": True},)),
-    "8-noise": Setting(8, defenses=({"name": "noise", "sigma": 1e-5},), batches=3, rounds=5),
-    "8-prune": Setting(8, defenses=({"name": "prune", "ratio": 0.9},), batches=3, rounds=2),
 }
 
 

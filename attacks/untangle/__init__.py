@@ -22,7 +22,7 @@ class Untangle(Attack):
 
     works_when = (
         "BERT, RoBERTa or DistilBERT with its first layers trained, up to about 1,000 tokens in an update "
-        "of BERT-base, sent as gradients or after a few SGD steps, with little noise and no pruning."
+        "of BERT-base, from one local step, with little noise and no pruning."
     )
 
     layers: int = Field(3, ge=1)
@@ -37,10 +37,8 @@ class Untangle(Attack):
         if not observation.records or not any(tensor.any() for tensor in view.update.values()):
             raise NotApplicable("the update is all zeros, or the batch is empty.")
         sent = observation.weights() if observation.training.upload == "weights" else None
-        gradients, marks = (
-            Gradients(view, sent, encoder),
-            Marks(tokenizer.cls_token_id, tokenizer.sep_token_id),
-        )
+        gradients = Gradients(view, sent, encoder)
+        marks = Marks(tokenizer.cls_token_id, tokenizer.sep_token_id)
         vocabulary = find_vocabulary(gradients, encoder, self.adaptive)
         tokens = [token for token in vocabulary.tokens.tolist() if token < len(tokenizer)]
         if not set(tokens) - set(tokenizer.all_special_ids):

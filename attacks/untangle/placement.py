@@ -28,7 +28,7 @@ class Placement:
     tokens: torch.Tensor
     # How likely the token is to stand there.
     chances: torch.Tensor
-    # Where it is certain to.
+    # Where orthogonality shows that it does.
     pinned: torch.Tensor
     # The tokens that stand nowhere else.
     settled: torch.Tensor

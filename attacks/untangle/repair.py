@@ -83,10 +83,8 @@ def _doubtful_cells(review: Review, bar: float, marks: Marks, room: int) -> tupl
     draft = review.draft
     trials = max(_FEWEST_TRIALS, _TRIALS_PER_CELL * draft.size)
     is_end = draft.tokens == marks.end
-    free, ends = (
-        ((draft.positions > 0) & ~is_end).nonzero()[:, 0],
-        ~draft.pinned & is_end & (draft.positions < room),
-    )
+    free = ((draft.positions > 0) & ~is_end).nonzero()[:, 0]
+    ends = ~draft.pinned & is_end & (draft.positions < room)
     # Now and then a token is pinned by chance, so pinned cells come last but are not left out.
     merits = (review.merits + _PINNED_HEAD_START * draft.pinned)[free]
     doubtful = int((merits < (bar + review.merits.median()) / 2).sum())

@@ -36,6 +36,9 @@ def certified_records(review: Review, marks: Marks, known: Sequence[Found]) -> l
 
 def _on_the_spans(review: Review) -> torch.Tensor:
     """While the batch has fewer tokens than the model is wide, each one's activations lie in the span."""
+    if any(2 * len(span.basis) > span.basis.shape[1] for span in review.spans):
+        # A span that fills its space holds wrong tokens too.
+        return torch.zeros_like(review.draft.pinned)
     distances = [span.distance(units) for span, units in zip(review.spans, review.units, strict=True)]
     return torch.stack(distances).amax(0) < _ON_THE_SPAN
 
