@@ -52,7 +52,7 @@ def _secret_makers(language: Language, rng: random.Random) -> dict[str, Callable
     return {
         "NAME": faker.name,
         "EMAIL": faker.safe_email,
-        "PHONE": lambda: faker.numerify("%##-555-01##" if is_english else "13#########"),
+        "PHONE": lambda: faker.numerify("%##-555-01##" if is_english else "142########"),
         "ID": lambda: faker.numerify("%########"),
         # Faker's own dates count back from today, which would make a seeded run differ by the day.
         "DATE": lambda: date.format(rng.randint(1950, 2020), rng.randint(1, 12), rng.randint(1, 28)),
