@@ -10,6 +10,13 @@ from fedsim import Defense, Strength, Tensors, View
 
 # Where later noise has filled the zeros in, entries this many deviations from zero are taken as kept.
 _CLEAR_OF_NOISE = 3
+_BINS = 1 << 15
+_PIECE = 1 << 20
+
+
+def _bins(values: torch.Tensor) -> torch.Tensor:
+    """Non-negative floats sort as their bits do, so the leading bits serve as bins."""
+    return values.abs().float().view(torch.int32).bitwise_right_shift_(16)
 
 
 class Prune(Defense):
@@ -35,13 +42,18 @@ class Prune(Defense):
         }
 
     def _largest_dropped(self, update: Tensors) -> float:
-        sizes = torch.cat([tensor.flatten() for tensor in update.values()]).abs_().numpy()
-        dropped = round(self.ratio * len(sizes))
+        """Counts the entries into bins and selects within one bin, so that the update is never copied."""
+        pieces = [piece for tensor in update.values() for piece in tensor.flatten().split(_PIECE)]
+        dropped = round(self.ratio * sum(map(len, pieces)))
         if not dropped:
             return 0.0
-        # Non-negative floats sort as their bits do, and NumPy selects integers faster.
-        sizes.view(np.dtype(f"i{sizes.itemsize}")).partition(dropped - 1)
-        return float(sizes[dropped - 1])
+        counts = torch.zeros(_BINS, dtype=torch.long)
+        for piece in pieces:
+            counts += _bins(piece).bincount(minlength=_BINS)
+        last = int((counts.cumsum(0) < dropped).sum())
+        sizes = np.concatenate([piece.numpy()[_bins(piece).numpy() == last] for piece in pieces])
+        rank = dropped - 1 - int(counts[:last].sum())
+        return float(np.partition(np.abs(sizes), rank)[rank])
 
     def allow_for(self, view: View) -> View:
         known = {

@@ -28,11 +28,12 @@ class TargetStack:
         }
         self.matrices = {name: _stacked([each.matrices[name] for each in targets]) for name in first.matrices}
         vectors = [each.vectors for each in targets if each.vectors]
+        weights: list = [torch.stack(part) for part in zip(*(each.weights for each in vectors), strict=True)]
         self.vectors = first.vectors and replace(
             first.vectors,
             values=torch.stack([each.values for each in vectors]),
             energy=torch.stack([each.energy for each in vectors]),
-            weights=Weights(*map(torch.stack, zip(*(each.weights for each in vectors), strict=True))),
+            weights=Weights(*weights),
         )
 
     @staticmethod

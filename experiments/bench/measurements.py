@@ -29,8 +29,8 @@ from fedsim.store.truth import read_truth
 
 _LOSSES: dict[str, type[GradientMatching]] = {"L2": Dlg, "cosine": Lamp, "TAG": Tag}
 _STACKED, _CANDIDATES = 8, 64
-# A tenth of the published steps, with the published mix of steps, draws and candidates a step.
-_LAMP_BUDGET = {"steps": 500, "init_draws": 50, "moves_every": 375}
+# Two turns of steps and moves, so that the baseline ends within minutes on a CPU.
+_LAMP_BUDGET = {"steps": 150, "init_draws": 30, "moves_every": 75}
 
 Work = Callable[[], object]
 
