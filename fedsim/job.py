@@ -12,6 +12,7 @@ from fedsim.config.loading import ConfigSource, load_config
 from fedsim.config.schema import Config, Device, PluginEntry, Seed
 from fedsim.config.yaml_text import dump_yaml
 from fedsim.defense.base import Client
+from fedsim.defense.stacking import load_stack
 from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_plan, show_results
 from fedsim.errors import InputError, RunError
@@ -76,12 +77,19 @@ def attack_stored(
         )
     planned = PlannedAttack(entry.name, attack, attack.prepare(captures.plan.language))
     seed = captures.plan.seed if settings.seed is None else settings.seed
+
+    def record(status: str, error: str | None) -> dict[str, Any]:
+        # Where the folder is a whole run's, the status stays that run's.
+        return update_results(
+            folder, **({} if folder.config.exists() else {"status": status, "error": error})
+        )
+
     try:
         failures = _attack(folder, [planned], seed, settings.device, load_code)
     except KeyboardInterrupt:
-        update_results(folder)
+        record("interrupted", None)
         raise
-    return _finish(update_results(folder), folder, failures)
+    return _finish(record("failed" if failures else "complete", failures), folder, failures)
 
 
 def _train(plan: RunPlan, folder: RunFolder, launch: Launch) -> None:
@@ -128,7 +136,8 @@ def _config_as_data(config: Config) -> dict[str, Any]:
     clients = {
         name: entry.model_dump(mode="json", exclude_defaults=True) for name, entry in config.clients.items()
     }
-    return {**config.model_dump(mode="json"), "clients": clients}
+    defenses = [listed.entry.model_dump(mode="json") for listed in load_stack(config.defenses)]
+    return {**config.model_dump(mode="json"), "clients": clients, "defenses": defenses}
 
 
 def _describe(plan: RunPlan, folder: RunFolder) -> dict[str, Any]:
@@ -154,7 +163,9 @@ def _describe(plan: RunPlan, folder: RunFolder) -> dict[str, Any]:
         )
     return {
         "path": str(folder.path),
-        "config": _config_as_data(plan.config),
+        "config": {
+            key: value for key, value in _config_as_data(plan.config).items() if key != "private_seed"
+        },
         "private_seed_fixed": plan.config.private_seed != "random",
         "warnings": plan.warnings,
         "clients": clients,

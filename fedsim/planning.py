@@ -18,6 +18,7 @@ from fedsim.errors import InputError, suggest
 from fedsim.models import first_position, load_tokenizer, trained_tensors
 from fedsim.runtime.launch import DEFAULT_APP, Launch
 from fedsim.runtime.resources import Machine, share_machine
+from fedsim.seeds import derive_seed
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan, ModelPlan, ServerPlan
 from fedsim.tensors import choose_device
@@ -51,6 +52,14 @@ class RunPlan:
         ledger = self.config.privacy_ledger
         return (Path(ledger) if ledger else folder.client_memories) / f"{client}.json"
 
+    def _private_seed(self, folder: RunFolder, client: str) -> int:
+        seed = self.config.private_seed
+        if seed == "random":
+            return secrets.randbits(128)
+        # Runs on one ledger are accounted as independent, so a later one must not repeat the noise.
+        spent = Client(client, 0, memory_file=self.memory_file(folder, client)).recall("privacy")
+        return derive_seed(seed, "after", spent["steps"]) if spent else seed
+
     def save(self, folder: RunFolder) -> None:
         config = self.config
         self.server.save(folder.server_plan)
@@ -63,9 +72,7 @@ class RunPlan:
                 rounds=config.rounds,
                 truth_rounds=config.capture.rounds,
                 device=config.device,
-                private_seed=secrets.randbits(128)
-                if config.private_seed == "random"
-                else config.private_seed,
+                private_seed=self._private_seed(folder, client.data.name),
                 memory_file=self.memory_file(folder, client.data.name),
                 records={
                     part: [record.to_json() for record in records]

@@ -67,10 +67,15 @@ def _find(kind: Kind, reference: str, base: type) -> Any:
     if reference not in modules:
         hint = "Add the class, as in file.py:Name." if reference.endswith(".py") else None
         raise InputError(f"Unknown {kind} '{reference}'. {hint or suggest(reference, installed_names(kind))}")
-    file = modules[reference]
-    return _only_subclass(
-        _import_file(file) if file else importlib.import_module(f"{kind}s.{reference}"), base
-    )
+    if file := modules[reference]:
+        return _only_subclass(_import_file(file), base)
+    module, local = importlib.import_module(f"{kind}s.{reference}"), Path(f"{kind}s", f"{reference}.py")
+    if local.is_file() and local.read_bytes() != Path(str(module.__file__)).read_bytes():
+        raise InputError(
+            f"The name '{reference}' belongs to both {local} and the installed {module.__file__}, which "
+            f"differ. Name the one that you mean as {local}:Name or {kind}s.{reference}:Name."
+        )
+    return _only_subclass(module, base)
 
 
 def _modules(kind: Kind) -> dict[str, Path | None]:

@@ -19,6 +19,10 @@ from fedsim.seeds import derive_seed
 
 _LENGTH_TRIALS = 4
 _LENGTH_GROWTH = 1.3
+_NOMINAL_COUNT = (
+    "The number of records is private, so the nominal one was taken. "
+    "`knowledge: [lengths]` gives the stronger test."
+)
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,8 @@ class Reading:
             lengths = infer_lengths(
                 view, observation.records, first_position(model), tokenizer.sep_token_id, adaptive
             )
+            if observation.labels is None and observation.training.sampling != "shuffle":
+                self.notes.append(_NOMINAL_COUNT)
         self.lengths = lengths or self._best_fitting_lengths()
         self._refuse_oversized(max(self.lengths))
 

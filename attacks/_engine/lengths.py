@@ -4,13 +4,14 @@ import numpy as np
 import torch
 
 from attacks._engine.occurrences import link_strengths
-from attacks._engine.tokens import POSITIONS, WORDS, table, used_rows
+from attacks._engine.tokens import LAPLACE_KURTOSIS, POSITIONS, WORDS, table, used_rows
 from fedsim import View
 
 SHORTEST = 3
 # The singular values of a rank-deficient gradient fall by about 1,000 at its rank. Noise narrows that.
 _CLEAR_GAP = 4.0
 _MOST_TOKENS_TO_LINK = 1500
+_NORMAL_KURTOSIS = 3.0
 _FIRST_FEED_FORWARD = ("layer.0.output.dense.weight", "layer.0.ffn.lin2.weight")
 
 
@@ -42,7 +43,8 @@ def longest_record(view: View, first_position: int, adaptive: bool) -> int | Non
     # No record reaches the rows past max_length, so they show the noise as it arrived.
     measured = float(beyond.square().mean().sqrt()) if len(beyond) else 0.0
     noise = measured if len(gradient) > limit else view.noise.get(name, 0.0)
-    rows = used_rows(gradient[:limit], adaptive, mostly_unused=False, noise=noise).indices
+    kurtosis = float((beyond / measured).pow(4).mean()) if measured else LAPLACE_KURTOSIS
+    rows = used_rows(gradient[:limit], adaptive, noise, max(kurtosis, _NORMAL_KURTOSIS)).indices
     return max(SHORTEST, int(rows.max()) + 1) if len(rows) else None
 
 

@@ -7,6 +7,7 @@ import torch
 _PROBES = 16
 # About ten times what float32 rounding leaves outside the true range.
 _LEFT_OUT = 5e-6
+_TRIMMED = 1e-6
 
 
 @dataclass(frozen=True)
@@ -35,5 +36,12 @@ def factorise(matrix: torch.Tensor) -> LowRank | None:
         samples = torch.cat([samples, fresh], 1)
         if (fresh - basis @ (basis.T @ fresh)).norm() <= _LEFT_OUT * fresh.norm():
             basis = torch.linalg.qr(samples).Q
-            return LowRank(basis, basis.T @ matrix)
+            return _trimmed(basis, basis.T @ matrix)
     return None
+
+
+def _trimmed(basis: torch.Tensor, weights: torch.Tensor) -> LowRank:
+    """Without the spare probes' directions, which hold only rounding errors."""
+    squares, turn = torch.linalg.eigh(weights.double() @ weights.double().T)
+    turn = turn[:, squares.cumsum(0) >= _TRIMMED**2 * squares.sum()].to(weights)
+    return LowRank(basis @ turn, turn.T @ weights)

@@ -53,16 +53,18 @@ class FixedMatrix:
         """`F.linear`, differentiable in `rows` any number of times."""
         if not self._onednn and self.matrix.dtype == rows.dtype:
             return torch.nn.functional.linear(rows, self.matrix, bias)
-        output = _Times.apply(rows, self, True)
-        return output if bias is None else output + bias
+        return _Times.apply(rows, self, True, bias)
 
 
 class _Times(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, matrix: FixedMatrix, transposed: bool) -> torch.Tensor:
+    def forward(
+        ctx: Any, rows: torch.Tensor, matrix: FixedMatrix, transposed: bool, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         ctx.matrix, ctx.transposed = matrix, transposed
-        return matrix.times(rows, transposed)
+        output = matrix.times(rows, transposed)
+        return output if bias is None else output.add_(bias)
 
     @staticmethod
-    def backward(ctx: Any, slope: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return _Times.apply(slope, ctx.matrix, not ctx.transposed), None, None
+    def backward(ctx: Any, slope: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return _Times.apply(slope, ctx.matrix, not ctx.transposed, None), None, None, None

@@ -93,7 +93,8 @@ class Search:
         )
         for row, left in enumerate(self.matcher.distances(self.problems, decoded).tolist()):
             case = self.rows[row]
-            if left <= _SOLVED * case.problem.target.full_distance:
+            target = case.problem.target
+            if target.never_negative and left <= _SOLVED * target.full_distance:
                 text = case.decoder.records(decoded.embeddings[row], case.problem.frame)
                 self.solved.setdefault(case.seed, (text, self.steps))
 

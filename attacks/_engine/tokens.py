@@ -14,11 +14,13 @@ _MAD_TO_DEVIATION = 1.4826
 # Rows this close to vanishing suggest that others have vanished.
 _FEWEST_ENTRIES = 4
 _CLEAR_MARGIN = 2
+# The heavier of the usual tails. A normal distribution's is 3.
+LAPLACE_KURTOSIS = 6.0
 
 
 @dataclass(frozen=True)
 class Rows:
-    # Strongest first.
+    # Strongest first, or in the table's order if the attack does not adapt.
     indices: torch.Tensor
     # Whether the weakest row found is so clear that none is likely to have been missed.
     complete: bool
@@ -28,11 +30,13 @@ def table(view: View, suffix: str) -> torch.Tensor | None:
     return next((tensor for name, tensor in view.update.items() if name.endswith(suffix)), None)
 
 
-def used_rows(gradient: torch.Tensor, adaptive: bool, mostly_unused: bool = True, noise: float = 0.0) -> Rows:
+def used_rows(
+    gradient: torch.Tensor, adaptive: bool, noise: float | None = None, kurtosis: float = LAPLACE_KURTOSIS
+) -> Rows:
     """Without `adaptive`, every row that is not zero, as published.
 
-    With it, the rows above the noise floor. Where most rows are unused the floor is measured from them,
-    which allows for any mix of noise, pruning, clipping and rounding. Otherwise it follows from `noise`.
+    With it, the rows above the floor that `noise` and its `kurtosis` give. Without `noise`, the floor is
+    measured from the rows, most of them unused. That allows for any mix of noise, pruning and rounding.
     """
     energy = (
         gradient.double().square().sum(1) if gradient.numel() < 2**20 else gradient.norm(dim=1).double() ** 2
@@ -42,12 +46,12 @@ def used_rows(gradient: torch.Tensor, adaptive: bool, mostly_unused: bool = True
         return Rows(entries.nonzero()[:, 0], complete=True)
     # The cube root of a mean of squares is close to normal (Wilson and Hilferty, 1931).
     level = (energy / entries.clamp_min(1)) ** (1 / 3)
-    if mostly_unused:
+    if noise is None:
         centre = level.median()
         spread = _MAD_TO_DEVIATION * (level - centre).abs().median()
     else:
         centre = level.new_tensor(noise ** (2 / 3))
-        spread = centre * (2 / 9 / entries.median().clamp_min(1)).sqrt()
+        spread = centre * ((kurtosis - 1) / 9 / entries.median().clamp_min(1)).sqrt()
     found = (level > centre + _THRESHOLD * spread).nonzero()[:, 0]
     found = found[level[found].argsort(descending=True, stable=True)]
     complete = len(found) > 0 and bool(
@@ -60,4 +64,8 @@ def used_rows(gradient: torch.Tensor, adaptive: bool, mostly_unused: bool = True
 def leaked_tokens(view: View, adaptive: bool) -> Rows | None:
     """None where the word embeddings were not sent."""
     gradient = table(view, WORDS)
-    return None if gradient is None else used_rows(gradient, adaptive)
+    if gradient is None:
+        return None
+    # Rows of zeros show that nothing was added, even where most of the vocabulary is in use.
+    clean = not view.noise and not view.known and not gradient.any(1).all()
+    return used_rows(gradient, adaptive, noise=0.0 if clean else None)

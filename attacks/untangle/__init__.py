@@ -8,13 +8,13 @@ from pydantic import Field
 from attacks.untangle.draft import Marks, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
-from attacks.untangle.lengths import column_sizes
+from attacks.untangle.lengths import column_sizes, record_count
 from attacks.untangle.placement import place
 from attacks.untangle.reading import read_spans, token_count
 from attacks.untangle.search import Search
 from attacks.untangle.verdict import Found, placed_records
 from attacks.untangle.vocabulary import Vocabulary, find_vocabulary
-from fedsim import Attack, AttackContext, NotApplicable, Observation, Reconstruction
+from fedsim import Attack, AttackContext, NotApplicable, Observation, Reconstruction, View
 
 
 class Untangle(Attack):
@@ -49,11 +49,18 @@ class Untangle(Attack):
 
         placement = place(gradients, encoder, vocabulary)
         spans = read_spans(gradients, encoder, placement, marks)
-        total = token_count(spans, encoder, observation.records)
+        records, notes = observation.records, _handicaps(view)
+        if not lengths and observation.labels is None and view.training.sampling != "shuffle":
+            records = record_count(placement, records)
+            notes.append(
+                "The number of records is private, so it was estimated. "
+                "`knowledge: [lengths]` gives the stronger test."
+            )
+        total = token_count(spans, encoder, records)
         if lengths:
             sizes = [sum(length > position for length in lengths) for position in range(max(lengths))]
         else:
-            sizes = column_sizes(placement, marks.end, observation.records, total)
+            sizes = column_sizes(placement, marks.end, records, total)
         draft = first_draft(placement, marks, sizes)
         # More activations than a feed-forward layer is wide span everything, right or wrong.
         if not spans or draft.size > spans[0].rows.shape[1]:
@@ -61,11 +68,11 @@ class Untangle(Attack):
             note = (
                 f"{cause}, so tokens were placed but neither linked nor repaired. This understates the leak."
             )
-            return _reconstruction(placed_records(draft, placement), marks, 0, [note])
-        return self._search(Search(encoder, spans, placement, draft, marks, bool(lengths), total), context)
+            return _reconstruction(placed_records(draft, placement), marks, 0, [*notes, note])
+        search = Search(encoder, spans, placement, draft, marks, bool(lengths), total)
+        return self._search(search, context, notes)
 
-    def _search(self, search: Search, context: AttackContext) -> Reconstruction:
-        notes = []
+    def _search(self, search: Search, context: AttackContext, notes: list[str]) -> Reconstruction:
         while not search.solved and search.idle_rounds < self.patience:
             if search.rounds == self.rounds or context.out_of_time():
                 limit = "rounds" if search.rounds == self.rounds else "max_seconds"
@@ -74,6 +81,19 @@ class Untangle(Attack):
             search.round()
             context.progress(search.rounds, self.rounds)
         return _reconstruction(search.found, search.marks, search.rounds, notes)
+
+
+def _handicaps(view: View) -> list[str]:
+    causes = {
+        "dropped entries": view.known,
+        "an update that keeps only signs or another likeness": view.imitate,
+        "several local steps": view.training.steps > 1,
+    }
+    return [
+        f"It is weak against {cause}, so it may understate the leak."
+        for cause, holds in causes.items()
+        if holds
+    ]
 
 
 def _reconstruction(found: Sequence[Found], marks: Marks, rounds: int, notes: list[str]) -> Reconstruction:

@@ -18,7 +18,13 @@ _STANDS_OUT = 6.0
 
 def adapter_gradient(gradients: Gradients, encoder: Encoder) -> torch.Tensor | None:
     first = encoder.layers[0]
-    prefixes = tuple(f"{encoder.name_of(layer)}.lora_A." for layer in (first.query, first.key, first.value))
+    # Behind a B of zeros, all that one step can send for A is a defense's noise.
+    prefixes = tuple(
+        f"{encoder.name_of(layer)}.lora_A."
+        for layer in (first.query, first.key, first.value)
+        if gradients.view.training.steps > 1
+        or any(tensor.any() for name, tensor in layer.named_parameters() if name.startswith("lora_B."))
+    )
     found = [tensor for name, tensor in gradients.view.update.items() if name.startswith(prefixes)]
     scaled = [tensor.to(encoder.places) / tensor.norm() for tensor in found if tensor.any()]
     return torch.cat(scaled) if scaled else None

@@ -9,6 +9,14 @@ from attacks.untangle.placement import Placement
 _SCATTER = 0.25
 _ANOTHER_AT_THE_SAME_END = np.log(0.4)
 _IMPOSSIBLE = -1e9
+# Records that share a token count once, so the fuller positions are nearer the truth.
+_FULL = 0.75
+
+
+def record_count(placement: Placement, nominal: int) -> int:
+    """Where the batch's size is private: how many tokens the first positions hold."""
+    mass = placement.chances.sum(0)[1 : placement.longest // 3 + 2]
+    return round(float(mass.quantile(_FULL))) or nominal
 
 
 def column_sizes(placement: Placement, end_token: int, records: int, total: int | None) -> list[int]:

@@ -6,8 +6,10 @@ import torch
 
 from fedsim.defense.base import Defense, overrides
 from fedsim.defense.view import View
-from fedsim.tensors import Tensors
+from fedsim.tensors import Tensors, total_norm
 from fedsim.training.local import is_frozen
+
+_STANDARD_ERRORS = 4
 
 
 def plain_view(received: View, decay: Tensors) -> View:
@@ -19,7 +21,11 @@ def plain_view(received: View, decay: Tensors) -> View:
     factor, imitate = -training.lr * training.steps, received.imitate
 
     def as_gradient(name: str, difference: torch.Tensor) -> torch.Tensor:
-        if name in decay:
+        if name in decay and (received.unknown_scale or imitate):
+            # The decay has lost its size. It is slight, except in unused rows, which hold nothing else.
+            if name.endswith("embeddings.weight"):
+                difference = difference * (difference.sign() * decay[name] < 0).any(1, keepdim=True)
+        elif name in decay:
             # An entry that a defense zeroed has lost its decay as well.
             difference = (difference - decay[name]).masked_fill_(difference == 0, 0)
         return difference / factor
@@ -52,4 +58,14 @@ def adaptive_view(
         # Adam's first steps move every weight by about the learning rate, whatever its gradient's size.
         view = view.with_signs_only()
     view = view.replace(dropout=view.dropout or training.dropout != 0)
-    return allow(view, on_the_way_out=False), allowed_for
+    return _with_noise_as_it_arrived(allow(view, on_the_way_out=False)), allowed_for
+
+
+def _with_noise_as_it_arrived(view: View) -> View:
+    """A later defense may have shrunk the declared noise. No tensor is smaller than the noise on it."""
+    factor = 1.0
+    for name, deviation in view.noise.items():
+        if deviation and name in view.update and (entries := int(view.update[name].count_nonzero())) > 100:
+            size = total_norm({name: view.update[name]}) / entries**0.5
+            factor = min(factor, size * (1 + _STANDARD_ERRORS / entries**0.5) / deviation)
+    return view.replace(noise={name: factor * deviation for name, deviation in view.noise.items()})

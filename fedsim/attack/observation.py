@@ -49,6 +49,19 @@ class CaptureFolder:
     def may_load(self, entry: PluginEntry) -> bool:
         return self.load_code or not names_code(entry.name)
 
+    def load(self, entry: PluginEntry) -> object:
+        try:
+            return load_defense(entry) if self.may_load(entry) else None
+        except InputError:
+            # Not installed here, so the scores are labelled non-adaptive.
+            return None
+
+    @cached_property
+    def unknown_defenses(self) -> list[str]:
+        """Those that ran, but cannot be loaded here."""
+        entries = {entry.name: entry for each in self.observations() for entry in each.defenses}
+        return sorted(name for name, entry in entries.items() if self.load(entry) is None)
+
 
 @dataclass(eq=False)
 class Observation:
@@ -155,16 +168,9 @@ class Observation:
         received = View(self.update(), self.training)
         if not self._adaptive:
             return plain_view(received, self._decay())
-        defenses = [(short_name(entry.name), self._load(entry)) for entry in self.defenses]
+        defenses = [(short_name(entry.name), self._folder.load(entry)) for entry in self.defenses]
         view, self._allowed_for = adaptive_view(received, defenses, self._decay())
         return view
-
-    def _load(self, entry: PluginEntry) -> object:
-        try:
-            return load_defense(entry) if self._folder.may_load(entry) else None
-        except InputError:
-            # Not installed here, so the scores are labelled non-adaptive.
-            return None
 
     def _decay(self) -> Tensors:
         """AdamW's share of a weight difference, replayed step by step so that it cancels to the bit."""

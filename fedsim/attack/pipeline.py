@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +40,19 @@ class AttackRun:
     def options(self) -> dict[str, Any]:
         return self.attack.model_dump(mode="json")
 
+    @cached_property
+    def signature(self) -> str:
+        return _digest([self.reference, self.options, self.seed, self.captures.unknown_defenses])
+
     def run(self, track: Tracker) -> list[Attempt]:
         observations = self.captures.observations(self.attack.adaptive)
         for observation in observations:
             self._grant(observation)
-        out = attempt_folder(self.folder, self.reference, self.options, self.seed)
+        out = attempt_folder(self.folder, self.reference, self.signature)
         attempts = []
         for group in self.attack.group(observations):
             for attempt in self._attack(group, track):
-                attempt.save(attempt.file_in(out))
+                attempt.keep_in(out)
                 attempts.append(attempt)
         return attempts
 
@@ -125,6 +130,7 @@ class AttackRun:
             attack=short_name(self.reference),
             options=self.options,
             seed=self.seed,
+            signature=self.signature,
             works_when=self.attack.works_when,
             client=observation.client,
             contributors=list(observation.contributors),
@@ -142,5 +148,11 @@ class AttackRun:
     def _checkpoints(self, group: Sequence[Observation]) -> Path:
         # The time limit is left out, so that running again with more time carries on.
         options = {name: value for name, value in self.options.items() if name != "max_seconds"}
-        work = [self.reference, options, self.seed, [(each.client, each.round) for each in group]]
-        return self.folder.checkpoints / hashlib.sha256(json.dumps(work).encode()).hexdigest()[:16]
+        attacked = [(each.client, each.round) for each in group]
+        return self.folder.checkpoints / _digest(
+            [self.reference, options, self.seed, self.captures.unknown_defenses, attacked]
+        )
+
+
+def _digest(values: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]

@@ -99,6 +99,17 @@ def overrides(defense: object, hook: str) -> bool:
     return isinstance(defense, Defense) and getattr(type(defense), hook) is not getattr(Defense, hook)
 
 
+def hook_fault(defense: Defense) -> str | None:
+    """A misspelt hook would send the bare update under the defense's name."""
+    if isinstance(defense, Tuning):
+        return None
+    if hasattr(defense, "prepare"):
+        return "it has `prepare`, which is called only on subclasses of fedsim.Tuning."
+    if not any(overrides(defense, hook) for hook in ("protect", "configure", "__call__")):
+        return "it has neither `protect` nor `configure`, so it would do nothing. Check their spelling."
+    return None
+
+
 def configure_training(
     defenses: Sequence[tuple[str, object]], training: Training, client: Client
 ) -> Training:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedsim.defense.base import Client, Defense, configure_training
+from fedsim.defense.base import Client, Defense, configure_training, hook_fault
 from fedsim.defense.view import View
 from fedsim.tensors import Tensors
 from fedsim.training.settings import Training
@@ -48,6 +48,8 @@ def check_defense(defense: Defense) -> None:
         *_update_faults(defense, zeros, training),
         *_error_faults(defense),
     ]
+    if fault := hook_fault(defense):
+        faults.append(fault)
     if defense.strength and defense.strength.option not in type(defense).model_fields:
         faults.append(f"its strength names '{defense.strength.option}', which is not one of its options.")
     if faults:

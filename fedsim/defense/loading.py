@@ -6,7 +6,7 @@ from typing import Any
 
 from fedsim.config.schema import PluginEntry
 from fedsim.config.validation import validate
-from fedsim.defense.base import Defense, Tuning
+from fedsim.defense.base import Defense, Tuning, hook_fault
 from fedsim.errors import InputError, suggest
 from fedsim.plugins import find
 
@@ -18,7 +18,10 @@ def load_defense(entry: PluginEntry) -> Mod:
     found = find("defense", entry.name, Defense)
     where = f"The defense '{entry.name}'"
     if inspect.isclass(found) and issubclass(found, Defense):
-        return validate(found, entry.options, where)
+        defense = validate(found, entry.options, where)
+        if fault := hook_fault(defense):
+            raise InputError(f"{where} cannot run: {fault}")
+        return defense
     if inspect.isclass(found):
         found = _build_plain_mod(found, entry.options, where)
     elif entry.options:

@@ -130,6 +130,8 @@ def _notes(rows: Sequence[Row]) -> list[str]:
         f"{attack} ({', '.join(dict.fromkeys(clients))}): {note}"
         for (attack, note), clients in clients_by_note.items()
     ]
+    ranges = {row["attack"]: row["works_when"] for row in rows}
+    lines += [f"Where {attack} is known to work: {conditions}" for attack, conditions in ranges.items()]
     return [*lines, "A low score shows that this attack failed, not that the text is safe."] if rows else []
 
 

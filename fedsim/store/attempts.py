@@ -14,6 +14,8 @@ class Attempt(Stored):
     attack: str
     options: dict[str, Any]
     seed: int
+    # Equal for attempts by the same code and settings, of which a later one replaces an earlier.
+    signature: str
     works_when: str
     client: str
     contributors: list[str]
@@ -40,14 +42,20 @@ class Attempt(Stored):
     def file_in(self, folder: Path) -> Path:
         return folder / f"{round_stem(self.client, self.round)}.json"
 
+    def keep_in(self, folder: Path) -> None:
+        """A failure never replaces a result."""
+        file = self.file_in(folder)
+        if self.status == "ok" or not file.exists() or Attempt.load(file).status != "ok":
+            self.save(file)
 
-def attempt_folder(run: RunFolder, reference: str, options: dict[str, Any], seed: int) -> Path:
-    """reconstructions/<attack>, or <attack>-2 and so on where that holds work with other options."""
+
+def attempt_folder(run: RunFolder, reference: str, signature: str) -> Path:
+    """reconstructions/<attack>, or <attack>-2 and so on where that holds work with another signature."""
     name = re.sub(r"[^\w.-]", "_", short_name(reference))
     for number in itertools.count(1):
         folder = run.reconstructions / (name if number == 1 else f"{name}-{number}")
         earlier = next(map(Attempt.load, folder.glob("*.json")), None)
-        if earlier is None or (earlier.options, earlier.seed) == (options, seed):
+        if earlier is None or earlier.signature == signature:
             return folder
     raise AssertionError("unreachable")
 

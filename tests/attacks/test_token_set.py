@@ -1,5 +1,10 @@
 import pytest
+import torch
 
+from attacks._engine.lengths import longest_record
+from attacks._engine.tokens import POSITIONS, WORDS, leaked_tokens
+from defenses.noise import Noise
+from fedsim import View
 from tests.helpers import RECORDS, attack, capture
 
 NOISE = {"name": "noise", "sigma": 1e-6}
@@ -15,6 +20,7 @@ NOISE = {"name": "noise", "sigma": 1e-6}
         [NOISE, {"name": "prune", "ratio": 0.5}],
         [{"name": "prune", "ratio": 0.5}, NOISE],
         [{"name": "clip", "max_norm": 0.1}, NOISE],
+        [NOISE, {"name": "clip", "max_norm": 1e-3}],
         [{"name": "quantize", "bits": 1}],
         [{"name": "quantize", "bits": 8}],
     ],
@@ -25,6 +31,27 @@ def test_the_tokens_come_back(tmp_path, defenses):
     assert row["token_recovery"] == 100
     assert row["token_precision"] >= 90
     assert (row["adaptive"], row["rougeL"]) == (True, None)
+
+
+@pytest.mark.parametrize("defense", [{"name": "clip", "max_norm": 0.001}, {"name": "quantize", "bits": 1}])
+def test_adamws_decay_hides_nothing_once_it_is_rescaled(tmp_path, defense):
+    folder = capture(tmp_path, RECORDS, defenses=[defense], upload="weights", optimizer="adamw")
+    row = attack(folder, "token_set")
+    assert (row["token_recovery"], row["token_precision"]) == (100, 100)
+
+
+def test_a_clean_update_may_use_most_of_the_vocabulary():
+    gradient = torch.randn(100, 16, generator=torch.Generator().manual_seed(0))
+    gradient[:10] = 0
+    assert sorted(leaked_tokens(View({WORDS: gradient}), True).indices.tolist()) == list(range(10, 100))
+
+
+def test_heavy_tails_do_not_lengthen_a_record():
+    gradient, noise = torch.zeros(512, 128), Noise(sigma=0.01, distribution="laplace")
+    gradient[:12] = 1
+    for seed in range(20):
+        noisy = noise.protect({POSITIONS: gradient}, torch.Generator().manual_seed(seed))
+        assert longest_record(noise.allow_for(View(noisy)), 0, True) == 12
 
 
 def test_faint_noise_defeats_only_the_published_attack(tmp_path):

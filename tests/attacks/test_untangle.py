@@ -12,7 +12,7 @@ from fedsim.attack.rehearsal import Rehearsal
 from fedsim.data.records import Record
 from fedsim.store.captures import read_reply, reply_file
 from fedsim.store.files import write_tensors
-from tests.helpers import RECORDS, attack, capture, entries, model_plan, observe
+from tests.helpers import RECORDS, attack, attack_all, capture, entries, model_plan, observe
 
 DEVICES = [
     "cpu",
@@ -43,6 +43,7 @@ def test_a_batch_comes_back_whole_and_certified(tmp_path, task, device):
         {"defenses": ["freeze_embeddings"]},
         {"defenses": [{"name": "freeze_embeddings", "words_only": True}]},
         {"defenses": ["clip", {"name": "noise", "sigma": 1e-6}]},
+        {"defenses": [{"name": "noise", "sigma": 1e-6}, {"name": "clip", "max_norm": 1e-4}]},
         {"upload": "weights"},
         {"upload": "weights", "batch_size": 2, "steps": 2},
     ],
@@ -95,7 +96,9 @@ def test_a_zero_gradient_is_not_applicable(tmp_path):
 @pytest.mark.parametrize("defenses", [[], ["freeze_embeddings"], ["lora"]], ids=str)
 @pytest.mark.parametrize("adaptive", [True, False])
 def test_pure_noise_gives_nothing_confident(tmp_path, defenses, adaptive):
-    folder = capture(tmp_path, RECORDS, defenses=defenses, max_length=16)
+    # LoRA's first round shows its inputs only from the second step on.
+    steps = 2 if defenses == ["lora"] else 1
+    folder = capture(tmp_path, RECORDS, defenses=defenses, max_length=16, batch_size=4 // steps, steps=steps)
     generator = torch.Generator().manual_seed(0)
     replace_reply(folder, lambda tensor: 1e-3 * torch.randn(tensor.shape, generator=generator))
     row = attack(folder, "untangle", adaptive=adaptive)
@@ -111,6 +114,7 @@ def test_a_distorted_update_is_attacked_and_never_certified(tmp_path, defense):
     row = attack(capture(tmp_path, RECORDS, defenses=[defense]), "untangle")
     assert row["status"] == "ok"
     assert not any(row["certified"])
+    assert row["notes"]
 
 
 def test_out_of_time_it_returns_its_draft(tmp_path):
@@ -136,6 +140,20 @@ def test_lora_shows_its_text_from_the_second_round(tmp_path):
     rehearsal.warm_up([RECORDS[2:]], lr=1e-3)
     rehearsal.capture("a", RECORDS[1:2], training)
     assert attack(rehearsal.folder, "untangle")["exact"] == 100
+
+
+def test_noise_gets_no_credit_for_loras_first_round(tmp_path):
+    row = attack(capture(tmp_path, defenses=["lora", {"name": "noise", "sigma": 1e-12}]), "untangle")
+    assert (row["status"], row["rougeL"]) == ("not_applicable", None)
+
+
+def test_a_poisson_batchs_size_is_estimated(tmp_path):
+    rehearsal = Rehearsal(tmp_path, model_plan(), entries([{"name": "dp_sgd", "noise_multiplier": 0}]))
+    for seed in range(4):
+        rehearsal.capture(f"c{seed}", RECORDS, Training(batch_size=2, dropout=0), seed=seed)
+    rows = [row for row in attack_all(rehearsal.folder, "untangle") if row["scored"]]
+    assert {len(row["records"]) for row in rows} - {2}
+    assert all(row["exact"] == 100 and "estimated" in row["notes"][0] for row in rows)
 
 
 def test_it_keeps_the_contract():

@@ -6,9 +6,12 @@ import sys
 import pytest
 
 import fedsim
+from defenses.dp_sgd.accounting import Budget
 from fedsim.config.loading import load_config
 from fedsim.planning import plan_run
 from fedsim.runtime.launch import Launch
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ClientPlan
 from tests.helpers import ROOT, TINY
 
 BASE = {"model": TINY, "attacks": [], "clients": {"a": "builtin:medical"}}
@@ -68,6 +71,26 @@ def test_a_clients_list_replaces_all_but_the_tunings():
         ["lora", "clip"],
         ["prune", "lora"],
     ]
+
+
+def test_a_local_file_is_not_passed_over_for_a_built_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "defenses").mkdir()
+    (tmp_path / "defenses/noise.py").write_text((ROOT / "defenses/noise.py").read_text() + "# Edited.")
+    with pytest.raises(fedsim.InputError, match="belongs to both"):
+        fedsim.run({**BASE, "defenses": ["noise"]})
+
+
+def test_a_later_run_on_a_ledger_draws_anew(tmp_path):
+    settings = {**BASE, "defenses": ["dp_sgd"], "privacy_ledger": str(tmp_path / "ledger")}
+    plan, seeds = plan_run(load_config(settings), Launch()), []
+    for name in ("first", "second"):
+        folder = RunFolder.create(tmp_path / name)
+        plan.save(folder)
+        stored = ClientPlan.load(folder.client_plan(0))
+        seeds.append(stored.private_seed)
+        Budget(fedsim.Client("a", 9, memory_file=stored.memory_file), 1, 0.1, 1e-5, "rdp", None).spend_step()
+    assert seeds[0] != seeds[1]
 
 
 def test_truncation_and_unknown_tokens_are_warned_of():

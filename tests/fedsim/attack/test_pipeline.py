@@ -26,6 +26,14 @@ class Flip(Defense):
     def protect(self, update, generator):
         return {name: -tensor for name, tensor in update.items()}
 
+class Misspelt(Defense):
+    def protects(self, update, generator):
+        return update
+
+class Fickle(Attack):
+    def reconstruct(self, observation, context):
+        return Reconstruction(texts=[Path(__file__).with_name("answer").read_text()])
+
 class HonestFlip(Flip):
     def allow_for(self, view):
         return view.replace(update=self.protect(view.update, None))
@@ -42,7 +50,9 @@ def test_a_crash_is_stored_as_failed_and_fails_the_command(tmp_path, plugins):
     folder = capture(tmp_path / "run")
     with pytest.raises(RunError, match="'Crashes' failed on a, round 1: ZeroDivisionError"):
         attack_stored(folder.path, PluginEntry(name=f"{plugins}:Crashes"), AttackSettings(), False)
-    (row,) = json.loads(folder.results.read_text())["attacks"]
+    results = json.loads(folder.results.read_text())
+    (row,) = results["attacks"]
+    assert results["status"] == "failed"
     assert (row["status"], row["rougeL"], row["token_recovery"]) == ("failed", None, None)
 
 
@@ -79,7 +89,28 @@ def test_a_file_named_in_a_capture_is_not_run_unasked(tmp_path, plugins):
     )
     for load_code in (False, True):
         results = attack_stored(folder.path, PluginEntry(name="token_set"), AttackSettings(), load_code)
-        assert results["attacks"][0]["adaptive"] == (tmp_path / "ran").exists() == load_code
+        assert results["attacks"][-1]["adaptive"] == (tmp_path / "ran").exists() == load_code
+    results = attack_stored(folder.path, PluginEntry(name="token_set"), AttackSettings(), False)
+    assert sorted(row["adaptive"] for row in results["attacks"]) == [False, True]
+
+
+def test_a_failure_does_not_replace_a_result(tmp_path, plugins):
+    folder = capture(tmp_path / "run")
+    (tmp_path / "answer").write_text("anna")
+    attack(folder, f"{plugins}:Fickle")
+    (tmp_path / "answer").unlink()
+    assert attack(folder, f"{plugins}:Fickle")["texts"] == ["anna"]
+
+
+def test_a_defense_with_a_misspelt_hook_is_refused(tmp_path, plugins):
+    with pytest.raises(InputError, match="would do nothing"):
+        capture(tmp_path / "run", defenses=[f"{plugins}:Misspelt"])
+
+
+def test_noise_that_was_clipped_is_seen_as_it_arrived(tmp_path):
+    view = observe(capture(tmp_path, defenses=["noise", {"name": "clip", "max_norm": 0.01}])).view()
+    name = "bert.embeddings.word_embeddings.weight"
+    assert view.update[name][2:1000].std() == pytest.approx(view.noise[name], rel=0.1)
 
 
 def test_a_truncated_capture_is_refused_by_name(tmp_path):
