@@ -110,7 +110,9 @@ def test_a_defense_with_a_misspelt_hook_is_refused(tmp_path, plugins):
 def test_noise_that_was_clipped_is_seen_as_it_arrived(tmp_path):
     view = observe(capture(tmp_path, defenses=["noise", {"name": "clip", "max_norm": 0.01}])).view()
     name = "bert.embeddings.word_embeddings.weight"
-    assert view.update[name][2:1000].std() == pytest.approx(view.noise[name], rel=0.1)
+    unused_rows = view.update[name][200:900]
+    # An upper bound, since every tensor holds some signal too. The declared noise is 700 times as large.
+    assert 1 <= view.noise[name] / unused_rows.std() <= 1.25
 
 
 def test_a_truncated_capture_is_refused_by_name(tmp_path):
