@@ -78,9 +78,9 @@ SETTINGS = {
     "8-dropout-ner": Setting(8, task="ner", training=DROPOUT, rounds=8),
     "8-frozen": Setting(8, defenses=FROZEN, rounds=8),
     "cola-32": COLA,
-    "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT, rounds=4),
+    "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT),
     "16": Setting(16, rounds=5),
-    "32": Setting(32, batches=2, rounds=2),
+    "32": Setting(32, batches=2, rounds=12),
     "8-builtin": Setting(
         8, ("builtin:medical", "builtin:legal", "builtin:resume"), "ner", tokens=(3, 256), rounds=8
     ),
