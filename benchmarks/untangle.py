@@ -74,24 +74,20 @@ SETTINGS = {
     "1": Setting(1),
     "8": Setting(8),
     "8-zh": Setting(8, ("resumes", "indictments", "questions"), language="zh"),
-    "8-dropout": Setting(8, training=DROPOUT, rounds=8),
-    "8-dropout-ner": Setting(8, task="ner", training=DROPOUT, rounds=8),
-    "8-frozen": Setting(8, defenses=FROZEN, rounds=8),
+    "8-dropout": Setting(8, training=DROPOUT),
+    "8-dropout-ner": Setting(8, task="ner", training=DROPOUT),
+    "8-frozen": Setting(8, defenses=FROZEN),
     "cola-32": COLA,
     "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT),
-    "16": Setting(16, rounds=5),
+    "16": Setting(16),
     "32": Setting(32, batches=2, rounds=12),
-    "8-builtin": Setting(
-        8, ("builtin:medical", "builtin:legal", "builtin:resume"), "ner", tokens=(3, 256), rounds=8
-    ),
-    "8-sst2": Setting(
-        8, ("sst2",), model="distilbert/distilbert-base-uncased-finetuned-sst-2-english", rounds=8
-    ),
-    "8-conll": Setting(8, ("legal",), "ner", model="dslim/bert-base-NER", rounds=6),
+    "8-builtin": Setting(8, ("builtin:medical", "builtin:legal", "builtin:resume"), "ner", tokens=(3, 256)),
+    "8-sst2": Setting(8, ("sst2",), model="distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+    "8-conll": Setting(8, ("legal",), "ner", model="dslim/bert-base-NER"),
     **{f"1-long-{length}": Setting(1, training={"max_length": length}) for length in (256, 512)},
     **{
         f"2-{optimizer}-{steps}": Setting(
-            2, training={"upload": "weights", "optimizer": optimizer, "lr": lr, "steps": steps}, rounds=3
+            2, training={"upload": "weights", "optimizer": optimizer, "lr": lr, "steps": steps}
         )
         for optimizer, lr in (("sgd", 1e-2), ("adamw", 5e-5))
         for steps in (1, 5)
