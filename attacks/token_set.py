@@ -15,6 +15,7 @@ class TokenSet(Attack):
             raise NotApplicable("the word embeddings are not trained, so their gradient is not sent.")
         special = set(observation.tokenizer.all_special_ids)
         notes = [] if rows.complete else ["Some tokens may lie below the noise or have been pruned away."]
-        return Reconstruction(
-            token_set=[row for row in rows.indices.tolist() if row not in special], notes=notes
-        )
+        tokens = [row for row in rows.indices.tolist() if row not in special]
+        # Every record has a [CLS]. Without its row, what stands out is something else than the batch.
+        proven = self.adaptive and rows.complete and observation.tokenizer.cls_token_id in rows.indices
+        return Reconstruction(token_set=tokens, notes=notes, certified=[proven] * len(tokens))

@@ -16,8 +16,8 @@ import psutil
 from fedsim.config.loading import load_config
 from fedsim.data.encoding import encode
 from fedsim.models import load_tokenizer
-from fedsim.planning import RunPlan, plan_run
-from fedsim.runtime.launch import Launch, run_federation
+from fedsim.planning.run import RunPlan, plan_run
+from fedsim.runtime.launch import Launch, Runtime
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
 from fedsim.training.batches import Batch
@@ -54,7 +54,7 @@ def run(plan: RunPlan, launch: Launch) -> tuple[float, list[float]]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder.create(Path(scratch, "run"))
         plan.save(folder)
-        run_federation(folder, launch, len(plan.clients), plan.backend, watch)
+        Runtime(launch).train(folder, plan.config, watch)
     return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends[1:])), peaks[:-1]
 
 

@@ -3,7 +3,7 @@
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Strength, Tensors, View
+from fedsim import Defense, Signal, Strength, Tensors, View
 from fedsim.tensors import total_norm
 
 
@@ -19,3 +19,6 @@ class Clip(Defense):
 
     def allow_for(self, view: View) -> View:
         return view.replace(unknown_scale=True)
+
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
+        return signal.clipped(self.max_norm)

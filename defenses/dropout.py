@@ -1,8 +1,9 @@
 """Dropout as a defense."""
 
+import torch
 from pydantic import Field
 
-from fedsim import Client, Defense, Strength, Training, View
+from fedsim import Client, Defense, Signal, Strength, Training, View
 
 
 class Dropout(Defense):
@@ -16,3 +17,6 @@ class Dropout(Defense):
 
     def allow_for(self, view: View) -> View:
         return view.replace(dropout=self.rate > 0)
+
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
+        return signal

@@ -1,8 +1,9 @@
 """Local aggregation."""
 
+import torch
 from pydantic import Field
 
-from fedsim import Client, Defense, Strength, Training, View
+from fedsim import Client, Defense, Signal, Strength, Training, View
 
 
 class LocalSteps(Defense):
@@ -19,3 +20,6 @@ class LocalSteps(Defense):
     def allow_for(self, view: View) -> View:
         # The reply states the steps, and attacks look for that many batches.
         return view
+
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
+        return signal

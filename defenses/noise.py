@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Strength, Tensors, View
+from fedsim import Defense, Signal, Strength, Tensors, View
 
 
 class Noise(Defense):
@@ -28,3 +28,7 @@ class Noise(Defense):
 
     def allow_for(self, view: View) -> View:
         return view.with_noise(self.sigma)
+
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
+        # Laplace noise lets through twice the information of Gaussian noise of its variance.
+        return signal.with_noise(self.sigma**2 / (2 if self.distribution == "laplace" else 1))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Strength, Tensors, View
+from fedsim import Defense, Signal, Strength, Tensors, View
 
 # Where later noise has filled the zeros in, entries this many deviations from zero are taken as kept.
 _CLEAR_OF_NOISE = 3
@@ -61,3 +61,9 @@ class Prune(Defense):
             for name, tensor in view.update.items()
         }
         return view.replace(known=known)
+
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
+        """The mask counts as fixed, although a mask by magnitude tells of the batch as well."""
+        ones = {name: torch.ones_like(tensor) for name, tensor in signal.update.items()}
+        pruned = self.protect(ones if self.method == "random" else signal.update, generator)
+        return signal.keeping({name: tensor != 0 for name, tensor in pruned.items()})

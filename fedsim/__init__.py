@@ -25,13 +25,15 @@ os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 if TYPE_CHECKING:
-    from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction
+    from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reach, Reconstruction
     from fedsim.attack.contract import check_attack
     from fedsim.attack.observation import Observation
     from fedsim.defense.base import Client, Defense, Strength, Tuning
     from fedsim.defense.contract import check_defense
     from fedsim.defense.view import View
     from fedsim.errors import InputError, RunError
+    from fedsim.fisher.signal import Signal
+    from fedsim.foreign.truth import RecordTruth
     from fedsim.job import run
     from fedsim.tensors import Tensors
     from fedsim.training.settings import Training
@@ -44,8 +46,11 @@ __all__ = [
     "InputError",
     "NotApplicable",
     "Observation",
+    "Reach",
     "Reconstruction",
+    "RecordTruth",
     "RunError",
+    "Signal",
     "Strength",
     "Tensors",
     "Training",
@@ -57,13 +62,15 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "attack.base": ("Attack", "AttackContext", "NotApplicable", "Reconstruction"),
+    "attack.base": ("Attack", "AttackContext", "NotApplicable", "Reach", "Reconstruction"),
     "attack.contract": ("check_attack",),
     "attack.observation": ("Observation",),
     "defense.base": ("Client", "Defense", "Strength", "Tuning"),
     "defense.contract": ("check_defense",),
     "defense.view": ("View",),
     "errors": ("InputError", "RunError"),
+    "fisher.signal": ("Signal",),
+    "foreign.truth": ("RecordTruth",),
     "job": ("run",),
     "tensors": ("Tensors",),
     "training.settings": ("Training",),

@@ -1,4 +1,4 @@
-"""The two ways a job can go wrong, and help for misspelt names."""
+"""The ways a job can go wrong, and help for misspelt names."""
 
 import difflib
 from collections.abc import Iterable
@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """The job started and could not finish. Commands exit with 1."""
 
 
+class GateTripped(Exception):
+    """The run finished, and does not pass --fail-above. Commands exit with 3."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or else all of them."""
     choices = sorted(known)
@@ -19,3 +23,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close:
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "There is nothing to choose from."
+
+
+def describe_failure(error: BaseException) -> str:
+    ours = isinstance(error, RunError | InputError | OSError)
+    return str(error) if ours else f"The server failed with {type(error).__name__}: {error}"

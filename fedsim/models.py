@@ -13,14 +13,16 @@ from fedsim.data.records import Task
 from fedsim.errors import InputError
 
 if TYPE_CHECKING:
-    from fedsim.defense.base import Tuning
     from fedsim.tensors import Tensors
 
 # transformers resolves most of its names at run time, which leaves nothing for a type checker.
 Model = Any
 Tokenizer = Any
 
-HEADS = {"ner": "AutoModelForTokenClassification", "classification": "AutoModelForSequenceClassification"}
+HEADS: dict[Task, str] = {
+    "ner": "AutoModelForTokenClassification",
+    "classification": "AutoModelForSequenceClassification",
+}
 
 
 @contextmanager
@@ -38,6 +40,23 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@contextmanager
+def hub_access(offline: bool) -> Iterator[None]:
+    before = huggingface_hub.constants.HF_HUB_OFFLINE
+    huggingface_hub.constants.HF_HUB_OFFLINE = before or offline
+    try:
+        yield
+    finally:
+        huggingface_hub.constants.HF_HUB_OFFLINE = before
+
+
+def task_of(architecture: str) -> Task | None:
+    """What the head of the transformers class of this name is for."""
+    return next(
+        (task for task, head in HEADS.items() if architecture.endswith(head.removeprefix("AutoModel"))), None
+    )
+
+
 def from_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:
     """Call `load` on what is on disk, and turn to the hub only when something is missing."""
     if Path(name).is_absolute() and not Path(name).is_dir():
@@ -46,6 +65,10 @@ def from_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:
         # By folder: given a name, transformers asks the hub about adapters even under local_files_only.
         if folder := _folder_on_disk(name):
             return load(folder, **options)
+    if huggingface_hub.constants.HF_HUB_OFFLINE and not _folder_on_disk(name):
+        raise InputError(
+            f"The model '{name}' is not on this machine, and the run is offline. Give its folder."
+        )
     verbosity = transformers.utils.logging.get_verbosity()
     transformers.utils.logging.set_verbosity_error()
     try:
@@ -66,6 +89,15 @@ def _folder_on_disk(name: str) -> str | None:
     return str(Path(config).parent) if isinstance(config, str) else None
 
 
+def fingerprint(name: str) -> list[tuple[str, int, int]]:
+    """It changes when the weights under this name do."""
+    folder = _folder_on_disk(name)
+    files = (
+        [file for file in Path(folder).iterdir() if file.suffix in (".safetensors", ".bin")] if folder else []
+    )
+    return sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
+
+
 def load_tokenizer(name: str) -> Tokenizer:
     def with_vocabulary(name: str, **options: Any) -> Tokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
@@ -77,9 +109,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     return from_pretrained(with_vocabulary, name)
 
 
-def build_model(
-    name: str, task: Task, labels: Sequence[str], tunings: Sequence["Tuning"], seed: int
-) -> Model:
+def build_model(name: str, task: Task, labels: Sequence[str], seed: int, new_head: bool = False) -> Model:
     """The pretrained model with a head for `labels`. Every party builds the same one from `seed`."""
     import torch
 
@@ -98,9 +128,12 @@ def build_model(
         attn_implementation="eager",
         dtype=torch.float32,
     )
-    with seeded(derive_seed(seed, "tuning")):
-        for tuning in tunings:
-            tuning.prepare(model)
+    with seeded(derive_seed(seed, "new head")):
+        for part in model.children() if new_head else ():
+            for layer in part.modules() if part is not model.base_model else ():
+                if isinstance(layer, torch.nn.Linear):
+                    torch.nn.init.normal_(layer.weight, std=model.config.initializer_range)
+                    torch.nn.init.zeros_(layer.bias)
     return model
 
 
@@ -113,3 +146,19 @@ def first_position(model: Model) -> int:
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
     return 0 if padding is None else padding + 1
+
+
+def fit_head(model: Model, weights: "Tensors") -> None:
+    """Give the pooler and the classifier the widths that `weights` has. A tampering server may change them."""
+    import torch
+
+    for name, layer in model.named_modules():
+        sent = weights.get(f"{name}.weight")
+        if is_in_head(name) and sent is not None and sent.dim() == 2 and sent.shape != layer.weight.shape:
+            layer.out_features, layer.in_features = sent.shape
+            layer.weight = torch.nn.Parameter(layer.weight.new_empty(sent.shape))
+            layer.bias = torch.nn.Parameter(layer.bias.new_empty(len(sent)))
+
+
+def is_in_head(name: str) -> bool:
+    return bool({"pooler", "pre_classifier", "classifier"} & set(name.split(".")))

@@ -4,13 +4,16 @@ import platform
 from importlib import metadata
 from typing import Any
 
-from fedsim.attack.observation import CaptureFolder
-from fedsim.models import Tokenizer
-from fedsim.scoring.scores import Scorer, unscored
-from fedsim.store.attempts import Attempt, stored_attempts
+from fedsim.config.loading import config_as_data
+from fedsim.config.schema import Config
+from fedsim.defense.base import Client
+from fedsim.planning.run import RunPlan, memory_file
+from fedsim.scoring.rows import RowMaker
+from fedsim.scoring.verdict import judge
 from fedsim.store.files import FORMAT, read_json, write_json
 from fedsim.store.folder import RunFolder
-from fedsim.store.truth import read_truth
+from fedsim.store.plans import Progress
+from fedsim.training.evaluation import METRICS
 
 _PACKAGES = ("fedsim", "flwr", "ray", "torch", "transformers", "peft", "opacus")
 
@@ -35,29 +38,55 @@ def update_results(folder: RunFolder, **fields: Any) -> dict[str, Any]:
         "utility": {"metric": None, "value": None},
     }
     earlier = read_json(folder.results) if folder.results.exists() else {}
-    results = {**blank, **earlier, **fields, "attacks": _attack_rows(folder)}
+    attacks, controls = RowMaker(folder, earlier).attacks_and_controls()
+    results = {**blank, **earlier, **fields, "attacks": attacks, "controls": controls}
+    results["verdicts"] = judge([client["name"] for client in results.get("clients", [])], attacks)
     write_json(folder.results, results, indent=1)
     return {"format": FORMAT, **results}
 
 
-def _attack_rows(folder: RunFolder) -> list[dict[str, Any]]:
-    attempts = stored_attempts(folder)
-    tokenizer = CaptureFolder(folder.captures).tokenizer if attempts else None
-    return [
-        {
-            "id": name,
-            **attempt.model_dump(mode="json", exclude={"ids", "token_set", "max_length"}),
-            **_scores(attempt, folder, tokenizer),
+def describe_plan(plan: RunPlan, folder: RunFolder) -> dict[str, Any]:
+    """The part of the results that is known at the start. Of a client on another host, only the name is."""
+    planned = {
+        client.data.name: {
+            "synthetic": client.data.synthetic,
+            "records": {part: len(records) for part, records in client.data.splits._asdict().items()},
+            "defenses": [listed.name for listed in client.stack],
         }
-        for name, attempt in attempts
-    ]
+        for client in plan.clients
+    }
+    blank = {"synthetic": False, "records": None, "defenses": [], "bytes_sent": 0, "privacy": None}
+    return {
+        "path": str(folder.path),
+        "config": {key: value for key, value in config_as_data(plan.config).items() if key != "private_seed"},
+        "private_seed_fixed": plan.config.private_seed != "random",
+        "warnings": plan.warnings,
+        "clients": [{"name": name, **blank, **planned.get(name, {})} for name in plan.server.clients],
+    }
 
 
-def _scores(attempt: Attempt, folder: RunFolder, tokenizer: Tokenizer) -> dict[str, Any]:
-    truth = read_truth(folder, attempt.contributors, attempt.round)
-    if truth is None or attempt.status != "ok" or not truth.records:
-        return {"scored": False, **unscored()}
-    scorer = Scorer(truth, tokenizer, attempt.max_length)
-    if attempt.token_set is not None:
-        return {"scored": True, **scorer.score_token_set(attempt.token_set)}
-    return {"scored": True, **scorer.score_records(attempt.ids or [])}
+def describe_progress(folder: RunFolder, config: Config) -> dict[str, Any]:
+    """The part of the results that comes from the federation."""
+    progress, clients = Progress.of(folder), read_json(folder.results)["clients"]
+    final = next((entry for entry in progress.evaluations if entry["round"] == config.rounds), {})
+    for client in clients:
+        name = client["name"]
+        replies = [entry["replies"][name] for entry in progress.rounds if name in entry["replies"]]
+        client["bytes_sent"] = sum(reply["bytes_sent"] for reply in replies)
+        client["defenses"] = replies[0]["defenses"] if replies else client["defenses"]
+        # Only DP-SGD earns an epsilon. A ledger's entry from an earlier run says nothing of a run without it.
+        if {"dp_sgd", "DpSgd"} & set(client["defenses"]):
+            client["privacy"] = Client(name, 0, memory_file=memory_file(config, folder, name)).recall(
+                "privacy"
+            )
+    return {
+        "clients": clients,
+        "rounds": progress.rounds,
+        "utility": {
+            "metric": METRICS[config.task],
+            "value": final.get("test"),
+            "dev": final.get("dev"),
+            "test": final.get("test"),
+            "history": progress.evaluations,
+        },
+    }

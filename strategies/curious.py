@@ -9,6 +9,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedsim.flower.arrays import only_arrays, to_record, views
 from fedsim.flower.header import Header
+from fedsim.plugins import short_name
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.tensors import Tensors
 from strategies.wrapper import Aggregate, Wrapper
@@ -17,7 +18,8 @@ from strategies.wrapper import Aggregate, Wrapper
 class HonestButCurious(Wrapper):
     """Writes the replies of the chosen rounds to disk, and hands each capture's path to `on_capture`.
 
-    With `tamper`, it changes the weights that it sends in those rounds, and is honest no longer.
+    With `tamper`, it changes the weights that it sends in those rounds, is honest no longer, and learns
+    nothing from them.
     """
 
     def __init__(
@@ -53,21 +55,35 @@ class HonestButCurious(Wrapper):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         replies = list(replies)
         # First, because some strategies change replies in place.
-        for reply in replies:
-            if server_round in self.rounds and not reply.has_error():
-                self._capture(reply, server_round)
+        if server_round in self.rounds:
+            seen = [reply for reply in replies if not reply.has_error()]
+            masked = [reply for reply in seen if Header.read(reply).rounding is not None]
+            for group in [masked] if masked else [[reply] for reply in seen]:
+                self._capture(group, server_round)
+            if self.tamper:
+                # They answer another model than the one in training, and would spoil it.
+                return None, None
         return super().aggregate_train(server_round, replies)
 
-    def _capture(self, reply: Message, server_round: int) -> None:
-        header, tensors = Header.read(reply), views(only_arrays(reply)[1])
+    def _capture(self, replies: list[Message], server_round: int) -> None:
+        """One reply, or those that all carry one aggregate."""
+        headers, tensors = list(map(Header.read, replies)), views(only_arrays(replies[0])[1])
+        fullest = max(headers, key=lambda header: (header.training.steps, header.training.batch_size))
+        shared = [entry for entry in fullest.defenses if all(entry in each.defenses for each in headers)]
+        uneven = {
+            short_name(entry.name) for each in headers for entry in each.defenses if entry not in shared
+        }
         capture = Capture(
-            contributors=(header.client,),
+            contributors=tuple(header.client for header in headers),
             round=server_round,
-            training=header.training,
-            defenses=header.defenses,
+            training=fullest.training,
+            defenses=tuple(shared),
             tensors=tuple(tensors),
-            weights=self._weights_file[reply.metadata.src_node_id],
+            weights=self._weights_file[replies[0].metadata.src_node_id],
             tampered=self.tamper is not None,
+            records=sum(header.training.batch_size * header.training.steps for header in headers),
+            rounding=fullest.rounding or 0.0,
+            uneven_defenses=tuple(sorted(uneven)),
         )
         path = self.writer.write_reply(capture, tensors)
         if self.on_capture:

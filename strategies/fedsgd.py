@@ -10,6 +10,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedsim.config.schema import OptimizerName
 from fedsim.flower.arrays import only_arrays, to_array, view
+from fedsim.tensors import Tensors
 from fedsim.training.local import make_optimizer
 from strategies.wrapper import Aggregate
 
@@ -49,11 +50,28 @@ class FedSGD(FedAvg):
             stepped[name] = to_array(weights)
         return stepped, self.train_metrics_aggr_fn([reply.content for reply in valid], self.weighted_by_key)
 
-    def _step(self, name: str, weights: torch.Tensor, gradient: torch.Tensor) -> None:
+    def moments(self) -> Tensors:
+        """The optimiser's state, under `<kind>/<tensor>`."""
+        return {
+            f"{kind}/{name}": value
+            for name, optimizer in self._optimizers.items()
+            for state in optimizer.state.values()
+            for kind, value in state.items()
+        }
+
+    def restore(self, moments: Tensors) -> None:
+        for key, value in moments.items():
+            kind, _, name = key.partition("/")
+            optimizer, slot = self._optimizer(name)
+            optimizer.state[slot][kind] = value.clone()
+
+    def _optimizer(self, name: str) -> tuple[torch.optim.Optimizer, torch.Tensor]:
         if name not in self._optimizers:
             self._optimizers[name] = make_optimizer(self.optimizer, [torch.empty(0)], self.lr)
-        optimizer = self._optimizers[name]
-        (slot,) = optimizer.param_groups[0]["params"]
+        return self._optimizers[name], self._optimizers[name].param_groups[0]["params"][0]
+
+    def _step(self, name: str, weights: torch.Tensor, gradient: torch.Tensor) -> None:
+        optimizer, slot = self._optimizer(name)
         slot.data = weights
         slot.grad = gradient
         optimizer.step()

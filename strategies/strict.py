@@ -1,48 +1,63 @@
-"""Rounds that either have every reply or fail."""
+"""Exchanges that either have every reply or fail."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Iterable, Mapping
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import Message
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
 
 from fedsim.errors import RunError
-from fedsim.flower.header import Header
-from strategies.wrapper import Aggregate, Wrapper
+from strategies.wrapper import GridWrapper
+
+_CLIENTS_NAMED = 5
+_DEATHS = {
+    "ActorDiedError": "the Ray actor that ran it died, perhaps for lack of memory.",
+    "OutOfMemoryError": "it ran out of memory. Lower batch_size, max_length or server.clients_per_round.",
+}
 
 
-def require_all(replies: Iterable[Message], expected: int, stage: str) -> list[Message]:
-    """Flower carries on past errors and time-outs, which would pass for a smaller federation."""
-    replies = list(replies)
-    if reasons := sorted({reply.error.reason or "no reason given" for reply in replies if reply.has_error()}):
-        raise RunError("\n".join([f"{stage} failed.", *reasons]))
-    if len(replies) != expected:
-        raise RunError(f"{stage} failed: only {len(replies)} of {expected} clients replied in time.")
-    return replies
+class StrictGrid(GridWrapper):
+    """Shows only the nodes that `names` has, and insists on their replies.
 
+    Flower carries on past errors and time-outs, which would pass for a smaller federation. `patience` is
+    the longest wait for the next reply, so it need not grow with clients that take turns.
+    """
 
-class Strict(Wrapper):
-    """Also sorts replies by client, since the order of a float sum changes its last bits."""
-
-    def __init__(self, inner: Strategy, on_round: Callable[[int, list[Header]], None] | None = None) -> None:
+    def __init__(self, inner: Grid, names: Mapping[int, str], stage: str, patience: float) -> None:
         super().__init__(inner)
-        self.on_round = on_round
-        self._asked = 0
+        self.names, self.stage, self.patience = names, stage, patience
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        messages = list(super().configure_train(server_round, arrays, config, grid))
-        self._asked = len(messages)
-        return messages
+    def get_node_ids(self) -> list[int]:
+        return list(self.names)
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        stage = f"Round {server_round}"
-        replies = sorted(
-            require_all(replies, self._asked, stage), key=lambda reply: Header.read(reply).client
-        )
-        headers = [Header.read(reply) for reply in replies]
-        aggregate = super().aggregate_train(server_round, replies)
-        if self.on_round:
-            self.on_round(server_round, headers)
-        return aggregate
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        """Sorted by client, since the order of a float sum changes its last bits."""
+        messages = list(messages)
+        nodes = [message.metadata.dst_node_id for message in messages]
+        sent = [each for each in self.push_messages(messages) if each]
+        del messages
+        if len(sent) != len(nodes):
+            raise RunError(f"{self.stage} failed: Flower could not send to every client.")
+        waiting, replies, last = dict(zip(sent, nodes, strict=True)), {}, time.monotonic()
+        while waiting and (waited := time.monotonic() - last) < self.patience:
+            time.sleep(min(0.5, 0.02 + waited / 50))
+            for reply in self.pull_messages(list(waiting)):
+                replies[waiting.pop(reply.metadata.reply_to_message_id)] = reply
+                last = time.monotonic()
+        reasons = {node: _reason(reply) for node, reply in replies.items() if reply.has_error()}
+        late = f"no reply came for {self.patience:g} s. If clients are only slow, raise server.timeout."
+        if reasons := {**dict.fromkeys(waiting.values(), late), **reasons}:
+            raise RunError("\n".join([f"{self.stage} failed.", *self._by_reason(reasons)]))
+        return [replies[node] for node in sorted(replies, key=self.names.__getitem__)]
+
+    def _by_reason(self, reasons: Mapping[int, str]) -> Iterable[str]:
+        for reason in sorted(set(reasons.values())):
+            names = sorted(repr(self.names[node]) for node in reasons if reasons[node] == reason)
+            more = f" and {len(names) - _CLIENTS_NAMED} more" if len(names) > _CLIENTS_NAMED else ""
+            who = f"Client{'s' * (len(names) > 1)} {', '.join(names[:_CLIENTS_NAMED])}{more}"
+            yield f"{who} sent nothing, because {reason}"
+
+
+def _reason(reply: Message) -> str:
+    given = reply.error.reason or "of an error that it did not name."
+    return next((plain for kind, plain in _DEATHS.items() if kind in given), given)

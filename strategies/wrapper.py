@@ -1,6 +1,7 @@
-"""The base of strategies that add one thing to any other strategy."""
+"""The bases of strategies and grids that add one thing to any other."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -40,3 +41,29 @@ class FixedModel(Wrapper):
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         return None, None
+
+
+class GridWrapper(Grid):
+    """Hands every call to `inner`. Subclasses say how an exchange goes."""
+
+    def __init__(self, inner: Grid) -> None:
+        self.inner = inner
+
+    @property
+    def run(self) -> Any:
+        return self.inner.run
+
+    def set_run(self, run: Any) -> None:
+        self.inner.set_run(run)
+
+    def create_message(self, *arguments: Any, **options: Any) -> Message:
+        return self.inner.create_message(*arguments, **options)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return self.inner.get_node_ids()
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        return self.inner.push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return self.inner.pull_messages(message_ids)

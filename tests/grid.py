@@ -1,46 +1,81 @@
 """The real ServerApp and ClientApp in one process, for tests that are not about Ray."""
 
+import copy
+import uuid
+
 from flwr.app import Context, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
 
 from experiments.fedattack import client_app, server_app
+from experiments.fedattack.server import Server
 from fedsim.config.loading import load_config
-from fedsim.planning import plan_run
-from fedsim.runtime.launch import Launch
+from fedsim.job import Job
+from fedsim.planning.run import plan_run
+from fedsim.runtime.launch import Launch, Runtime
 from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ServerPlan
 from tests.helpers import TINY
+
+DEFAULTS = {
+    "model": TINY,
+    "clients": {"a": "builtin:medical", "b": "builtin:legal"},
+    "rounds": 1,
+    "batch_size": 2,
+    "max_length": 24,
+    "dropout": False,
+    "attacks": [],
+}
 
 
 class InProcessGrid:
     def __init__(self, nodes):
+        # Flower stamps these on every message that a server makes.
+        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, 1
+        self.waiting = {}
         self.contexts = {
-            index + 2: Context(1, index + 2, {"partition-id": index}, RecordDict(), {})
+            index + 2: Context(
+                1, index + 2, {"partition-id": index, "num-partitions": nodes}, RecordDict(), {}
+            )
             for index in range(nodes)
         }
 
     def get_node_ids(self):
         return list(self.contexts)
 
+    def push_messages(self, messages):
+        for message in sorted(messages, key=lambda message: message.metadata.dst_node_id):
+            message.metadata.__dict__["_message_id"] = name = str(uuid.uuid4())
+            self.waiting[name] = self.deliver(copy.deepcopy(message))
+        return [message.metadata.message_id for message in messages]
+
+    def deliver(self, message):
+        return client_app(message, self.contexts[message.metadata.dst_node_id])
+
+    def pull_messages(self, names):
+        return [self.waiting.pop(name) for name in names if self.waiting.get(name)]
+
     def send_and_receive(self, messages, timeout=None):
-        ordered = sorted(messages, key=lambda message: message.metadata.dst_node_id)
-        return [client_app(message, self.contexts[message.metadata.dst_node_id]) for message in ordered]
+        return self.pull_messages(self.push_messages(list(messages)))
+
+
+class InProcess(Runtime):
+    def __init__(self, grid=InProcessGrid):
+        super().__init__()
+        self.grid = grid
+
+    def train(self, folder, config, watch):
+        Server(self.grid(len(ServerPlan.load(folder.server_plan).clients)), folder).train()
+
+
+def run_job(out, grid=InProcessGrid, resume=False, **settings):
+    """The results of the whole job."""
+    return Job(load_config({**DEFAULTS, **settings}), InProcess(grid)).run(out, resume)
 
 
 def set_up(path, monkeypatch, **settings):
-    defaults = {
-        "model": TINY,
-        "clients": {"a": "builtin:medical", "b": "builtin:legal"},
-        "rounds": 1,
-        "batch_size": 2,
-        "max_length": 24,
-        "dropout": False,
-        "attacks": [],
-    }
-    plan, folder = plan_run(load_config({**defaults, **settings}), Launch()), RunFolder.create(path / "run")
+    plan, folder = plan_run(load_config({**DEFAULTS, **settings}), Launch()), RunFolder.create(path / "run")
     plan.save(folder)
     monkeypatch.setenv("FEDSIM_RUN_FOLDER", str(folder.path))
-    # Flower stamps these on every message that a server makes.
-    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, 1
     return folder, InProcessGrid(len(plan.clients))
 
 

@@ -16,7 +16,7 @@ from attacks._engine.metrics import Metric
 from attacks._engine.search import Penalty, Search
 from attacks._engine.target import Target
 from attacks._engine.tokens import POSITIONS
-from fedsim import Attack, AttackContext, Observation, Reconstruction
+from fedsim import Attack, AttackContext, Observation, Reach, Reconstruction
 from fedsim.data.records import Language
 
 PUBLISHED_STEPS = 5000
@@ -44,6 +44,9 @@ class GradientMatching(Attack):
     leaked_tokens_only: bool = True
     stop_early: bool = True
     precision: Literal["float32", "bfloat16"] = "float32"
+
+    def reach(self, observation: Observation) -> Reach:
+        return Reach(tokens=_FEW_TOKENS)
 
     def metric(self) -> Metric:
         raise NotImplementedError
@@ -136,7 +139,9 @@ class GradientMatching(Attack):
         readings = []
         for observation in observations:
             view = observation.view()
-            target = Target(view, self.metric(), context.device, getattr(torch, self.precision))
+            target = Target(
+                view.with_even_noise(), self.metric(), context.device, getattr(torch, self.precision)
+            )
             readings.append(
                 Reading(
                     observation, view, target, matcher, context.seed, self.adaptive, self.leaked_tokens_only
@@ -162,7 +167,9 @@ class GradientMatching(Attack):
                 f"It ran out of time after {search.steps:,} of {self.steps:,} steps. Run it again to go on."
             )
         text = case.decoder.records(search.guess.embeddings[row], case.problem.frame)
-        return Reconstruction(ids=text, steps_run=search.steps, notes=notes)
+        return Reconstruction(
+            ids=text, steps_run=search.steps, notes=notes, cut_short=search.steps < self.steps
+        )
 
     def _decay_at(self, step: int) -> float:
         periods = step // _STEPS_BETWEEN_DECAYS

@@ -66,6 +66,8 @@ def leaked_tokens(view: View, adaptive: bool) -> Rows | None:
     gradient = table(view, WORDS)
     if gradient is None:
         return None
+    if view.noise_shape:
+        gradient = gradient / view.noise_shape(next(name for name in view.update if name.endswith(WORDS)))
     # Rows of zeros show that nothing was added, even where most of the vocabulary is in use.
     clean = not view.noise and not view.known and not gradient.any(1).all()
     return used_rows(gradient, adaptive, noise=0.0 if clean else None)

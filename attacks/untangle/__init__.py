@@ -1,6 +1,7 @@
 """Puts the records of a batch back together. docs/untangle.md explains the stages."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import Field
@@ -14,7 +15,8 @@ from attacks.untangle.reading import read_spans, token_count
 from attacks.untangle.search import Search
 from attacks.untangle.verdict import Found, placed_records
 from attacks.untangle.vocabulary import Vocabulary, find_vocabulary
-from fedsim import Attack, AttackContext, NotApplicable, Observation, Reconstruction, View
+from fedsim import Attack, AttackContext, NotApplicable, Observation, Reach, Reconstruction, View
+from fedsim.data.records import Language
 
 
 class Untangle(Attack):
@@ -30,14 +32,33 @@ class Untangle(Attack):
     # It stops after this many rounds that bring nothing.
     patience: int = Field(5, ge=1)
 
-    @torch.no_grad()
+    def reach(self, observation: Observation) -> Reach:
+        config = observation.model_config
+        return Reach(tokens=getattr(config, "intermediate_size", 4 * config.hidden_size) // 3)
+
+    def prepare(self, language: Language) -> list[str]:
+        full = Untangle()
+        short = [key for key in ("layers", "rounds", "patience") if getattr(self, key) < getattr(full, key)]
+        return [
+            f"It runs with fewer {' and '.join(short)} than by default, so it may understate the leak."
+        ] * bool(short)
+
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
-        view, tokenizer = observation.view(), observation.tokenizer
+        return self.read(observation, observation.view(), context)
+
+    @torch.no_grad()
+    def read(self, observation: Observation, view: View, context: AttackContext) -> Reconstruction:
         encoder = Encoder(observation.model().to(context.device), self.layers)
         if not observation.records or not any(tensor.any() for tensor in view.update.values()):
             raise NotApplicable("the update is all zeros, or the batch is empty.")
         sent = observation.weights() if observation.training.upload == "weights" else None
         gradients = Gradients(view, sent, encoder)
+        return replace(self._rebuild(observation, gradients, context), weaknesses=_weaknesses(gradients))
+
+    def _rebuild(
+        self, observation: Observation, gradients: Gradients, context: AttackContext
+    ) -> Reconstruction:
+        view, encoder, tokenizer = gradients.view, gradients.encoder, observation.tokenizer
         marks = Marks(tokenizer.cls_token_id, tokenizer.sep_token_id)
         vocabulary = find_vocabulary(gradients, encoder, self.adaptive)
         tokens = [token for token in vocabulary.tokens.tolist() if token < len(tokenizer)]
@@ -49,7 +70,7 @@ class Untangle(Attack):
 
         placement = place(gradients, encoder, vocabulary)
         spans = read_spans(gradients, encoder, placement, marks)
-        records, notes = observation.records, _handicaps(view)
+        records, notes = observation.records, []
         if not lengths and observation.labels is None and view.training.sampling != "shuffle":
             records = record_count(placement, records)
             notes.append(
@@ -73,27 +94,30 @@ class Untangle(Attack):
         return self._search(search, context, notes)
 
     def _search(self, search: Search, context: AttackContext, notes: list[str]) -> Reconstruction:
+        cut_short = False
         while not search.solved and search.idle_rounds < self.patience:
             if search.rounds == self.rounds or context.out_of_time():
                 limit = "rounds" if search.rounds == self.rounds else "max_seconds"
                 notes.append(f"It stopped before it had settled. Raise `{limit}` for a stronger test.")
+                cut_short = True
                 break
             search.round()
             context.progress(search.rounds, self.rounds)
-        return _reconstruction(search.found, search.marks, search.rounds, notes)
+        return replace(_reconstruction(search.found, search.marks, search.rounds, notes), cut_short=cut_short)
 
 
-def _handicaps(view: View) -> list[str]:
+def _weaknesses(gradients: Gradients) -> list[str]:
+    view = gradients.view
     causes = {
         "dropped entries": view.known,
         "an update that keeps only signs or another likeness": view.imitate,
         "several local steps": view.training.steps > 1,
+        "noise that differs from entry to entry": view.noise_shape,
+        "updates without the first feed-forward layers, such as LoRA's": not all(
+            gradients.has(layer.contract) for layer in gradients.encoder.layers
+        ),
     }
-    return [
-        f"It is weak against {cause}, so it may understate the leak."
-        for cause, holds in causes.items()
-        if holds
-    ]
+    return [cause for cause, holds in causes.items() if holds]
 
 
 def _reconstruction(found: Sequence[Found], marks: Marks, rounds: int, notes: list[str]) -> Reconstruction:

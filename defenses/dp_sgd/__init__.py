@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from defenses.dp_sgd.accounting import Budget, noise_for_epsilon
 from defenses.dp_sgd.clipping import private_gradient
-from fedsim import Client, Defense, Strength, Training, View
+from fedsim import Client, Defense, Signal, Strength, Training, View
 from fedsim.models import Model
 from fedsim.training.batches import Batch
 
@@ -51,11 +51,22 @@ class DpSgd(Defense):
             budget.spend_step()
             private_gradient(model, batch, self.max_grad_norm, noise, training.batch_size, generator)
 
-        published = {**training.published, "noise_multiplier": noise}
+        published = {**training.published, "noise_multiplier": noise, "max_grad_norm": self.max_grad_norm}
         return training.replace(sampling="poisson", gradient=gradient, published=published)
 
     def allow_for(self, view: View) -> View:
-        training = view.training
-        on_the_sum = training.published["noise_multiplier"] * self.max_grad_norm
-        noisy = view.with_noise(on_the_sum / training.batch_size / training.steps**0.5)
+        noisy = view.with_noise(self._deviation(view.training))
         return noisy.replace(unknown_scale=True, unknown_record_scales=True)
+
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal | None:
+        # The signal comes with each record clipped already, to the published norm.
+        return (
+            signal.with_noise(self._deviation(signal.training) ** 2)
+            if "max_grad_norm" in signal.training.published
+            else None
+        )
+
+    def _deviation(self, training: Training) -> float:
+        """Of the noise on the mean of a round's gradients."""
+        on_the_sum = training.published["noise_multiplier"] * self.max_grad_norm
+        return on_the_sum / training.batch_size / training.steps**0.5

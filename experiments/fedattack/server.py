@@ -1,32 +1,35 @@
-"""The ServerApp: the configured strategy, under the curious wrapper."""
+"""The ServerApp: the configured strategy under the curious wrapper, from the last finished round on."""
 
-import functools
+import contextlib
+import shutil
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Context
+from flwr.app import ArrayRecord, ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp import strategy as flower
 
 from experiments.fedattack.journal import Journal
+from experiments.fedattack.roster import Roster
 from fedsim.attack.loading import load_attack
 from fedsim.config.schema import ServerSettings
+from fedsim.errors import describe_failure
 from fedsim.flower.arrays import to_record, views
-from fedsim.models import load_tokenizer, trained_tensors
+from fedsim.flower.header import Header
+from fedsim.models import trained_tensors
 from fedsim.runtime.environment import active_run_folder
 from fedsim.seeds import derive_seed
 from fedsim.store.captures import CaptureWriter
 from fedsim.store.files import write_tensors
-from fedsim.store.plans import ServerPlan
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import Progress, ServerPlan
 from fedsim.tensors import Tensors
 from strategies.curious import HonestButCurious
 from strategies.fedsgd import DEFAULT_LR, FedSGD
-from strategies.strict import Strict
+from strategies.secure import SecureGrid
+from strategies.state import restore_state, save_state
 from strategies.wrapper import FixedModel
-
-# Flower's own limit of an hour is too short for many clients that take turns on a CPU.
-ROUND_TIMEOUT_SECONDS = 12 * 3600
 
 server_app = ServerApp()
 
@@ -34,25 +37,73 @@ server_app = ServerApp()
 @server_app.main()
 def main(grid: Grid, context: Context) -> None:
     folder = active_run_folder()
-    plan = ServerPlan.load(folder.server_plan)
-    journal, writer = Journal(folder, plan, grid, ROUND_TIMEOUT_SECONDS), CaptureWriter(folder.captures)
-    # Flower's central DP draws its noise from NumPy's global generator.
-    np.random.seed(derive_seed(plan.model.seed, "server") % 2**32)
-    inner = make_strategy(plan.server, len(plan.clients))
-    curious = HonestButCurious(inner, writer, plan.capture_rounds, journal.captured, _tampering(plan))
-    result = Strict(curious, journal.round_done).start(
-        grid,
-        _initial_arrays(plan, writer),
-        plan.rounds,
-        timeout=ROUND_TIMEOUT_SECONDS,
-        evaluate_fn=journal.evaluate,
-    )
-    if result.arrays:
-        write_tensors(folder.final_weights, views(result.arrays))
+    try:
+        Server(grid, folder).train()
+    except Exception as error:
+        # `flwr run` does not pass an exception on.
+        with contextlib.suppress(OSError):
+            Progress.of(folder).model_copy(update={"error": describe_failure(error)}).save(folder.progress)
+        raise
+
+
+class Server:
+    """Flower's own `Strategy.start` always begins at round 1, so the loop is here."""
+
+    def __init__(self, grid: Grid, folder: RunFolder) -> None:
+        self.folder, self.plan = folder, ServerPlan.load(folder.server_plan)
+        self.journal = Journal(folder, self.plan)
+        self.writer = CaptureWriter(folder.captures, self.plan.model.run_id)
+        self.strategy = HonestButCurious(
+            make_strategy(self.plan.server, self.plan.clients_per_round),
+            self.writer,
+            self.plan.capture_rounds,
+            self.journal.captured,
+            _tampering(self.plan),
+        )
+        self.roster = Roster(grid, self.plan, folder)
+        self.learns = self.plan.server.lr != 0
+
+    def train(self) -> None:
+        done = len(self.journal.progress.rounds)
+        resumed = done and self.learns
+        arrays = restore_state(self.folder.server_state(done), self.strategy) if resumed else self._start()
+        self.journal.evaluate_if_due(done, arrays, self.roster)
+        for round_number in range(done + 1, self.plan.rounds + 1):
+            arrays = self._round(round_number, arrays)
+            self.journal.evaluate_if_due(round_number, arrays, self.roster)
+        if self.learns:
+            write_tensors(self.folder.final_weights, views(arrays))
+        self.journal.finish()
+        shutil.rmtree(self.folder.server_state(0).parent, ignore_errors=True)
+
+    def _start(self) -> ArrayRecord:
+        model = self.plan.model.build()
+        if self.plan.capture_rounds:
+            self.writer.write_model(self.plan.model, model, self.plan.model.tokenizer())
+        return to_record(trained_tensors(model))
+
+    def _round(self, round_number: int, arrays: ArrayRecord) -> ArrayRecord:
+        grid: Grid = self.roster.sample(round_number)
+        if self.plan.masking:
+            grid = SecureGrid(grid, self.plan.masking)
+        replies = list(
+            grid.send_and_receive(self.strategy.configure_train(round_number, arrays, ConfigRecord(), grid))
+        )
+        headers = list(map(Header.read, replies))
+        # Flower's central DP draws its noise from NumPy's global generator.
+        np.random.seed(derive_seed(self.plan.model.seed, "server", round_number) % 2**32)
+        arrays = self.strategy.aggregate_train(round_number, replies)[0] or arrays
+        del replies
+        if self.learns:
+            save_state(self.folder.server_state(round_number), self.strategy, arrays)
+        rounding = {"rounding_error": grid.relative_error} if isinstance(grid, SecureGrid) else {}
+        self.journal.round_done(round_number, headers, **rounding)
+        self.folder.server_state(round_number - 1).unlink(missing_ok=True)
+        return arrays
 
 
 def make_strategy(settings: ServerSettings, clients: int) -> flower.Strategy:
-    # The journal asks for evaluations itself, in the rounds that want one.
+    # The roster samples, and the journal asks for evaluations in the rounds that want one.
     sampling: dict[str, Any] = {
         "min_train_nodes": clients,
         "min_available_nodes": clients,
@@ -75,17 +126,5 @@ def make_strategy(settings: ServerSettings, clients: int) -> flower.Strategy:
     return FixedModel(strategy) if settings.lr == 0 else strategy
 
 
-def _initial_arrays(plan: ServerPlan, writer: CaptureWriter) -> ArrayRecord:
-    model = plan.model.build()
-    if plan.capture_rounds:
-        writer.write_model(plan.model, model, load_tokenizer(plan.model.name))
-    return to_record(trained_tensors(model))
-
-
 def _tampering(plan: ServerPlan) -> Callable[[Tensors, int], Tensors] | None:
-    attacks = [load_attack(entry) for entry in plan.tampering]
-
-    def tamper(weights: Tensors, round_number: int) -> Tensors:
-        return functools.reduce(lambda sent, attack: attack.tamper(sent, round_number), attacks, weights)
-
-    return tamper if attacks else None
+    return load_attack(plan.tampering[0]).tamper if plan.tampering else None

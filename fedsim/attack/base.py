@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import Field
@@ -17,6 +17,13 @@ from fedsim.tensors import Tensors
 
 class NotApplicable(Exception):
     """The attack cannot work on this observation. The message says why, and is shown in place of scores."""
+
+
+class Reach(NamedTuple):
+    """The largest update on which an attack is known to work. Beyond it, its failure shows nothing."""
+
+    tokens: int
+    steps: int = 1
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,9 @@ class Reconstruction:
     # One entry a record, worked out without the truth: from 0 to 1, and whether the update proves it.
     confidence: Sequence[float] | None = None
     certified: Sequence[bool] | None = None
+    # Whether the budget ran out, and what in this update the attack is weak against, such as "pruning".
+    cut_short: bool = False
+    weaknesses: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         given = [value for value in (self.texts, self.ids, self.token_set) if value is not None]
@@ -81,10 +91,20 @@ class Attack(Options):
     ) -> list[Reconstruction]:
         return [self.reconstruct(observation, context) for observation in observations]
 
+    def reach(self, observation: Observation) -> Reach | None:
+        """Without one, the attack's failure never supports the verdict `no leak found`."""
+        return None
+
     def prepare(self, language: Language) -> list[str]:
-        """Called before any work. Fetch what is needed or raise InputError, and return any caveats."""
+        """Called before any work. Fetch what is needed or raise InputError.
+
+        Return a sentence for each way in which the options fall short of a full budget.
+        """
         return []
 
     def tamper(self, weights: Tensors, round_number: int) -> Tensors:
         """Change the weights that go out in a captured round. A server that does so is no longer honest."""
         return weights
+
+    def tampers(self) -> bool:
+        return type(self).tamper is not Attack.tamper

@@ -14,7 +14,3 @@ def load_attack(entry: PluginEntry) -> Attack:
     if not (inspect.isclass(found) and issubclass(found, Attack)):
         raise InputError(f"The attack '{entry.name}' is not a subclass of fedsim.Attack.")
     return validate(found, entry.options, f"The attack '{entry.name}'")
-
-
-def tampers(attack: Attack) -> bool:
-    return type(attack).tamper is not Attack.tamper

@@ -12,10 +12,10 @@ from transformers.initialization import no_init_weights
 from fedsim.attack.adaptation import adaptive_view, plain_view
 from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Language, Task
-from fedsim.defense.loading import load_defense, load_tunings
+from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
 from fedsim.errors import InputError
-from fedsim.models import HEADS, Model, Tokenizer, load_tokenizer
+from fedsim.models import HEADS, Model, Tokenizer, fit_head, load_tokenizer
 from fedsim.plugins import names_code, short_name
 from fedsim.store import captures
 from fedsim.store.captures import Capture
@@ -42,8 +42,12 @@ class CaptureFolder:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(str((self.path / captures.MODEL_FOLDER).absolute()))
 
+    @cached_property
+    def _captures(self) -> dict[Path, Capture]:
+        return {file: captures.load_capture(file, self.plan.run_id) for file in self.files}
+
     def observations(self, adaptive: bool = True) -> list["Observation"]:
-        found = [Observation(self, file, Capture.load(file), adaptive) for file in self.files]
+        found = [Observation(self, file, capture, adaptive) for file, capture in self._captures.items()]
         return sorted(found, key=lambda observation: (observation.round, observation.client))
 
     def may_load(self, entry: PluginEntry) -> bool:
@@ -113,7 +117,7 @@ class Observation:
         """How many records went into the update: nominally, unless granted knowledge tells."""
         granted = self.labels if self.lengths is None else self.lengths
         nominal = self.training.batch_size * self.training.steps * len(self.contributors)
-        return nominal if granted is None else len(granted)
+        return (self._capture.records or nominal) if granted is None else len(granted)
 
     @property
     def weights_id(self) -> str:
@@ -152,25 +156,38 @@ class Observation:
             raise InputError(
                 f"The model was built by {barred[0]}. If you trust it, pass --load-defense-code."
             )
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with no_init_weights():
             head = getattr(transformers, HEADS[self.task])
-            model = head.from_config(config, attn_implementation="eager", trust_remote_code=False).float()
-        for tuning in load_tunings(plan.tunings):
-            tuning.prepare(model)
-        model.load_state_dict({**read_tensors(folder / captures.FROZEN_TENSORS), **self.weights()})
+            model = head.from_config(
+                self.model_config, attn_implementation="eager", trust_remote_code=False
+            ).float()
+        plan.tune(model)
+        weights = self.weights()
+        fit_head(model, weights)
+        model.load_state_dict({**read_tensors(folder / captures.FROZEN_TENSORS), **weights})
         for name, tensor in model.named_parameters():
             tensor.requires_grad_(name in self._capture.tensors and not is_frozen(name, self.training))
         return model.eval()
 
     def view(self) -> View:
         """The update as a mean gradient, with the defenses allowed for if the attack adapts."""
-        received = View(self.update(), self.training)
+        received = View(self.update(), self.training, model=self._folder.plan)
         if not self._adaptive:
             return plain_view(received, self._decay())
         defenses = [(short_name(entry.name), self._folder.load(entry)) for entry in self.defenses]
-        view, self._allowed_for = adaptive_view(received, defenses, self._decay())
+        view, self._allowed_for = adaptive_view(
+            received.with_noise(self._capture.rounding), defenses, self._decay(), len(self.contributors)
+        )
         return view
+
+    def _weaknesses(self) -> list[str]:
+        """What hinders every attack, and no defense accounts for."""
+        return ["weights that were rounded to half precision"] * self._capture.half_precision
+
+    @property
+    def model_config(self) -> transformers.PretrainedConfig:
+        folder = self._folder.path / captures.MODEL_FOLDER
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def _decay(self) -> Tensors:
         """AdamW's share of a weight difference, replayed step by step so that it cancels to the bit."""

@@ -5,7 +5,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class AttackRun:
     seed: int
     device: torch.device
     caveats: Sequence[str] = ()
+    queued: int = field(default_factory=time.time_ns)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -45,16 +46,25 @@ class AttackRun:
         return _digest([self.reference, self.options, self.seed, self.captures.unknown_defenses])
 
     def run(self, track: Tracker) -> list[Attempt]:
-        observations = self.captures.observations(self.attack.adaptive)
-        for observation in observations:
-            self._grant(observation)
-        out = attempt_folder(self.folder, self.reference, self.signature)
-        attempts = []
-        for group in self.attack.group(observations):
-            for attempt in self._attack(group, track):
-                attempt.keep_in(out)
-                attempts.append(attempt)
+        out = attempt_folder(self.folder, self.reference, self.signature, {})
+        attempts = [attempt for group in self.groups() for attempt in self.attempt(group, track)]
+        for attempt in attempts:
+            attempt.keep_in(out)
         return attempts
+
+    def groups(self) -> list[list[str]]:
+        """The stems of the captures, in the groups that are attacked together."""
+        stems = [each._file.stem for each in self.captures.observations()]
+        return [[each._file.stem for each in group] for group in self.attack.group(self._observe(stems))]
+
+    def attempt(self, stems: Sequence[str], track: Tracker) -> list[Attempt]:
+        return self._attack(self._observe(stems), track)
+
+    def _observe(self, stems: Sequence[str]) -> list[Observation]:
+        stored = {each._file.stem: each for each in self.captures.observations(self.attack.adaptive)}
+        for stem in stems:
+            self._grant(stored[stem])
+        return [stored[stem] for stem in stems]
 
     def _grant(self, observation: Observation) -> None:
         """The one place where anything passes from truth/ to an attack."""
@@ -85,7 +95,7 @@ class AttackRun:
         try:
             with seeded(derive_seed(self.seed, "attack", clients, group[0].round)):
                 found = self.attack.reconstruct_many(group, context)
-            outcomes = [self._outcome(*pair) for pair in zip(group, found, strict=True)]
+            outcomes = [self._outcome(*pair, context) for pair in zip(group, found, strict=True)]
         except InputError:
             raise
         except Exception as error:
@@ -101,11 +111,22 @@ class AttackRun:
         seconds = (time.monotonic() - start) / len(group)
         return [self._attempt(*pair, seconds) for pair in zip(group, outcomes, strict=True)]
 
-    def _outcome(self, observation: Observation, found: Reconstruction) -> dict[str, Any]:
+    def _outcome(
+        self, observation: Observation, found: Reconstruction, context: AttackContext
+    ) -> dict[str, Any]:
         if not isinstance(found, Reconstruction):
             raise TypeError(f"reconstruct returned {type(found).__name__}, not a Reconstruction.")
         tokenizer = observation.tokenizer
-        outcome = {"status": "ok", "steps_run": int(found.steps_run), "notes": [*self.caveats, *found.notes]}
+        reach, weaknesses = self.attack.reach(observation), [*found.weaknesses, *observation._weaknesses()]
+        warnings = [f"It is weak against {each}, so it may understate the leak." for each in weaknesses]
+        outcome = {
+            "status": "ok",
+            "steps_run": int(found.steps_run),
+            "notes": [*self.caveats, *warnings, *found.notes],
+            "reach": reach._asdict() if reach else None,
+            "weaknesses": weaknesses,
+            "cut_short": bool(found.cut_short or self.caveats or context.out_of_time()),
+        }
         if found.confidence is not None:
             outcome["confidence"] = [round(float(each), 4) for each in found.confidence]
         if found.certified is not None:
@@ -115,6 +136,7 @@ class AttackRun:
             return {
                 **outcome,
                 "token_set": tokens,
+                "certified": None if found.certified is None else [any(found.certified)],
                 "texts": [" ".join(tokenizer.convert_ids_to_tokens(tokens))],
             }
         if found.texts is not None:
@@ -125,6 +147,7 @@ class AttackRun:
 
     def _attempt(self, observation: Observation, outcome: dict[str, Any], seconds: float) -> Attempt:
         defenses = [short_name(entry.name) for entry in observation.defenses]
+        defenses += observation._capture.uneven_defenses
         not_allowed_for = list(Counter(defenses) - Counter(observation._allowed_for))
         return Attempt(
             attack=short_name(self.reference),
@@ -142,6 +165,9 @@ class AttackRun:
             adaptive=self.attack.adaptive and not not_allowed_for,
             not_allowed_for=not_allowed_for,
             seconds=round(seconds, 3),
+            queued=self.queued,
+            local_steps=observation.training.steps,
+            nominal_records=None if observation.training.sampling == "poisson" else observation.records,
             **outcome,
         )
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 
+from fedsim.attack.base import Attack
 from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Record
 from fedsim.defense.base import Defense, Tuning, configure_training
 from fedsim.defense.stacking import load_stack
-from fedsim.models import load_tokenizer, trained_tensors
+from fedsim.models import trained_tensors
 from fedsim.seeds import derive_seed
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.store.folder import RunFolder
@@ -30,7 +31,8 @@ class Rehearsal:
         self._writer = CaptureWriter(self.folder.captures)
         built = self.plan.build()
         self._weights = {name: tensor.detach() for name, tensor in trained_tensors(built).items()}
-        self._writer.write_model(self.plan, built, load_tokenizer(model.name))
+        self._tampered: Tensors | None = None
+        self._writer.write_model(self.plan, built, self.plan.tokenizer())
         self._weights_file = self._writer.write_weights("r1", self._weights)
 
     def capture(
@@ -50,8 +52,16 @@ class Rehearsal:
             defenses=tuple(listed.entry for listed in self.stack),
             tensors=tuple(sent),
             weights=self._weights_file,
+            tampered=self._tampered is not None,
         )
         self._writer.write_reply(capture, sent)
+
+    def tamper(self, attack: Attack, round_number: int = 1) -> None:
+        """Have later captures answer the model as `attack` would send it."""
+        self._tampered = attack.tamper(
+            {name: tensor.clone() for name, tensor in self._weights.items()}, round_number
+        )
+        self._weights_file = self._writer.write_weights(f"tampered-{round_number}", self._tampered)
 
     def warm_up(self, batches: Sequence[Sequence[Record]], lr: float) -> None:
         """Take a FedSGD step with Adam on each batch, so that captures show a later round's model."""
@@ -83,8 +93,9 @@ class Rehearsal:
         participant = Participant(plan, self.folder)
         mods = [(listed.name, listed.mod) for listed in self.stack]
         training = configure_training(mods, training, participant.in_round(1))
-        sent = {name: tensor.cpu() for name, tensor in participant.train(self._weights, training, 1).items()}
-        start = self._weights if training.upload == "weights" else dict.fromkeys(sent, torch.tensor(0.0))
+        weights = self._tampered or self._weights
+        sent = {name: tensor.cpu() for name, tensor in participant.train(weights, training, 1).items()}
+        start = weights if training.upload == "weights" else dict.fromkeys(sent, torch.tensor(0.0))
         for index, (_, defense) in enumerate(mods):
             assert isinstance(defense, Defense)
             generator = torch.Generator().manual_seed(derive_seed(participant.seed, "mod", index))

@@ -8,16 +8,16 @@ from types import FrameType
 import typer
 
 from fedsim import terminal
-from fedsim.errors import InputError, RunError
+from fedsim.errors import GateTripped, InputError, RunError
 
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+FAILED, BAD_INPUT, TRIPPED, INTERRUPTED = 1, 2, 3, 130
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
     # A second Ctrl-C must not cut short the ending of the run's processes.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    terminal.say("Interrupted. What was finished stays in the run folder.")
+    terminal.say("Interrupted. What was finished stays in the folder, and --resume goes on from it.")
     raise KeyboardInterrupt
 
 
@@ -32,5 +32,8 @@ def run_command(app: typer.Typer) -> None:
     except (InputError, RunError, OSError) as error:
         terminal.say(f"Error: {error}", "red")
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FAILED)
+    except GateTripped as error:
+        terminal.say(str(error), "red")
+        sys.exit(TRIPPED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

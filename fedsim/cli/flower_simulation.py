@@ -34,13 +34,13 @@ def simulate(
     source, out = settings.pop("config", None), settings.pop("out", None)
     config = load_config(None if source is None else str(source), settings.items())
 
-    from fedsim import job
-    from fedsim.runtime.launch import Launch
+    from fedsim.job import Job
+    from fedsim.runtime.launch import Launch, Runtime
     from fedsim.runtime.resources import BackendConfig
 
     resources = validate(BackendConfig, _parse_json(backend_config), "--backend-config")
-    job.run_config(
-        config, None if out is None else Path(str(out)), Launch(app, num_supernodes, resources, verbose)
+    Job(config, Runtime(Launch(app, num_supernodes, resources, verbose))).run(
+        None if out is None else Path(str(out))
     )
 
 

@@ -19,6 +19,7 @@ app.add_typer(data.app, name="data")
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A dotted key and a YAML value.")
 ]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from what --out holds, repeating nothing.")]
 
 
 @app.command()
@@ -26,23 +27,39 @@ def run(
     config: Annotated[Path | None, typer.Argument(help="A YAML file. Without it, the defaults.")] = None,
     assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one in runs/.")] = None,
+    resume: Resume = False,
+    fail_above: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="METRIC=VALUE", help="Exit with 3 if a score is higher, or a verdict inconclusive."
+        ),
+    ] = None,
+    over_chance: Annotated[
+        bool, typer.Option("--over-chance", help="Have --fail-above compare the margin over chance.")
+    ] = False,
 ) -> None:
     """Train a federation, capture its updates, attack them and print the scores."""
     from fedsim.config.loading import load_config
     from fedsim.config.overrides import parse_assignments
+    from fedsim.resuming import config_to_use
+    from fedsim.scoring.gate import Gate
 
-    checked = load_config(config, parse_assignments(assignments or []))
+    gate = Gate.parse(fail_above or [], over_chance)
+    checked = load_config(config_to_use(config, out, resume), parse_assignments(assignments or []))
 
-    from fedsim.job import run_config
-    from fedsim.runtime.launch import Launch
+    from fedsim.job import Job
+    from fedsim.runtime.launch import Runtime
 
-    run_config(checked, out, Launch())
+    gate.apply(Job(checked, Runtime(), check=gate.check_plan).run(out, resume))
 
 
 @app.command()
 def attack(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder. It needs only captures/.")],
-    name: Annotated[str, typer.Option("--attack", metavar="NAME", help="A name, or file.py:Name.")],
+    name: Annotated[
+        str | None,
+        typer.Option("--attack", metavar="NAME", help="A name, or file.py:Name. Default: a run's two."),
+    ] = None,
     assignments: Assignments = None,
     load_defense_code: Annotated[
         bool,
@@ -50,16 +67,69 @@ def attack(
     ] = False,
 ) -> None:
     """Attack stored captures, and score the result if truth/ is there."""
+    from fedsim.audit import AttackSettings, attack_stored
     from fedsim.config.overrides import parse_overrides
-    from fedsim.config.schema import PluginEntry
+    from fedsim.config.schema import DEFAULT_ATTACKS, PluginEntry
     from fedsim.config.validation import validate
-    from fedsim.job import AttackSettings, attack_stored
 
     options = parse_overrides(assignments or [])
     settings = validate(
         AttackSettings, {key: options.pop(key) for key in AttackSettings.model_fields if key in options}
     )
-    attack_stored(folder, validate(PluginEntry, {**options, "name": name}), settings, load_defense_code)
+    entries = [
+        validate(PluginEntry, {**options, "name": each}) for each in ([name] if name else DEFAULT_ATTACKS)
+    ]
+    attack_stored(folder, entries, settings, load_defense_code)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a study.")],
+    redact: Annotated[
+        bool, typer.Option("--redact", help="Write a copy without private text to DIR/redacted.")
+    ] = False,
+) -> None:
+    """Write report.html again, after scoring whatever is new."""
+    from fedsim.report.command import report_on
+
+    report_on(folder.absolute(), redact)
+
+
+@app.command()
+def study(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME|FILE.yaml", help="`fedsim list` shows the shipped ones.")
+    ],
+    scale: Annotated[str, typer.Option(help="smoke, cpu or paper.")] = "cpu",
+    assignments: Assignments = None,
+    out: Annotated[Path | None, typer.Option(help="The study's folder. Default: a new one in runs/.")] = None,
+    resume: Resume = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would cost.")] = False,
+) -> None:
+    """Run a grid of federations, and write tables, plots and a report."""
+    from fedsim.config.overrides import parse_assignments
+    from fedsim.study.loading import load_study
+
+    checked = load_study(name, scale, parse_assignments(assignments or []))
+
+    from fedsim.study.running import run_study
+
+    run_study(checked, out, resume, dry_run)
+
+
+@app.command("import")
+def import_pair(
+    before: Annotated[Path, typer.Argument(help="A safetensors file: the weights that a client was sent.")],
+    after: Annotated[Path, typer.Argument(help="The weights that it sent back.")],
+    model: Annotated[str, typer.Option(help="A hub name or folder with the architecture and the tokenizer.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the capture.")],
+    assignments: Assignments = None,
+) -> None:
+    """Make a capture of two weight files from any framework. --set says how the client trained."""
+    from fedsim.config.overrides import parse_overrides
+    from fedsim.foreign.pair import import_pair
+
+    import_pair(before, after, model, out, parse_overrides(assignments or []))
 
 
 @app.command("list")

@@ -9,6 +9,7 @@ from fedsim.config.overrides import assign
 from fedsim.config.schema import DEFAULT_ATTACKS, DEFAULT_CLIENTS, ClientEntry, Config
 from fedsim.config.validation import validate
 from fedsim.config.yaml_text import parse_yaml
+from fedsim.data.source import DataSource
 from fedsim.data.text import read_text
 from fedsim.errors import InputError, suggest
 from fedsim.plugins import anchor_reference
@@ -31,6 +32,17 @@ def load_config(source: ConfigSource = None, overrides: Iterable[tuple[str, Any]
                 settings.setdefault(name, copy.deepcopy(default))
         assign(settings, key, value)
     return validate(Config, _anchored(settings, Path.cwd()))
+
+
+def config_as_data(config: Config) -> dict[str, Any]:
+    """With the shared defenses' defaults filled in, so that it means the same in any later release."""
+    from fedsim.defense.stacking import load_stack
+
+    clients = {
+        name: entry.model_dump(mode="json", exclude_defaults=True) for name, entry in config.clients.items()
+    }
+    defenses = [listed.entry.model_dump(mode="json") for listed in load_stack(config.defenses)]
+    return {**config.model_dump(mode="json"), "clients": clients, "defenses": defenses}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -86,5 +98,7 @@ def _anchored_plugins(entries: Any, folder: Path) -> Any:
         entry = {"name": entry} if isinstance(entry, str) else entry
         if isinstance(entry, dict) and isinstance(entry.get("name"), str):
             entry = {**entry, "name": anchor_reference(entry["name"], folder)}
+            if entry["name"].startswith("optimal_") and isinstance(entry.get("text"), str) and entry["text"]:
+                entry["text"] = DataSource(path=entry["text"]).relative_to(folder).path
         anchored.append(entry)
     return anchored

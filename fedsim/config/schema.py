@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from fedsim.data.records import Language, Task
-from fedsim.data.source import DataSource
+from fedsim.data.source import Column, DataSource
 from fedsim.options import Options
 
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
@@ -62,6 +62,27 @@ class ServerSettings(Options):
     lr: Rate | None = None
     proximal_mu: Rate = 0.01
     central_dp: CentralDp | None = None
+    # None: all of them.
+    clients_per_round: Count | None = None
+    # The longest wait for the next reply, in seconds. None: it follows the work in a round.
+    timeout: float | None = Field(None, gt=0)
+
+
+class RaySettings(Options):
+    # None: a Ray of the run's own, on loopback.
+    address: str | None = None
+    # None: as many as the machine or the cluster carries.
+    attack_workers: Count | None = None
+
+    @field_validator("address")
+    @classmethod
+    def _host_and_port(cls, address: str | None) -> str | None:
+        match = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):([0-9]{1,5})", address or "")
+        if address is not None and not (match and int(match[1]) < 65536):
+            raise ValueError(
+                "give the head node's HOST:PORT, and start the run on one of the cluster's nodes."
+            )
+        return address
 
 
 class TrainingSettings(Options):
@@ -81,11 +102,30 @@ class CaptureSettings(Options):
     rounds: tuple[Count, ...] = (1,)
 
 
+class BoundSettings(Options):
+    probes: Count = 10
+    # Without noise the bound is zero, so this much is assumed on an update that has none.
+    assumed_noise: Rate = 1e-4
+
+
+def _from_switch(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+Bounds = Annotated[BoundSettings | None, BeforeValidator(_from_switch)]
+
+
 class Config(Options):
     model: str = Field(DEFAULT_MODELS["en"], min_length=1)
+    # `keep`: a checkpoint's trained head goes on training, and its labels hold.
+    head: Literal["keep", "new"] = "keep"
+    offline: bool = False
     task: Task = "ner"
     language: Language = "en"
     clients: dict[str, ClientEntry] = Field(DEFAULT_CLIENTS, min_length=1, validate_default=True)
+    # None: the checkpoint's own, or else those of the data.
+    labels: tuple[Column, ...] | None = Field(None, min_length=2)
+    label_map: dict[Column, Column | None] = Field(default_factory=dict)
     split: tuple[Rate, Rate, Rate] = (8, 1, 1)
     rounds: Count = 2
     evaluate_every: Count | None = None
@@ -99,10 +139,13 @@ class Config(Options):
     private_seed: int | Literal["random"] = 0
     privacy_ledger: str | None = None
     device: Device = "auto"
-    runtime: Literal["simulation"] = "simulation"
+    runtime: Literal["simulation", "processes"] = "simulation"
+    ray: RaySettings = RaySettings()
     defenses: tuple[PluginEntry, ...] = ()
     capture: CaptureSettings = CaptureSettings()
     attacks: tuple[PluginEntry, ...] = Field(DEFAULT_ATTACKS, validate_default=True)
+    control: bool = True
+    bounds: Bounds = None
 
     @model_validator(mode="before")
     @classmethod
@@ -123,6 +166,13 @@ class Config(Options):
         if value != "random" and not (type(value) is int and value >= 0):
             raise ValueError(f"must be a whole number from 0 up, or 'random', not {value!r}.")
         return value
+
+    @field_validator("labels")
+    @classmethod
+    def _are_distinct(cls, labels: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if labels and len(set(labels)) < len(labels):
+            raise ValueError("it names a label twice.")
+        return labels
 
     @field_validator("clients")
     @classmethod
@@ -151,6 +201,8 @@ class Config(Options):
             )
         if self.server.central_dp and self.upload != "weights":
             faults.append("server.central_dp needs `upload: weights`.")
+        if self.offline and (hub := [name for name, entry in self.clients.items() if entry.is_on_hub]):
+            faults.append(f"clients.{hub[0]} is on the hub, but offline is true. Save it to a folder first.")
         if not self.split[0]:
             faults.append("split leaves nothing to train on. Its first number must be above 0.")
         if late := [number for number in self.capture.rounds if number > self.rounds]:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -12,6 +12,7 @@ from fedsim.data.labels import look_alikes
 from fedsim.data.notes import excerpt, listed
 from fedsim.data.partition import partition, split_records, unique_name
 from fedsim.data.records import Language, Record, Splits, Task
+from fedsim.data.relabel import LabelMap, match_labels, relabel
 from fedsim.data.source import DataSource
 from fedsim.data.tags import tag_set
 from fedsim.errors import InputError
@@ -45,7 +46,10 @@ def load_clients(
     language: Language,
     split: tuple[float, float, float],
     seed: int,
+    labels: Sequence[str] | None = None,
+    label_map: LabelMap | None = None,
 ) -> Federation:
+    """With `labels`, the data must fit those. `label_map` renames the data's own first."""
     if not sources:
         raise InputError("There are no clients. Name at least one under `clients`.")
     if min(split) < 0 or split[0] <= 0:
@@ -60,8 +64,8 @@ def load_clients(
         # A generator for each entry, so that adding a client leaves the others' records where they were.
         rng = random.Random(f"{seed}:{entry}")
         for value, splits in _divide(corpus, source, task, split, rng):
-            labels = [record.label for record in splits.train]
-            for canary in make_canaries(source.sensitive.canaries, language, labels, rng):
+            classes = [record.label for record in splits.train]
+            for canary in make_canaries(source.sensitive.canaries, language, classes, rng):
                 splits.train.insert(rng.randint(0, len(splits.train)), canary)
             if trains_on_sensitive:
                 splits = Splits(*([_sensitive_as_entities(record) for record in part] for part in splits))
@@ -72,7 +76,16 @@ def load_clients(
         warnings.append(
             f"Too few records for a test split, so no part in the utility score: {listed(untested)}."
         )
-    return Federation(clients, _unite_labels(clients, task, warnings), warnings)
+    names = label_map or {}
+    if labels:
+        names = match_labels(_labels_in(clients, task), labels, task, names)
+        if by_number := sorted(
+            f"{name} as {names[name]}" for name in names if name.isdecimal() and name != names[name]
+        ):
+            warnings.append(f"The data's numbered labels are read as the model's: {listed(by_number)}.")
+    for client in clients if names else ():
+        client.splits = Splits(*([relabel(record, task, names) for record in part] for part in client.splits))
+    return Federation(clients, list(labels or _unite_labels(clients, task, warnings)), warnings)
 
 
 def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
@@ -127,12 +140,15 @@ def _sensitive_as_entities(record: Record) -> Record:
     return replace(record, entities=record.sensitive, sensitive=())
 
 
-def _unite_labels(clients: list[ClientData], task: Task, warnings: list[str]) -> list[str]:
+def _labels_in(clients: list[ClientData], task: Task) -> set[str]:
     records = [record for client in clients for part in client.splits for record in part]
     if task == "ner":
-        kinds = {entity.type for record in records for entity in record.entities}
-    else:
-        kinds = {record.label for record in records if record.label is not None}
+        return {entity.type for record in records for entity in record.entities}
+    return {record.label for record in records if record.label is not None}
+
+
+def _unite_labels(clients: list[ClientData], task: Task, warnings: list[str]) -> list[str]:
+    kinds = _labels_in(clients, task)
     warnings += [
         f"The labels {listed(group)} differ only in case, and stay separate." for group in look_alikes(kinds)
     ]

@@ -1,6 +1,6 @@
 """The base classes of defenses. docs/extending.md shows how to write one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 
 from fedsim.defense.view import View
+from fedsim.fisher.signal import Signal
 from fedsim.models import Model
 from fedsim.options import Options
 from fedsim.store.files import read_json, write_json
@@ -16,6 +17,8 @@ from fedsim.training.settings import Training
 
 if TYPE_CHECKING:
     from flwr.app import Context, Message
+
+    from fedsim.store.plans import ModelPlan
 
 
 class Strength(NamedTuple):
@@ -36,6 +39,8 @@ class Client:
     rounds: int = 1
     # Without a file, the memory lasts as long as this object.
     memory_file: Path | None = None
+    # The model that the federation agreed on.
+    model: "ModelPlan | None" = None
     _memory: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def recall(self, key: str) -> Any:
@@ -66,6 +71,9 @@ class Defense(Options):
         """
         return training
 
+    def admit(self, weights: Tensors, agreed: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise ValueError to refuse the weights that were sent. `agreed` has the shapes that they should have."""
+
     def protect(self, update: Tensors, generator: torch.Generator) -> Tensors:
         """Return a changed gradient or weight difference, leaving `update` as it is."""
         return update
@@ -73,6 +81,14 @@ class Defense(Options):
     def allow_for(self, view: View) -> View | None:
         """Tell the attacker how to see through this defense. None labels its scores non-adaptive."""
         return None
+
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal | None:
+        """Say what becomes of a small change of the update. With None, a run reports no lower bound."""
+        return None
+
+    def cautions(self) -> list[str]:
+        """What a reader of the results must know about these options."""
+        return []
 
     def __call__(
         self, message: "Message", context: "Context", call_next: Callable[["Message", "Context"], "Message"]
@@ -94,6 +110,31 @@ class Tuning(Defense):
         # Attacks rebuild the tuned model and match only the tensors that were sent.
         return view
 
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
+        return signal
+
+
+class MaskingSettings(Options):
+    """The arguments of Flower's SecAgg+ workflow that differ from run to run."""
+
+    clipping_range: float
+    max_weight: int
+    shares: int
+
+
+class Masking(Defense):
+    """Hides each update in the round's sum. It holds for the server and every client, and acts last."""
+
+    def settings(self, training: Training) -> MaskingSettings:
+        raise NotImplementedError
+
+    def allow_for(self, view: View) -> View:
+        # Each client averages its own loss, so the sum weights records otherwise than one batch would.
+        return view.replace(unknown_record_scales=True)
+
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
+        return signal
+
 
 def overrides(defense: object, hook: str) -> bool:
     return isinstance(defense, Defense) and getattr(type(defense), hook) is not getattr(Defense, hook)
@@ -101,11 +142,11 @@ def overrides(defense: object, hook: str) -> bool:
 
 def hook_fault(defense: Defense) -> str | None:
     """A misspelt hook would send the bare update under the defense's name."""
-    if isinstance(defense, Tuning):
+    if isinstance(defense, Tuning | Masking):
         return None
     if hasattr(defense, "prepare"):
         return "it has `prepare`, which is called only on subclasses of fedsim.Tuning."
-    if not any(overrides(defense, hook) for hook in ("protect", "configure", "__call__")):
+    if not any(overrides(defense, hook) for hook in ("protect", "configure", "admit", "__call__")):
         return "it has neither `protect` nor `configure`, so it would do nothing. Check their spelling."
     return None
 

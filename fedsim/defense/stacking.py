@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fedsim.config.schema import Config, PluginEntry
-from fedsim.defense.base import Client, DefenseError, Tuning, configure_training, overrides
+from fedsim.defense.base import Client, Defense, DefenseError, Masking, Tuning, configure_training, overrides
 from fedsim.defense.loading import Mod, load_defense, spelt_out
 from fedsim.errors import InputError
 from fedsim.plugins import short_name
@@ -32,27 +32,38 @@ def tunings_of(stack: Sequence[Listed]) -> list[Listed]:
 
 
 def client_stack(config: Config, entry_name: str) -> list[Listed]:
-    """A client's own list replaces the shared one, apart from the tunings, which hold for everyone."""
+    """A client's own list replaces the shared one, apart from those that hold for everyone."""
     shared, own_entries = load_stack(config.defenses), config.clients[entry_name].defenses
     stack = shared
     if own_entries is not None:
-        own, tunings = load_stack(own_entries), tunings_of(shared)
-        for listed in tunings_of(own):
-            if listed.entry not in [tuning.entry for tuning in tunings]:
+        own = load_stack(own_entries)
+        for listed in own:
+            if isinstance(listed.mod, Tuning | Masking) and listed.entry not in [
+                each.entry for each in shared
+            ]:
                 raise InputError(
-                    f"clients.{entry_name}.defenses: '{listed.name}' shapes the model that all clients "
+                    f"clients.{entry_name}.defenses: '{listed.name}' is a choice that all clients "
                     "share. Move it to the top-level `defenses`."
                 )
-        stack = tunings + [listed for listed in own if not isinstance(listed.mod, Tuning)]
+        stack = [
+            *tunings_of(shared),
+            *(listed for listed in own if not isinstance(listed.mod, Tuning | Masking)),
+            *(listed for listed in shared if isinstance(listed.mod, Masking)),
+        ]
     _refuse_senseless(stack, config)
     return stack
 
 
 def _refuse_senseless(stack: Sequence[Listed], config: Config) -> None:
     settings = [
-        each.name for each in stack if overrides(each.mod, "configure") or isinstance(each.mod, Tuning)
+        each.name
+        for each in stack
+        if overrides(each.mod, "configure") or isinstance(each.mod, Tuning | Masking)
     ]
-    for listed in stack:
+    for place, listed in enumerate(stack):
+        later = [each.name for each in stack[place + 1 :] if _changes_update(each.mod)]
+        if isinstance(listed.mod, Masking) and later:
+            raise InputError(f"'{later[0]}' cannot act on a masked update. List '{listed.name}' last.")
         if settings.count(listed.name) > 1:
             raise InputError(
                 f"The defense '{listed.name}' is listed twice, but can hold only once. Keep one."
@@ -73,8 +84,12 @@ def _refuse_senseless(stack: Sequence[Listed], config: Config) -> None:
         )
 
 
-def try_configuring(stack: Sequence[Listed], training: Training, client: Client) -> None:
+def _changes_update(mod: Mod) -> bool:
+    return overrides(mod, "protect") or not isinstance(mod, Defense)
+
+
+def try_configuring(stack: Sequence[Listed], training: Training, client: Client) -> Training:
     try:
-        configure_training([(listed.name, listed.mod) for listed in stack], training, client)
+        return configure_training([(listed.name, listed.mod) for listed in stack], training, client)
     except DefenseError as error:
         raise InputError(f"Client '{client.name}' cannot train, because {error}") from error

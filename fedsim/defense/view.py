@@ -3,12 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fedsim.tensors import Tensors
 from fedsim.training.settings import Training
+
+if TYPE_CHECKING:
+    from fedsim.store.plans import ModelPlan
 
 Imitation = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -32,6 +35,10 @@ class View:
     unknown_record_scales: bool = False
     # Whether the attacker should learn the dropout masks.
     dropout: bool = False
+    # Where the noise differs from entry to entry: for each tensor, its deviations over their root mean square.
+    noise_shape: Callable[[str], torch.Tensor] | None = None
+    # The model that the federation agreed on.
+    model: "ModelPlan | None" = None
 
     def replace(self, **changes: Any) -> "View":
         return dataclasses.replace(self, **changes)
@@ -48,6 +55,18 @@ class View:
         """Put guesses through `step`, and then through the imitations of the defenses that ran after it."""
         later = self.imitate
         return self.replace(imitate=(lambda name, guess: later(name, step(name, guess))) if later else step)
+
+    def with_even_noise(self) -> "View":
+        """Each entry, and every guess at it, divided by its share of the noise: the best weighting for a fit."""
+        shape, imitate = self.noise_shape, self.imitate or (lambda name, guess: guess)
+        if shape is None:
+            return self
+        shapes = {name: shape(name) for name in self.update}
+        return self.replace(
+            update={name: tensor / shapes[name] for name, tensor in self.update.items()},
+            imitate=lambda name, guess: imitate(name, guess) / shapes[name].to(guess),
+            noise_shape=None,
+        )
 
     def with_signs_only(self) -> "View":
         """Allow for an update whose entries kept their sign and lost their size."""

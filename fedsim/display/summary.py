@@ -11,7 +11,7 @@ from fedsim.store.folder import RunFolder
 from fedsim.terminal import plain
 
 if TYPE_CHECKING:
-    from fedsim.planning import RunPlan
+    from fedsim.planning.run import RunPlan
 
 Row = dict[str, Any]
 _COLUMNS = {
@@ -24,11 +24,12 @@ _COLUMNS = {
     "crosstalk": "Cross\ntalk",
     "exact": "Exact",
 }
+_MOST_ROUNDING_ERROR = 0.01
 _TEXT_SHOWN = 300
 _EXAMPLES_SHOWN = 12
 
 
-def show_plan(plan: "RunPlan", folder: RunFolder) -> None:
+def show_plan(plan: "RunPlan", folder: RunFolder, needs: str) -> None:
     config = plan.config
     terminal.say(
         f"{config.model}, {config.task}, {config.rounds} rounds of {config.server.strategy}, "
@@ -43,6 +44,7 @@ def show_plan(plan: "RunPlan", folder: RunFolder) -> None:
         )
     if len(plan.clients) > _EXAMPLES_SHOWN:
         terminal.say(f"  and {len(plan.clients) - _EXAMPLES_SHOWN} more clients")
+    terminal.say(needs)
     terminal.say(f"Run folder: {folder.path}")
     for warning in plan.warnings:
         terminal.warn(warning)
@@ -54,7 +56,12 @@ def show_results(results: Row, folder: RunFolder) -> None:
     if rows:
         terminal.out.print(_examples(rows, synthetic))
         terminal.out.print(_scores(rows))
-    for line in [*_notes(rows), *_federation_lines(results), f"Results: {folder.results}"]:
+    closing = [
+        *_verdict_lines(results["verdicts"] if rows else []),
+        f"Results: {folder.results}",
+        f"Report: {folder.report}",
+    ]
+    for line in [*_notes(rows), *_bound_lines(rows), *_federation_lines(results), *closing]:
         terminal.out.print(plain(line), soft_wrap=True)
 
 
@@ -65,7 +72,7 @@ def _number(value: float | None) -> str:
 def _title(row: Row) -> str:
     marks = [f"given {' and '.join(row['knowledge'])}"] if row["knowledge"] else []
     marks += [] if row["adaptive"] else ["non-adaptive"]
-    marks += ["tampered model"] if row["tampered"] else []
+    marks += ["tampered model: not honest-but-curious"] if row["tampered"] else []
     return "\n".join([f"{row['id']}: {row['client']} r{row['round']}", *marks])
 
 
@@ -135,11 +142,42 @@ def _notes(rows: Sequence[Row]) -> list[str]:
     return [*lines, "A low score shows that this attack failed, not that the text is safe."] if rows else []
 
 
+def _bound_lines(rows: Sequence[Row]) -> list[str]:
+    lines = []
+    for row in (row for row in rows if row["bound"] and row["embedding_error"] is not None):
+        bound = row["bound"]
+        if bound["status"] != "ok":
+            beside = f"no bound, because {bound['reason']}"
+        else:
+            assumed = f", assuming noise of {bound['assumed_noise']:g}" if bound["assumed_noise"] else ""
+            beside = f"lower bound {bound['trace_bound']:.3g} unbiased and {bound['bayes_bound']:.3g} Bayesian{assumed}"
+        lines.append(
+            f"{row['id']} ({row['client']} r{row['round']}): embedding error {row['embedding_error']:.3g}; {beside}"
+        )
+    return lines and [*lines, "A bound is a sensitivity score for vectors. It guarantees nothing for text."]
+
+
+def _verdict_lines(verdicts: Sequence[Row]) -> list[str]:
+    clients_by_line: dict[str, list[str]] = {}
+    for each in verdicts:
+        remedy = [f"Try: {' '.join(each['try'])}"] if each["try"] else []
+        clients_by_line.setdefault(" ".join([f"{each['verdict']}.", *each["reasons"], *remedy]), []).append(
+            each["client"]
+        )
+    return [f"Verdict for {', '.join(clients)}: {line}" for line, clients in clients_by_line.items()]
+
+
 def _federation_lines(results: Row) -> list[str]:
     utility, lines = results["utility"], []
     if utility["value"] is not None or utility.get("dev") is not None:
         lines.append(
             f"Utility ({utility['metric']}): dev {_number(utility['dev'])}, test {_number(utility['test'])}"
+        )
+    worst = max((entry.get("rounding_error", 0) for entry in results.get("rounds", [])), default=0)
+    if worst > _MOST_ROUNDING_ERROR:
+        lines.append(
+            f"Warning: secure aggregation's rounding changed a mean by {worst:.1%}, which hinders both training "
+            "and attacks. Lower its clipping_range."
         )
     spent = {client["name"]: client["privacy"] for client in results.get("clients", []) if client["privacy"]}
     for name, privacy in spent.items():

@@ -16,6 +16,9 @@ class Header(Options):
     # The defenses that ran, in their order.
     defenses: tuple[PluginEntry, ...] = ()
     bytes_sent: int = 0
+    # Set by the server under secure aggregation, where the reply's arrays are the mean of the round's:
+    # the standard deviation of the rounding error on an entry.
+    rounding: float | None = None
 
     def attach(self, reply: Message) -> None:
         reply.content[_RECORD] = ConfigRecord({"header": self.model_dump_json()})

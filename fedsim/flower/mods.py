@@ -2,16 +2,27 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
-from flwr.app import DEFAULT_TTL, ArrayRecord, Context, Error, Message, MessageType, Metadata, RecordDict
+from flwr.app import (
+    DEFAULT_TTL,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MessageType,
+    Metadata,
+    RecordDict,
+)
 from flwr.client.mod import make_ffn
 from flwr.common.constant import ErrorCode
 
-from fedsim.defense.base import Defense, DefenseError, overrides
+from fedsim.defense.base import Client, Defense, DefenseError, Masking, overrides
 from fedsim.defense.contract import update_fault
 from fedsim.defense.loading import Mod
 from fedsim.flower.arrays import only_arrays, to_record, view, views
@@ -20,6 +31,7 @@ from fedsim.tensors import Tensors
 from fedsim.training.settings import Training
 
 Next = Callable[[Message, Context], Message]
+_SHAPES = "fedsim-shapes"
 
 
 @dataclass
@@ -28,6 +40,9 @@ class Exchange:
 
     training: Training
     seed: int
+    client: Client = field(default_factory=lambda: Client("client", 0))
+    # The shapes of the model that the federation agreed on.
+    agreed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # The mods that the message has passed on its way in, innermost first.
     entered: list[tuple[str, Mod]] = field(default_factory=list)
     # The mods that the reply has passed on its way out.
@@ -35,6 +50,10 @@ class Exchange:
 
 
 current_exchange: ContextVar[Exchange | None] = ContextVar("fedsim_exchange", default=None)
+
+
+class Withheld(Exception):
+    """Why a client sends no update."""
 
 
 def error_reply(message: Message, reason: str) -> Message:
@@ -112,6 +131,13 @@ def run_defense(defense: Defense, message: Message, context: Context, call_next:
     exchange = current_exchange.get()
     if exchange is None and (overrides(defense, "configure") or hasattr(defense, "prepare")):
         raise RuntimeError(f"{type(defense).__name__} changes training, which only fedsim's clients allow.")
+    if exchange is None and isinstance(defense, Masking):
+        raise RuntimeError(f"{type(defense).__name__} needs fedsim's server. Use Flower's secaggplus_mod.")
+    if overrides(defense, "admit"):
+        weights = views(only_arrays(message)[1])
+        defense.admit(
+            weights, exchange.agreed if exchange and exchange.agreed else _first_shapes(weights, context)
+        )
     reply = call_next(message, context)
     if reply.has_error() or not overrides(defense, "protect"):
         return reply
@@ -131,6 +157,13 @@ def run_defense(defense: Defense, message: Message, context: Context, call_next:
         protected[name] = change + start[name].to(dtype) if start else change
     reply.content[key] = to_record({name: protected.pop(name) for name in shapes})
     return reply
+
+
+def _first_shapes(weights: Tensors, context: Context) -> dict[str, tuple[int, ...]]:
+    """In someone else's app, the first model that a node is sent counts as the agreed one."""
+    if _SHAPES not in context.state:
+        context.state[_SHAPES] = ConfigRecord({name: list(tensor.shape) for name, tensor in weights.items()})
+    return {name: tuple(cast(list[int], shape)) for name, shape in context.state[_SHAPES].items()}
 
 
 def _take_update(reply: Message, start: Tensors) -> tuple[str, Tensors]:

@@ -9,30 +9,39 @@ from fedsim import NO_TELEMETRY
 from fedsim.errors import InputError
 from fedsim.store.folder import RunFolder
 
-_RUN_FOLDER = "FEDSIM_RUN_FOLDER"
+RUN_FOLDER = "FEDSIM_RUN_FOLDER"
 
 
-def federation_environment(folder: RunFolder, scratch: Path) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+def worker_settings() -> dict[str, str]:
+    """What every process of a run needs, on whichever machine."""
     return {
-        **inherited,
         **NO_TELEMETRY,
-        _RUN_FOLDER: str(folder.path),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
-        "FLWR_HOME": str(scratch / "flwr"),
+        "TOKENIZERS_PARALLELISM": "false",
+    }
+
+
+def private_ray_settings() -> dict[str, str]:
+    """Ray reads these when it is imported."""
+    return {
         # Despite its name, this makes Ray bind to loopback on Linux too.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         # Other users of the machine can reach loopback, and Ray runs any code that it is sent.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        # Every model was fetched while the config was checked.
-        "HF_HUB_OFFLINE": "1",
-        "TOKENIZERS_PARALLELISM": "false",
     }
 
 
+def child_environment(ray_address: str | None) -> dict[str, str]:
+    """An existing cluster is joined with the user's own Ray settings, its token among them."""
+    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    # Every model was fetched while the config was checked.
+    offline = {"HF_HUB_OFFLINE": "1"}
+    return {**inherited, **worker_settings(), **offline, **({} if ray_address else private_ray_settings())}
+
+
 def active_run_folder() -> RunFolder:
-    """The run that this server or client process belongs to."""
-    if _RUN_FOLDER not in os.environ:
+    """The run that this server process belongs to."""
+    if RUN_FOLDER not in os.environ:
         raise InputError("This app has no run to work on. Start it with `fedsim run` or `flower-simulation`.")
-    return RunFolder(Path(os.environ[_RUN_FOLDER]))
+    return RunFolder(Path(os.environ[RUN_FOLDER]))

@@ -1,30 +1,21 @@
-"""Running a federation in a process of its own.
+"""Training a prepared run folder on the runtime that its config asks for."""
 
-That process and Ray's are gone before any attack starts, so their memory is free, Ctrl-C cannot hang in
-Flower's threads, and the caller's environment stays as it was.
-"""
-
-import contextlib
-import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from fedsim.errors import RunError
-from fedsim.runtime.environment import federation_environment
-from fedsim.runtime.process_tree import end_session
-from fedsim.runtime.resources import BackendConfig
+from fedsim.config.schema import Config
+from fedsim.runtime.child import Child
+from fedsim.runtime.environment import RUN_FOLDER, child_environment
+from fedsim.runtime.needs import Footprint
+from fedsim.runtime.resources import BackendConfig, Machine, backend_for
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import Progress
+from fedsim.store.plans import Progress, ServerPlan
 
 DEFAULT_APP = "experiments.fedattack"
-# Ray puts its sockets some 70 characters below this folder, and a socket's path holds at most 103.
-_LONGEST_TEMP_PATH = 16
-_LOG_LINES_SHOWN = 15
+# With a model of up to this size, starting Ray takes longer than most runs, and keeping it costs little.
+_SMALL_MODEL_BYTES = 100 << 20
+_SPARE_NODES = 8
 
 
 @dataclass(frozen=True)
@@ -37,53 +28,62 @@ class Launch:
     verbose: bool = False
 
 
-def read_progress(folder: RunFolder) -> Progress:
-    return Progress.load(folder.progress) if folder.progress.exists() else Progress()
+class Runtime:
+    """Its processes are gone when `train` returns, so that attacks have their memory.
 
+    With `keep_warm`, Ray stays up from one small model's run to the next, until the `with` block ends.
+    """
 
-def run_federation(
-    folder: RunFolder,
-    launch: Launch,
-    clients: int,
-    backend: dict[str, Any],
-    watch: Callable[[Progress], None],
-) -> None:
-    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="fedsim-", dir=parent, ignore_cleanup_errors=True) as scratch:
-        log = Path(scratch, "federation.log")
-        order = {
-            "app": launch.app,
-            "clients": clients,
-            "backend": backend,
-            "scratch": scratch,
-            "verbose": launch.verbose,
-        }
-        with log.open("wb") as log_file:
-            output = None if launch.verbose else log_file
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "fedsim.runtime.simulation", json.dumps(order)],
-                env=federation_environment(folder, Path(scratch)),
-                # Nothing is written to it: its closing tells the process that we were killed.
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        with process:
-            try:
-                while process.returncode is None:
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        process.wait(0.25)
-                    watch(read_progress(folder))
-            finally:
-                end_session(process.pid)
-                for leftover in folder.path.rglob(".*.partial"):
-                    leftover.unlink()
-        if process.returncode:
-            raise RunError(read_progress(folder).error or _describe_crash(process.returncode, log))
+    def __init__(self, launch: Launch | None = None, keep_warm: bool = False) -> None:
+        self.launch, self.keep_warm = launch or Launch(), keep_warm
+        self._child: Child | None = None
 
+    def __enter__(self) -> Self:
+        return self
 
-def _describe_crash(code: int, log: Path) -> str:
-    cause = f"was killed by signal {-code}, perhaps for lack of memory" if code < 0 else f"exited with {code}"
-    lines = log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-    return "\n".join([f"The federation's process {cause}.", *lines])
+    def __exit__(self, *error: object) -> None:
+        self._close()
+
+    def train(self, folder: RunFolder, config: Config, watch: Callable[[Progress], None]) -> None:
+        plan, footprint = ServerPlan.load(folder.server_plan), Footprint.load(folder.footprint)
+        stays = self.keep_warm and config.runtime == "simulation" and footprint.model <= _SMALL_MODEL_BYTES
+        try:
+            child = self._child_for(folder, config, plan, footprint, stays)
+            list(child.ask(str(folder.path), lambda: watch(Progress.of(folder))))
+        except BaseException:
+            stays = False
+            raise
+        finally:
+            if not stays:
+                self._close()
+
+    def _child_for(
+        self, folder: RunFolder, config: Config, plan: ServerPlan, footprint: Footprint, stays: bool
+    ) -> Child:
+        launch, at_once = self.launch, plan.clients_per_round
+        order: dict[str, Any] = {"app": launch.app, "verbose": launch.verbose}
+        environment = child_environment(config.ray.address)
+        if config.runtime == "processes":
+            order["threads"] = max(1, Machine.this_one(False).cpus // at_once)
+        else:
+            # Settings that many runs share, so that they can share a Ray.
+            at_once = max(at_once, _SPARE_NODES) if stays else at_once
+            order |= {
+                "nodes": max(len(plan.clients), at_once),
+                "at_once": at_once,
+                "backend": backend_for(
+                    config, launch.backend, at_once, _SMALL_MODEL_BYTES if stays else footprint.trained
+                ),
+                "address": config.ray.address,
+                "offline": config.offline,
+            }
+            environment[RUN_FOLDER] = str(folder.path)
+        if self._child is None or self._child.order != order:
+            self._close()
+            self._child = Child(f"fedsim.runtime.{config.runtime}", order, environment, launch.verbose)
+        return self._child
+
+    def _close(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None

@@ -1,16 +1,21 @@
-"""How many Ray actors a machine can carry, and what each gets."""
+"""How many Ray actors a machine or a cluster can carry, and what each gets."""
 
+import contextlib
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from pydantic import Field
 
-from fedsim.errors import InputError
+from fedsim.config.schema import Config
+from fedsim.errors import InputError, RunError
 from fedsim.options import Options
+from fedsim.tensors import choose_device
 
 # An actor holds its libraries, and the model with its gradient, messages and activations.
 _ACTOR_BASE_BYTES = 1 << 30
@@ -84,3 +89,40 @@ def share_machine(asked: BackendConfig, machine: Machine, clients: int, model_by
         "num_gpus": gpus,
     }
     return {"client_resources": {"num_cpus": actor_cpus, "num_gpus": actor_gpus}, "init_args": init_args}
+
+
+def backend_for(config: Config, asked: BackendConfig, clients: int, model_bytes: int) -> dict[str, Any]:
+    if config.ray.address:
+        # The rest follows from the cluster, once it has been joined.
+        no_gpus = {"num_gpus": 0.0} if config.device == "cpu" else {}
+        return {"client_resources": {**no_gpus, **asked.client_resources.model_dump(exclude_none=True)}}
+    machine = Machine.this_one(choose_device(config.device).type == "cuda")
+    return share_machine(asked, machine, clients, model_bytes)
+
+
+def share_cluster(nodes: Sequence[Mapping[str, float]], wanted: int) -> dict[str, float]:
+    """The largest share of a node with which `wanted` workers run at once, or as many as there is room for."""
+    with_gpus = [node for node in nodes if node.get("GPU") and node.get("CPU")]
+    room = [
+        (int(node["CPU"]), int(node["GPU"] if with_gpus else node["CPU"]))
+        for node in with_gpus or nodes
+        if node.get("CPU")
+    ]
+    if not room:
+        raise RunError("The Ray cluster has no node with a CPU to work on.")
+
+    def workers(share: int) -> int:
+        return sum(min(cpus // share, most) for cpus, most in room)
+
+    shares = range(1, max(cpus for cpus, _ in room) + 1)
+    share = max(each for each in shares if workers(each) >= min(wanted, workers(1)))
+    return {"num_cpus": float(share), "num_gpus": float(bool(with_gpus))}
+
+
+def memory_limit() -> int:
+    """The machine's memory, or its container's where that is less."""
+    limits = [psutil.virtual_memory().total]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limits)

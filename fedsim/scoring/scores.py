@@ -1,19 +1,35 @@
 """Every score of a reconstruction, from 0 to 100, or None where it is undefined. See docs/scores.md."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from scipy.special import bdtrc
+
 from fedsim.models import Tokenizer
+from fedsim.scoring.marks import Locator, runs, token_kinds
 from fedsim.scoring.rouge import ROUGES, pair, rouge
 from fedsim.scoring.text import as_text
 from fedsim.store.truth import TrueRecord, Truth
 
 TOKEN_SCORES = ("token_recovery", "token_precision", "token_recovery_sensitive", "token_recovery_other")
-TEXT_SCORES = (*ROUGES, "nerr", "nerr_numeric", "nerr_character", "nerr_anywhere", "crosstalk", "exact")
+TEXT_SCORES = (
+    *ROUGES,
+    "best_rougeL",
+    "nerr",
+    "nerr_numeric",
+    "nerr_character",
+    "nerr_anywhere",
+    "crosstalk",
+    "exact",
+)
 SCORES = (*TEXT_SCORES, *TOKEN_SCORES)
 # The types that FedAttack counts as numeric. A mention of another type is, if half of it is digits.
 NUMERIC_TYPES = frozenset({"height", "weight", "date_of_birth", "id_number", "age", "contact_information"})
+
+# How often a token that no decoy holds is in the batch by luck: at least, and where decoys tell little.
+_LEAST_LUCK, _USUAL_LUCK, _LUCK_WEIGHT = 0.02, 0.2, 5
 
 Ids = Sequence[int]
 
@@ -24,6 +40,8 @@ class _Mention:
     ids: list[int]
     type: str
     numeric: bool
+    # Its first token's place among the record's ordinary ones.
+    place: int
 
 
 def percent(values: Iterable[float]) -> float | None:
@@ -43,6 +61,7 @@ class Scorer:
         self._special = frozenset(tokenizer.all_special_ids)
         self._ids = [self._ordinary(record.ids) for record in truth.records]
         self._texts = [as_text(ids, tokenizer) for ids in self._ids]
+        self._locator = Locator(tokenizer)
         self._in_batch = {token for ids in self._ids for token in ids}
         self._mentions = [
             mention
@@ -52,7 +71,24 @@ class Scorer:
 
     def score_records(self, recovered: Sequence[Ids]) -> dict[str, Any]:
         chance = [self._text_scores(draw) for draw in self.truth.decoys]
-        return {**self._text_scores(recovered), "chance": self._mean(chance)}
+        scores, offered = self._text_scores(recovered), self._offered(recovered)
+        pairs = self.paired_ids(recovered, scores["records"])
+        self._mark_entities(scores["records"], lambda each: _holds(pairs[each.record][1], each.ids))
+        for record, (own, ids) in zip(scores["records"], pairs, strict=True):
+            ranges = self._locator.ranges(ids, record["recovered"])
+            record["marks"] = runs(ranges, token_kinds(own, ids, self._in_batch))
+        put_out = {token for ids in offered for token in ids}
+        return {**scores, **self._evidence(put_out), "chance": self._mean(chance)}
+
+    def paired_ids(
+        self, recovered: Sequence[Ids], records: Sequence[dict[str, Any]]
+    ) -> list[tuple[Ids, Ids]]:
+        """Each record's tokens, and those of the reconstruction that `records` pairs it with."""
+        offered, places = self._offered(recovered), [record["index"] for record in records]
+        return [
+            (own, [] if place is None else offered[place])
+            for own, place in zip(self._ids, places, strict=True)
+        ]
 
     def score_token_set(self, tokens: Ids) -> dict[str, Any]:
         """A bare set claims no order and no records, so the scores of text are undefined."""
@@ -60,11 +96,36 @@ class Scorer:
         decoys = [{token for ids in draw for token in self._ordinary(ids)} for draw in self.truth.decoys]
         chance = self._mean([self._token_scores(draw) for draw in decoys])
         records = [{"truth": text, "recovered": "", "index": None} for text in self._texts]
-        return {**unscored(), **self._token_scores(set(found)), "chance": chance, "records": records}
+        put_out = set(found)
+        self._mark_entities(records, lambda each: put_out.issuperset(each.ids))
+        scores = {**self._token_scores(put_out), **self._evidence(put_out)}
+        return {**unscored(), **scores, "chance": chance, "records": records}
+
+    def _offered(self, recovered: Sequence[Ids]) -> list[list[int]]:
+        # The first ones count and not the best, so that putting out more earns nothing.
+        return [self._ordinary(ids)[: self.max_length] for ids in recovered[: len(self._ids)]]
+
+    def _mark_entities(self, records: list[dict[str, Any]], is_found: Callable[[_Mention], bool]) -> None:
+        ranges = [self._locator.ranges(ids, text) for ids, text in zip(self._ids, self._texts, strict=True)]
+        for record in records:
+            record["entities"] = []
+        for each in self._mentions:
+            own = ranges[each.record][each.place :][: len(each.ids)]
+            records[each.record]["entities"].append([own[0][0], own[-1][1], each.type, is_found(each)])
+
+    def _evidence(self, put_out: set[int]) -> dict[str, Any]:
+        """Tests the tokens that no decoy holds: are more of them right than if another batch had been put out?"""
+        draws = [{token for ids in draw for token in self._ordinary(ids)} for draw in self.truth.decoys]
+        seen = Counter(token for draw in draws for token in draw)
+        lone = [token in self._in_batch for token, count in seen.items() if count == 1]
+        rate = max(_LEAST_LUCK, (sum(lone) + _USUAL_LUCK * _LUCK_WEIGHT) / (len(lone) + _LUCK_WEIGHT))
+        unseen = put_out - seen.keys()
+        right = len(unseen & self._in_batch)
+        telltale = {"right": right, "of": len(unseen), "p": float(bdtrc(right - 1, len(unseen), rate))}
+        return {"telltale": telltale, "tokens": sum(len(record.ids) for record in self.truth.records)}
 
     def _text_scores(self, recovered: Sequence[Ids]) -> dict[str, Any]:
-        # The first ones count and not the best, so that putting out more earns nothing.
-        offered = [self._ordinary(ids)[: self.max_length] for ids in recovered[: len(self._ids)]]
+        offered = self._offered(recovered)
         texts = [as_text(ids, self.tokenizer) for ids in offered]
         partners = pair(self._texts, texts)
         paired = [offered[partners[row]] if row in partners else [] for row in range(len(self._ids))]
@@ -81,6 +142,7 @@ class Scorer:
         pairs = list(zip(self._ids, paired, strict=True))
         return {
             **{name: percent(each[name] for each in rouges if name in each) for name in ROUGES},
+            "best_rougeL": max((percent([each["rougeL"]]) or 0.0 for each in rouges if each), default=None),
             **self._entity_scores(paired),
             **self._token_scores({token for ids in offered for token in ids}),
             "crosstalk": percent(
@@ -136,10 +198,11 @@ class Scorer:
             if ids := self._ordinary(record.ids[start:end]):
                 signs = [char for char in as_text(ids, self.tokenizer) if char.isalnum()]
                 digits = sum(char.isdigit() for char in signs)
-                yield _Mention(index, ids, kind, kind in NUMERIC_TYPES or 0 < len(signs) <= 2 * digits)
+                numeric = kind in NUMERIC_TYPES or 0 < len(signs) <= 2 * digits
+                yield _Mention(index, ids, kind, numeric, len(self._ordinary(record.ids[:start])))
 
 
 def unscored() -> dict[str, Any]:
     """For an attack that did not apply, failed, or has no truth. None of these is a score of 0."""
     empty: dict[str, Any] = {**dict.fromkeys(SCORES), "nerr_by_type": {}}
-    return {**empty, "chance": dict(empty), "records": []}
+    return {**empty, "chance": dict(empty), "records": [], "telltale": None, "tokens": None}

@@ -38,6 +38,15 @@ class Attempt(Stored):
     # One entry a text, from the attacks that give them.
     confidence: list[float] | None = None
     certified: list[bool] | None = None
+    # What a verdict needs: where the attack is known to work, what hindered it, and the update's size.
+    reach: dict[str, int] | None = None
+    weaknesses: tuple[str, ...] = ()
+    cut_short: bool = False
+    local_steps: int = 1
+    # None where the settings do not bound it, as under Poisson sampling.
+    nominal_records: int | None = None
+    # When the attack was asked for, in nanoseconds. It orders attacks that ran side by side.
+    queued: int | None = None
 
     def file_in(self, folder: Path) -> Path:
         return folder / f"{round_stem(self.client, self.round)}.json"
@@ -49,20 +58,21 @@ class Attempt(Stored):
             self.save(file)
 
 
-def attempt_folder(run: RunFolder, reference: str, signature: str) -> Path:
-    """reconstructions/<attack>, or <attack>-2 and so on where that holds work with another signature."""
+def attempt_folder(run: RunFolder, reference: str, signature: str, claimed: dict[Path, str]) -> Path:
+    """reconstructions/<attack>, or <attack>-2 and so on where that is for work with another signature."""
     name = re.sub(r"[^\w.-]", "_", short_name(reference))
     for number in itertools.count(1):
         folder = run.reconstructions / (name if number == 1 else f"{name}-{number}")
         earlier = next(map(Attempt.load, folder.glob("*.json")), None)
-        if earlier is None or earlier.signature == signature:
+        if claimed.setdefault(folder, earlier.signature if earlier else signature) == signature:
             return folder
     raise AssertionError("unreachable")
 
 
 def stored_attempts(run: RunFolder) -> list[tuple[str, Attempt]]:
     """Every attempt with its folder's name, oldest attack first."""
-    files = sorted(run.reconstructions.glob("*/*.json"), key=lambda file: (file.stat().st_mtime_ns, file))
+    stored = {file: Attempt.load(file) for file in run.reconstructions.glob("*/*.json")}
+    files = sorted(stored, key=lambda file: (stored[file].queued or file.stat().st_mtime_ns, file))
     folders = list(dict.fromkeys(file.parent.name for file in files))
-    attempts = [(file.parent.name, Attempt.load(file)) for file in files]
+    attempts = [(file.parent.name, stored[file]) for file in files]
     return sorted(attempts, key=lambda pair: (folders.index(pair[0]), pair[1].round, pair[1].client))

@@ -15,7 +15,7 @@ from pydantic import Field
 from fedsim.config.schema import PluginEntry
 from fedsim.errors import InputError
 from fedsim.models import Model, Tokenizer, trained_tensors
-from fedsim.store.files import read_tensors, write_tensors, write_text
+from fedsim.store.files import read_metadata, read_tensors, write_tensors, write_text
 from fedsim.store.folder import round_stem
 from fedsim.store.plans import ModelPlan, Stored
 from fedsim.tensors import Tensors
@@ -27,6 +27,7 @@ FROZEN_TENSORS = "frozen.safetensors"
 WEIGHTS_FOLDER = "weights"
 # Beside a matrix stored without its zero rows: for each row of the whole, whether it was kept.
 _KEPT_ROWS = ":kept_rows"
+_LONGEST_JOINED_NAME = 120
 
 
 class Capture(Stored):
@@ -39,15 +40,29 @@ class Capture(Stored):
     tensors: tuple[str, ...]
     weights: str = Field(pattern=r"^[\w-]+\.safetensors$")
     tampered: bool = False
+    run_id: str | None = None
+    # For an aggregate: its nominal number of records, the deviation of its rounding error, and the
+    # defenses that only some contributors ran.
+    records: int | None = None
+    rounding: float = 0.0
+    uneven_defenses: tuple[str, ...] = ()
+    half_precision: bool = False
 
     @property
     def client(self) -> str:
-        return "+".join(self.contributors)
+        joined = "+".join(self.contributors)
+        fits = len(self.contributors) == 1 or len(joined.encode()) <= _LONGEST_JOINED_NAME
+        return joined if fits else f"sum-of-{len(self.contributors)}"
+
+    @property
+    def stem(self) -> str:
+        # A name comes from the client's reply, so it is not trusted to stay inside the folder.
+        return round_stem(self.client, self.round).replace("/", "_").replace("\\", "_")
 
 
 class CaptureWriter:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, run_id: str | None = None) -> None:
+        self.folder, self.run_id = folder, run_id
 
     def write_model(self, plan: ModelPlan, model: Model, tokenizer: Tokenizer) -> None:
         folder = self.folder / MODEL_FOLDER
@@ -58,21 +73,41 @@ class CaptureWriter:
                 write_text(folder / file.name, file.read_text(encoding="utf-8"))
         trained = trained_tensors(model)
         frozen = {name: tensor for name, tensor in model.state_dict().items() if name not in trained}
-        write_tensors(folder / FROZEN_TENSORS, frozen)
+        self._write(folder / FROZEN_TENSORS, frozen)
         plan.save(folder / MODEL_PLAN)
 
     def write_weights(self, stem: str, weights: Tensors) -> str:
         name = f"{stem}.safetensors"
-        write_tensors(self.folder / WEIGHTS_FOLDER / name, weights)
+        self._write(self.folder / WEIGHTS_FOLDER / name, weights)
         return name
 
     def write_reply(self, capture: Capture, reply: Tensors) -> Path:
-        # A name comes from the client's reply, so it is not trusted to stay inside the folder.
-        stem = round_stem(capture.client, capture.round).replace("/", "_").replace("\\", "_")
-        path = self.folder / f"{stem}.json"
-        write_tensors(reply_file(path), _without_zero_rows(reply))
-        capture.save(path)
+        path = self.folder / f"{capture.stem}.json"
+        self._write(reply_file(path), _without_zero_rows(reply))
+        capture.model_copy(update={"run_id": self.run_id}).save(path)
         return path
+
+    def _write(self, path: Path, tensors: Tensors) -> None:
+        write_tensors(path, tensors, belongs_to=_stamp(self.run_id, path.name))
+
+
+def _stamp(run_id: str | None, file_name: str) -> str:
+    return f"{run_id}/{file_name}"
+
+
+def load_capture(path: Path, run_id: str | None) -> Capture:
+    """Refuses one whose files are cut short, or come from another run or another capture."""
+    capture, folder = Capture.load(path), path.parent
+    if capture.run_id != run_id:
+        raise InputError(f"{path} is from another run than {folder / MODEL_FOLDER}. Move it out.")
+    if capture.stem != path.stem:
+        raise InputError(f"{path} is a copy of the capture {capture.stem}, under another name. Move it out.")
+    weights, frozen = folder / WEIGHTS_FOLDER / capture.weights, folder / MODEL_FOLDER / FROZEN_TENSORS
+    for file in (reply_file(path), weights, frozen):
+        own = _stamp(run_id, file.name)
+        if read_metadata(file).get("belongs_to", None if run_id else own) != own:
+            raise InputError(f"{file} is from another run or capture than {path.name}.")
+    return capture
 
 
 def reply_file(capture_path: Path) -> Path:

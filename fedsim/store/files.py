@@ -1,7 +1,7 @@
 """Files that appear whole or not at all, and carry the format's version."""
 
 import json
-import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,19 +14,25 @@ if TYPE_CHECKING:
     from fedsim.tensors import Tensors
 
 FORMAT = 1
+_PARTIAL = ".partial"
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """A temporary file that becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    handle, name = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
-    os.close(handle)
-    try:
-        yield Path(name)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
+    # A folder, since safetensors makes a temporary file of its own beside the one that it is given.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".", suffix=_PARTIAL) as scratch:
+        temporary = Path(scratch, "file")
+        yield temporary
+        temporary.chmod(0o600)
+        temporary.replace(path)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """What killed writers left behind."""
+    for leftover in list(folder.rglob(f".*{_PARTIAL}")):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -56,19 +62,35 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
-def write_tensors(path: Path, tensors: "Tensors") -> None:
+def write_tensors(path: Path, tensors: "Tensors", **metadata: str) -> None:
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     with atomically(path) as temporary:
         flat = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(flat, temporary, metadata={"fedsim_format": str(FORMAT)})
+        try:
+            save_file(flat, temporary, metadata={"fedsim_format": str(FORMAT), **metadata})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
 
 
 def read_tensors(path: Path) -> "Tensors":
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
+    with open_tensors(path) as stored:
+        return {name: stored.get_tensor(name) for name in stored.offset_keys()}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """It reads only the header, and still notices a truncated file."""
+    with open_tensors(path) as stored:
+        return stored.metadata() or {}
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
 
     try:
-        return load_file(path)
+        with safe_open(path, framework="pt") as stored:
+            yield stored
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} is missing, truncated or not a safetensors file: {error}") from error

@@ -41,6 +41,17 @@ class RunFolder:
         return self.path / "results.json"
 
     @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def control(self) -> "RunFolder":
+        return RunFolder(self.path / "control")
+
+    def bound(self, client: str, round_number: int) -> Path:
+        return self.path / "bounds" / f"{round_stem(client, round_number)}.json"
+
+    @property
     def captures(self) -> Path:
         return self.path / "captures"
 
@@ -56,6 +67,13 @@ class RunFolder:
     def final_weights(self) -> Path:
         return self.path / "state" / "weights.safetensors"
 
+    @property
+    def footprint(self) -> Path:
+        return self.path / "state" / "footprint.json"
+
+    def server_state(self, round_number: int) -> Path:
+        return self.path / "state" / "server" / f"r{round_number}.safetensors"
+
     def client_plan(self, index: int) -> Path:
         return self.path / "state" / "clients" / f"{index}.json"
 
@@ -70,16 +88,19 @@ class RunFolder:
     def truth(self, client: str, round_number: int) -> Path:
         return self.path / "truth" / f"{round_stem(client, round_number)}.json"
 
+    def seen(self, client: str) -> Path:
+        return self.path / "truth" / "seen" / f"{client}.json"
+
     @property
     def reconstructions(self) -> Path:
         return self.path / "reconstructions"
 
 
 def refuse_existing(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(path.name != ".lock" for path in out.iterdir())):
         raise InputError(
             f"{out} exists already, and a run never overwrites anything. Choose another output folder, "
-            "or use `fedsim attack` to attack a stored run again."
+            "add --resume to continue a run, or use `fedsim attack` to attack it again."
         )
 
 

@@ -5,13 +5,17 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from fedsim.adapters import inject_adapter, load_adapter
 from fedsim.config.schema import Device, PluginEntry, ServerSettings
 from fedsim.config.validation import validate
 from fedsim.data.records import Language, Task
+from fedsim.defense.base import MaskingSettings
 from fedsim.defense.loading import load_tunings
-from fedsim.models import Model, build_model
+from fedsim.models import Model, Tokenizer, build_model, load_tokenizer
 from fedsim.options import Options
+from fedsim.seeds import derive_seed, seeded
 from fedsim.store.files import read_json, write_json
+from fedsim.store.folder import RunFolder
 from fedsim.training.settings import Training
 
 
@@ -35,9 +39,30 @@ class ModelPlan(Stored):
     labels: tuple[str, ...]
     tunings: tuple[PluginEntry, ...] = ()
     seed: int = 0
+    # Random. Captures and truth carry it, so that another run's files are not taken for this one's.
+    run_id: str | None = Field(None, pattern=r"^[0-9a-f]{16}$")
+    new_head: bool = False
+    # The settings of a LoRA adapter that the model came with, and where its tensors are.
+    adapter: dict[str, Any] | None = None
+    adapter_folder: str | None = None
 
     def build(self) -> Model:
-        return build_model(self.name, self.task, self.labels, load_tunings(self.tunings), self.seed)
+        model = build_model(self.name, self.task, self.labels, self.seed, self.new_head)
+        self.tune(model)
+        if self.adapter_folder:
+            load_adapter(model, self.adapter_folder)
+        return model
+
+    def tune(self, model: Model) -> None:
+        with seeded(derive_seed(self.seed, "tuning")):
+            if self.adapter:
+                inject_adapter(model, self.adapter)
+            for tuning in load_tunings(self.tunings):
+                tuning.prepare(model)
+
+    def tokenizer(self) -> Tokenizer:
+        own = self.adapter_folder and Path(self.adapter_folder, "tokenizer_config.json").is_file()
+        return load_tokenizer(str(self.adapter_folder) if own else self.name)
 
 
 class ServerPlan(Stored):
@@ -49,6 +74,13 @@ class ServerPlan(Stored):
     evaluate_rounds: tuple[int, ...]
     # The attacks that change the outgoing model.
     tampering: tuple[PluginEntry, ...] = ()
+    # The longest wait for the next reply, in seconds.
+    timeout: float = 3600
+    masking: MaskingSettings | None = None
+
+    @property
+    def clients_per_round(self) -> int:
+        return self.server.clients_per_round or len(self.clients)
 
 
 class ClientPlan(Stored):
@@ -72,4 +104,9 @@ class Progress(Stored):
     rounds: list[dict[str, Any]] = Field(default_factory=list)
     evaluations: list[dict[str, Any]] = Field(default_factory=list)
     captures: list[str] = Field(default_factory=list)
+    finished: bool = False
     error: str | None = None
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Progress":
+        return cls.load(folder.progress) if folder.progress.exists() else cls()

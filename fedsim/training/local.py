@@ -34,7 +34,7 @@ def train_locally(model: Model, batches: Sequence[Batch], training: Training, se
     sent = trained_tensors(model)
     generator = torch.Generator(model.device).manual_seed(derive_seed(seed, "gradient"))
     sums: Tensors = {}
-    with _set_up(model, training), seeded(derive_seed(seed, "dropout")):
+    with set_up(model, training), seeded(derive_seed(seed, "dropout")):
         trained = trained_tensors(model)
         optimizer = make_optimizer(training.optimizer, trained.values(), training.lr)
         # FedProx pulls towards the weights that were sent, which the first step starts at.
@@ -64,7 +64,7 @@ def train_locally(model: Model, batches: Sequence[Batch], training: Training, se
 
 
 @contextmanager
-def _set_up(model: Model, training: Training) -> Iterator[None]:
+def set_up(model: Model, training: Training) -> Iterator[None]:
     """Apply the round's settings, and undo them: clients that share a process share the model."""
     rates = {layer: layer.p for layer in model.modules() if isinstance(layer, torch.nn.Dropout)}
     frozen = [tensor for name, tensor in trained_tensors(model).items() if is_frozen(name, training)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fedsim.data.encoding import Encoded, encode
 from fedsim.data.records import Record, Splits
 from fedsim.defense.base import Client
-from fedsim.models import Model, Tokenizer, load_tokenizer, trained_tensors
+from fedsim.models import Model, Tokenizer, fit_head, trained_tensors
 from fedsim.seeds import derive_seed
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan, ModelPlan
@@ -17,12 +17,19 @@ from fedsim.training.evaluation import Tally, evaluate
 from fedsim.training.local import train_locally
 from fedsim.training.settings import Training
 
+Shapes = dict[str, tuple[int, ...]]
+
 
 @functools.lru_cache(maxsize=1)
-def _shared_model(plan_json: str, device: str) -> tuple[Model, Tokenizer]:
+def _shared_model(plan_json: str, device: str) -> tuple[Model, Tokenizer, Shapes]:
     """Loaded once a process. Clients take turns on it, and each first loads the weights it was sent."""
     plan = ModelPlan.model_validate_json(plan_json)
-    return plan.build().to(choose_device(device)), load_tokenizer(plan.name)
+    model = plan.build().to(choose_device(device))
+    return (
+        model,
+        plan.tokenizer(),
+        {name: tuple(tensor.shape) for name, tensor in trained_tensors(model).items()},
+    )
 
 
 class Participant:
@@ -35,7 +42,9 @@ class Participant:
 
     def in_round(self, round_number: int) -> Client:
         plan = self.plan
-        return Client(plan.name, len(self.splits.train), round_number, plan.rounds, plan.memory_file)
+        return Client(
+            plan.name, len(self.splits.train), round_number, plan.rounds, plan.memory_file, plan.model
+        )
 
     def train(self, weights: Tensors, training: Training, round_number: int) -> Tensors:
         model = self._model_with(weights)
@@ -47,6 +56,8 @@ class Participant:
             Truth(
                 batches=[list(map(TrueRecord.of, *pair)) for pair in zip(records, encoded, strict=True)],
                 decoys=[[decoy.ids for decoy in self._encode(draw)] for draw in decoys],
+                run_id=self.plan.model.run_id,
+                undefended=self.plan.training,
             ).save(self.folder.truth(self.plan.name, round_number))
         batches = [Batch.of(batch, model) for batch in encoded]
         return train_locally(model, batches, training, derive_seed(self.seed, "train", round_number))
@@ -58,8 +69,12 @@ class Participant:
             for part, records in (("dev", self.splits.dev), ("test", self.splits.test))
         }
 
-    def _shared(self) -> tuple[Model, Tokenizer]:
-        return _shared_model(self.plan.model.model_dump_json(), self.plan.device)
+    @property
+    def agreed_shapes(self) -> Shapes:
+        return self._shared()[2]
+
+    def _shared(self) -> tuple[Model, Tokenizer, Shapes]:
+        return _shared_model(self.plan.model.model_dump_json(exclude={"run_id"}), self.plan.device)
 
     def _model_with(self, weights: Tensors) -> Model:
         model = self._shared()[0]
@@ -67,6 +82,7 @@ class Participant:
             raise ValueError(
                 f"the server's tensors do not fit the agreed model, starting with {unexpected[0]}."
             )
+        fit_head(model, weights)
         model.load_state_dict(weights, strict=False)
         return model
 

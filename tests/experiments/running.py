@@ -1,12 +1,18 @@
 """Running the console scripts as a user does."""
 
+import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
+import torch
 import yaml
+from safetensors.torch import load_file
 
 from fedsim.attack.observation import CaptureFolder
 from tests.helpers import TINY
@@ -52,3 +58,61 @@ def results(run_folder):
 def observations(run_folder, round_number=1):
     found = CaptureFolder(run_folder / "captures").observations()
     return {each.client: each for each in found if each.round == round_number}
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_same_run(first, second, atol=0.0):
+    """The same captures, final weights, privacy accounts, utility and scores."""
+
+    def comparable(folder):
+        found = results(folder)
+        rows = [{**row, "seconds": 0, **({"confidence": 0} if atol else {})} for row in found["attacks"]]
+        return found["status"], rows, found["utility"], found["clients"], found["rounds"], found["verdicts"]
+
+    assert comparable(first) == comparable(second)
+    files = [sorted(path.relative_to(run) for path in run.rglob("*.safetensors")) for run in (first, second)]
+    assert files[0] == files[1]
+    for file in files[0]:
+        torch.testing.assert_close(
+            load_file(first / file), load_file(second / file), rtol=100 * atol, atol=atol
+        )
+
+
+@contextlib.contextmanager
+def started(folder, *arguments, env=None):
+    """A command in the background. Its output goes to job.log."""
+    with (folder / "job.log").open("w") as log:
+        job = subprocess.Popen(
+            [SCRIPTS / arguments[0], *map(str, arguments[1:])],
+            cwd=folder,
+            env={**os.environ, **(env or {})},
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        yield job
+    finally:
+        if job.poll() is None:
+            for process in [*psutil.Process(job.pid).children(recursive=True), psutil.Process(job.pid)]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        job.wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

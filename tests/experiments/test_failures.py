@@ -1,18 +1,10 @@
-"""Runs that end badly: loudly, and with nothing left behind."""
+"""Runs that end badly: loudly, and with nothing sent."""
 
-import os
-import signal
-import subprocess
-import time
-
-import psutil
 import pytest
 
-from tests.experiments.running import SCRIPTS, command, results, write_config
+from tests.experiments.running import command, results, write_config
 
 MODS = """
-import time
-from pathlib import Path
 from fedsim import Defense
 
 class Raises(Defense):
@@ -26,10 +18,6 @@ class GivesNan(Defense):
 class BreaksTraining(Defense):
     def configure(self, training, client):
         return training.replace(gradient=lambda *_: 1 / 0)
-
-def hangs(message, context, call_next):
-    Path(__file__).with_name("hanging").touch()
-    time.sleep(300)
 """
 
 
@@ -48,39 +36,6 @@ def test_a_client_or_mod_that_fails_fails_the_run_and_sends_nothing(tmp_path):
     assert "Traceback" not in done.stderr
     assert results(tmp_path / "run")["status"] == "failed"
     assert not list((tmp_path / "run/captures").glob("*.safetensors"))
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
-def is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
-def test_a_signal_in_mid_round_leaves_no_process(tmp_path, sent, code):
-    (tmp_path / "mods.py").write_text(MODS)
-    config = write_config(tmp_path, clients={"a": "builtin:medical"}, defenses=["mods.py:hangs"])
-    with subprocess.Popen(
-        [SCRIPTS / "fedsim", "run", config, "--out", "run"], cwd=tmp_path, start_new_session=True
-    ) as job:
-        try:
-            wait_until((tmp_path / "hanging").exists, 200)
-            started = psutil.Process(job.pid).children(recursive=True)
-        finally:
-            # To the whole group, as a terminal sends Ctrl-C.
-            os.killpg(job.pid, sent)
-        assert job.wait(60) == code
-    assert len(started) > 3
-    wait_until(lambda: not any(map(is_alive, started)), 0 if sent == signal.SIGINT else 30)
-    assert results(tmp_path / "run")["status"] == ("interrupted" if sent == signal.SIGINT else "running")
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_the_screen_shows_what_a_reader_must_know(job):
 def test_the_folder_is_private_and_holds_no_pickle(job):
     assert job[0].stat().st_mode & 0o777 == 0o700
     files = [path for path in job[0].rglob("*") if path.is_file()]
-    assert {path.suffix for path in files} == {".json", ".safetensors", ".yaml"}
+    assert {path.suffix for path in files} == {".html", ".json", ".safetensors", ".yaml"}
 
 
 def test_nothing_that_the_server_holds_has_the_private_seed_or_the_text(job):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from experiments.fedattack.roster import Roster
 from experiments.fedattack.server import make_strategy
 from fedsim.config.schema import ServerSettings
 from fedsim.flower.arrays import to_record, views
@@ -30,7 +31,8 @@ def test_wrapping_changes_no_bit_of_the_model(tmp_path, monkeypatch, strategy):
     folder, grid = set_up(
         tmp_path, monkeypatch, server={"strategy": strategy}, dropout=True, defenses=["noise"]
     )
-    model, trained, captured = ServerPlan.load(folder.server_plan).model.build(), [], []
+    plan, trained, captured = ServerPlan.load(folder.server_plan), [], []
+    model, grid = plan.model.build(), Roster(grid, plan, folder).everyone("Training")
     for wrapped in (False, True):
         server = make_strategy(ServerSettings(strategy=strategy), 2)
         if wrapped:

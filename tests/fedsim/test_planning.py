@@ -8,7 +8,7 @@ import pytest
 import fedsim
 from defenses.dp_sgd.accounting import Budget
 from fedsim.config.loading import load_config
-from fedsim.planning import plan_run
+from fedsim.planning.run import plan_run
 from fedsim.runtime.launch import Launch
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
@@ -54,6 +54,12 @@ def own(*defenses):
         ({"upload": "weights", "server": {"strategy": "fedsgd"}}, "needs `upload: gradients`"),
         ({"model": "./absent"}, "no model folder"),
         ({"model": "not a model"}, "Cannot load the model 'not a model'"),
+        ({"defenses": ["secure_aggregation"]}, "two clients or more"),
+        ({"defenses": ["secure_aggregation", "noise"]}, "List 'secure_aggregation' last"),
+        ({"clients": own("secure_aggregation")}, "all clients share"),
+        ({"server": {"clients_per_round": 2}}, "only 1 clients"),
+        ({"ray": {"address": "ray://127.0.0.1:1"}}, "HOST:PORT"),
+        ({"rounds": 10**5, "capture": {"rounds": list(range(1, 10**5))}}, "of disk.*lower capture.rounds"),
         ({"max_length": 600}, "at most 512"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -62,6 +68,13 @@ def test_it_is_refused_and_nothing_is_written(tmp_path, changes, message):
     with pytest.raises(fedsim.InputError, match=message):
         fedsim.run({**BASE, **changes}, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_that_memory_cannot_hold_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedsim.runtime.needs.memory_limit", lambda: 4 << 30)
+    clients = {"a": {"path": "builtin:medical", "partition": 200}}
+    with pytest.raises(fedsim.InputError, match=r"of memory.*Lower.*clients_per_round"):
+        fedsim.run({**BASE, "clients": clients}, tmp_path / "run")
 
 
 def test_a_clients_list_replaces_all_but_the_tunings():

@@ -31,7 +31,7 @@ def test_tampered_weights_reach_the_clients_and_not_the_model(tmp_path, monkeypa
     torch.testing.assert_close(
         observation.reply(), plain_gradient(folder.path, observation), atol=1e-5, rtol=1e-3
     )
-    assert read_tensors(folder.final_weights)["classifier.bias"][0].abs() < 1
+    assert not read_tensors(folder.final_weights)["classifier.bias"].any()
     assert all(row["tampered"] for row in attack_all(folder, "token_set"))
 
 
@@ -42,10 +42,15 @@ def test_only_the_chosen_rounds_are_kept_and_their_weights_once(tmp_path, monkey
 
 
 def test_a_missing_reply_fails_the_round(tmp_path, monkeypatch):
-    _, grid = set_up(tmp_path, monkeypatch)
-    deliver = grid.send_and_receive
-    monkeypatch.setattr(grid, "send_and_receive", lambda messages, timeout: deliver(messages)[1:])
-    with pytest.raises(RunError, match="only 1 of 2 clients"):
+    _, grid = set_up(tmp_path, monkeypatch, server={"timeout": 0.2})
+    deliver = grid.deliver
+
+    def lose_one(message):
+        lost = (message.metadata.message_type, message.metadata.dst_node_id) == ("train", 3)
+        return None if lost else deliver(message)
+
+    monkeypatch.setattr(grid, "deliver", lose_one)
+    with pytest.raises(RunError, match="Client 'b' sent nothing, because no reply came"):
         server_app(grid, Context(1, 1, {}, RecordDict(), {}))
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fedsim import Attack, InputError, Reconstruction, RunError, check_attack
+from fedsim.audit import AttackSettings, attack_stored
 from fedsim.config.schema import PluginEntry
-from fedsim.job import AttackSettings, attack_stored
 from tests.helpers import attack, capture, observe
 
 PLUGINS = """
@@ -49,7 +49,7 @@ def plugins(tmp_path):
 def test_a_crash_is_stored_as_failed_and_fails_the_command(tmp_path, plugins):
     folder = capture(tmp_path / "run")
     with pytest.raises(RunError, match="'Crashes' failed on a, round 1: ZeroDivisionError"):
-        attack_stored(folder.path, PluginEntry(name=f"{plugins}:Crashes"), AttackSettings(), False)
+        attack_stored(folder.path, [PluginEntry(name=f"{plugins}:Crashes")], AttackSettings(), False)
     results = json.loads(folder.results.read_text())
     (row,) = results["attacks"]
     assert results["status"] == "failed"
@@ -66,7 +66,7 @@ def test_knowledge_is_granted_only_by_name(tmp_path, plugins):
 def test_recovered_text_stays_text_in_the_terminal(tmp_path, plugins, capsys):
     folder = capture(tmp_path / "run")
     folder.truth("a", 1).unlink()
-    attack_stored(folder.path, PluginEntry(name=f"{plugins}:Echo"), AttackSettings(), False)
+    attack_stored(folder.path, [PluginEntry(name=f"{plugins}:Echo")], AttackSettings(), False)
     assert r"\x1b[2J[red]None" in capsys.readouterr().out
 
 
@@ -88,9 +88,9 @@ def test_a_file_named_in_a_capture_is_not_run_unasked(tmp_path, plugins):
         json.dumps({**json.loads(path.read_text()), "defenses": [{"name": f"{plugins}:HonestFlip"}]})
     )
     for load_code in (False, True):
-        results = attack_stored(folder.path, PluginEntry(name="token_set"), AttackSettings(), load_code)
+        results = attack_stored(folder.path, [PluginEntry(name="token_set")], AttackSettings(), load_code)
         assert results["attacks"][-1]["adaptive"] == (tmp_path / "ran").exists() == load_code
-    results = attack_stored(folder.path, PluginEntry(name="token_set"), AttackSettings(), False)
+    results = attack_stored(folder.path, [PluginEntry(name="token_set")], AttackSettings(), False)
     assert sorted(row["adaptive"] for row in results["attacks"]) == [False, True]
 
 

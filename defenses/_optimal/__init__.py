@@ -1,0 +1,1 @@
+"""What the optimal defenses share (Chen, Gursoy and Lei, 2024)."""

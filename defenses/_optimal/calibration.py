@@ -1,0 +1,112 @@
+"""Moments from public text on the starting model, cached on disk.
+
+A matrix's moments are kept as the product of its row and column means. That averages out the noise of a few
+probes, and an embedding table's are the same for every row, so that they say nothing of rare tokens.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import random
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+from defenses._optimal.moments import Moments
+from fedsim import Tensors
+from fedsim.data.corpus import read_corpus
+from fedsim.data.encoding import IGNORED, Encoded
+from fedsim.data.source import DataSource
+from fedsim.data.synthetic import DOMAINS, generate
+from fedsim.fisher.probes import Linearised, draw_probe
+from fedsim.models import fingerprint, trained_tensors
+from fedsim.seeds import seeded
+from fedsim.store.files import read_tensors, write_tensors
+from fedsim.store.plans import ModelPlan
+from fedsim.training.batches import Batch
+
+_VERSION = 1
+_RECORDS, _TOKENS = 4, 32
+# Other records than the built-in clients have.
+_PUBLIC_SEED = 7919
+
+
+def calibrate(plan: ModelPlan, text: str | None, batches: int) -> Moments:
+    content = hashlib.sha256(Path(text).read_bytes()).hexdigest() if text and Path(text).is_file() else text
+    sources = [fingerprint(name) for name in (plan.name, plan.adapter_folder) if name]
+    agreed = plan.model_dump_json(exclude={"run_id"})
+    key = hashlib.sha256(json.dumps([_VERSION, agreed, sources, content, batches]).encode()).hexdigest()[:32]
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fedsim", f"{key}.safetensors")
+    stored = _cached(cache, agreed, text, batches)
+
+    def expand(kind: str, name: str) -> torch.Tensor:
+        columns, rows = stored[f"{kind}/columns/{name}"], stored.get(f"{kind}/rows/{name}")
+        return columns if rows is None else rows[:, None] / rows.mean().clamp_min(1e-37) * columns
+
+    shapes = {
+        key.removeprefix("shape/"): tuple(stored[key].tolist()) for key in stored if key.startswith("shape/")
+    }
+    return Moments(
+        dict(sorted(shapes.items())),
+        functools.partial(expand, "sensitivity"),
+        functools.partial(expand, "energy"),
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def _cached(file: Path, plan: str, text: str | None, batches: int) -> Tensors:
+    with contextlib.suppress(ValueError):
+        return read_tensors(file)
+    with seeded(_PUBLIC_SEED):
+        measured = _measure(ModelPlan.model_validate_json(plan), text, batches)
+    with contextlib.suppress(OSError):
+        write_tensors(file, measured)
+    return measured
+
+
+def _measure(plan: ModelPlan, text: str | None, batches: int) -> Tensors:
+    model, generator = plan.build().eval(), torch.Generator().manual_seed(_PUBLIC_SEED)
+    for tensor in trained_tensors(model).values():
+        if tensor.dim() == 2 and not tensor.any():
+            # LoRA's B starts at zero, and until it has moved, A has no gradient to measure.
+            torch.nn.init.normal_(tensor, std=1e-3)
+    records = _public_records(plan, text, batches * _RECORDS)
+    sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
+    for start in range(0, len(records), _RECORDS):
+        batch = Batch.of(records[start : start + _RECORDS], model)
+        linear = Linearised(model, batch)
+        for kind, tensors in (
+            ("energy", linear.gradient),
+            ("sensitivity", linear.along(draw_probe(model, batch, generator))),
+        ):
+            for name, tensor in tensors.items():
+                squares = torch.atleast_2d(tensor.square()) / batches
+                sums[f"{kind}/columns/{name}"] = sums[f"{kind}/columns/{name}"] + squares.mean(0)
+                if tensor.dim() == 2 and not name.endswith("embeddings.weight"):
+                    sums[f"{kind}/rows/{name}"] = sums[f"{kind}/rows/{name}"] + squares.mean(1)
+        del linear, tensors
+    if not all(total.isfinite().all() for total in sums.values()):
+        raise ValueError("calibration met a gradient that is not finite. Check the model's weights.")
+    return {
+        **sums,
+        **{f"shape/{name}": torch.tensor(tensor.shape) for name, tensor in trained_tensors(model).items()},
+    }
+
+
+def _public_records(plan: ModelPlan, text: str | None, count: int) -> list[Encoded]:
+    """Public text has no labels of the federation's, so they are drawn at random."""
+    if text:
+        records = read_corpus(DataSource(path=text), plan.language).records
+    else:
+        records = [
+            record for domain in DOMAINS for record in generate(domain, plan.language, _PUBLIC_SEED).train
+        ]
+    rng, tokenizer, encoded = random.Random(_PUBLIC_SEED), plan.tokenizer(), []
+    for record in rng.choices(records, k=count):
+        ids = tokenizer(record.text, truncation=True, max_length=_TOKENS).input_ids
+        labels = rng.choices(range(len(plan.labels)), k=len(ids) - 2 if plan.task == "ner" else 1)
+        encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if plan.task == "ner" else labels, []))
+    return encoded

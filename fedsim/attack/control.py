@@ -1,0 +1,98 @@
+"""The control: what the server would have captured from the same batches, had no defense run.
+
+It is made from the truth, so it lies apart from captures/, and attacks on it count only as a test of the attack.
+"""
+
+from fedsim.attack.observation import CaptureFolder, Observation
+from fedsim.attack.stage import AttackStage
+from fedsim.models import Model, trained_tensors
+from fedsim.plugins import short_name
+from fedsim.seeds import derive_seed
+from fedsim.store.captures import Capture, CaptureWriter
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ModelPlan
+from fedsim.store.truth import Truth, read_truth
+from fedsim.tensors import choose_device
+from fedsim.training.batches import Batch
+from fedsim.training.local import train_locally
+from fedsim.training.settings import Training
+
+# Another tuning may have changed the model past undoing, so it stays in the control.
+_UNDOABLE = {"lora", "freeze_embeddings"}
+
+
+def write_control(folder: RunFolder, stage: AttackStage) -> bool:
+    """False if no capture is both defended and has its truth."""
+    captures = CaptureFolder(folder.captures, stage.load_code)
+    plan, written = captures.plan, False
+    if plan.tunings and {short_name(entry.name) for entry in plan.tunings} <= _UNDOABLE:
+        plan = plan.model_copy(update={"tunings": ()})
+    for observation in captures.observations():
+        defended = observation.defenses or observation._capture.uneven_defenses
+        for client in observation.contributors if defended else ():
+            truth = read_truth(folder, [client], observation.round)
+            if truth and truth.records and all(record.labels for record in truth.records):
+                _write_capture(folder.control, plan, observation, client, truth, stage, first=not written)
+                written = True
+    return written
+
+
+def _write_capture(
+    control: RunFolder,
+    plan: ModelPlan,
+    observation: Observation,
+    client: str,
+    truth: Truth,
+    stage: AttackStage,
+    first: bool,
+) -> None:
+    training = truth.undefended or _without_defenses(observation)
+    batches = [batch for batch in truth.batches if batch][: training.steps]
+    training = training.replace(steps=len(batches), batch_size=max(map(len, batches)))
+    count, writer = sum(map(len, batches)), CaptureWriter(control.captures, plan.run_id)
+    model = _model_for(observation, untune=plan != observation._folder.plan)
+    if first:
+        writer.write_model(plan, model, observation.tokenizer)
+    weights = observation.weights_id
+    if not (control.captures / "weights" / weights).exists():
+        writer.write_weights(weights.removesuffix(".safetensors"), trained_tensors(model))
+    model.to(choose_device(stage.device))
+    padded = [Batch.of([record.encoded() for record in batch], model) for batch in batches]
+    sent = train_locally(
+        model, padded, training, derive_seed(plan.seed, "control", client, observation.round)
+    )
+    Truth(batches=batches, decoys=[draw[:count] for draw in truth.decoys]).save(
+        control.truth(client, observation.round)
+    )
+    capture = Capture(
+        contributors=(client,),
+        round=observation.round,
+        training=training,
+        defenses=plan.tunings,
+        tensors=tuple(sent),
+        weights=weights,
+        tampered=observation.tampered,
+        records=count,
+    )
+    writer.write_reply(capture, {name: tensor.cpu() for name, tensor in sent.items()})
+
+
+def _without_defenses(observation: Observation) -> Training:
+    """Where the truth does not say how the client would have trained."""
+    names = {entry.name for entry in observation.defenses}
+    undone = {
+        **({"steps": 1} if "local_steps" in names else {}),
+        **({"dropout": None} if "dropout" in names else {}),
+    }
+    return observation.training.replace(sampling="shuffle", published={}, **undone)
+
+
+def _model_for(observation: Observation, untune: bool) -> Model:
+    model = observation.model()
+    for name, layer in list(model.named_modules()) if untune else ():
+        if hasattr(layer, "base_layer"):
+            layer.merge()
+            model.set_submodule(name, layer.base_layer)
+    for name, tensor in model.named_parameters():
+        tensor.requires_grad_(untune or name in observation._capture.tensors)
+    return model

@@ -1,0 +1,123 @@
+"""Running several attacks over a folder's captures: here, or side by side as Ray tasks."""
+
+import contextlib
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from fedsim.attack.base import Attack
+from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.pipeline import AttackRun
+from fedsim.config.schema import Device, PluginEntry, RaySettings
+from fedsim.display.progress import progress_bars
+from fedsim.runtime.child import Child
+from fedsim.runtime.environment import child_environment
+from fedsim.runtime.resources import Machine
+from fedsim.store.attempts import Attempt, attempt_folder
+from fedsim.store.folder import RunFolder
+from fedsim.tensors import choose_device
+
+# Below this many cores an attack, one attack on all of them does as well.
+_CORES_PER_WORKER = 4
+_MODEL_COPIES_PER_WORKER, _WORKER_BASE_BYTES = 8, 1 << 30
+
+
+class PlannedAttack(NamedTuple):
+    entry: PluginEntry
+    attack: Attack
+    caveats: list[str]
+
+
+class _Job(NamedTuple):
+    entry: PluginEntry
+    work: AttackRun
+    stems: list[str]
+    out: Path
+
+
+@dataclass(frozen=True)
+class AttackStage:
+    attacks: Sequence[PlannedAttack]
+    seed: int
+    device: Device = "auto"
+    load_code: bool = True
+    ray: RaySettings = field(default_factory=RaySettings)
+    offline: bool = False
+    # Whether to pass over what the folder holds already.
+    resume: bool = False
+
+    def run(self, folder: RunFolder) -> list[str]:
+        """Returns a line for each attack that failed."""
+        jobs, failures = self._jobs(folder), []
+        workers = self._workers(folder, len(jobs))
+        on_ray = jobs and (workers > 1 or self.ray.address)
+        with contextlib.closing(self._on_ray(jobs, workers) if on_ray else self._here(jobs)) as finished:
+            for job, attempts in finished:
+                for each in attempts:
+                    each.keep_in(job.out)
+                    if each.status == "failed":
+                        failures.append(
+                            f"The attack '{each.attack}' failed on {each.client}, round {each.round}: {each.reason}"
+                        )
+        return failures
+
+    def _jobs(self, folder: RunFolder) -> list[_Job]:
+        captures, device = CaptureFolder(folder.captures, self.load_code), choose_device(self.device)
+        jobs: list[_Job] = []
+        claimed: dict[Path, str] = {}
+        for entry, attack, caveats in self.attacks:
+            work = AttackRun(entry.name, attack, folder, captures, self.seed, device, caveats)
+            out = attempt_folder(folder, entry.name, work.signature, claimed)
+            done = [
+                file.stem
+                for file in out.glob("*.json")
+                if self.resume and Attempt.load(file).status != "failed"
+            ]
+            jobs += [_Job(entry, work, stems, out) for stems in work.groups() if not set(stems) <= set(done)]
+        return jobs
+
+    def _workers(self, folder: RunFolder, jobs: int) -> int:
+        if self.ray.attack_workers or self.ray.address:
+            return min(jobs, self.ray.attack_workers or jobs)
+        machine = Machine.this_one(choose_device(self.device).type == "cuda")
+        parts = (folder.captures / "model", folder.captures / "weights")
+        model = sum(max((file.stat().st_size for file in part.iterdir()), default=0) for part in parts)
+        fitting = machine.memory // (_WORKER_BASE_BYTES + _MODEL_COPIES_PER_WORKER * model)
+        return min(jobs, fitting, machine.gpus or machine.cpus // _CORES_PER_WORKER)
+
+    def _here(self, jobs: Sequence[_Job]) -> Generator[tuple[_Job, list[Attempt]], None, None]:
+        for job in jobs:
+            with progress_bars() as track:
+                yield job, job.work.attempt(job.stems, track)
+
+    def _on_ray(
+        self, jobs: Sequence[_Job], workers: int
+    ) -> Generator[tuple[_Job, list[Attempt]], None, None]:
+        machine = Machine.this_one(choose_device(self.device).type == "cuda")
+        share = {
+            "workers": workers,
+            "cpus": machine.cpus,
+            "gpus": machine.gpus,
+            "cpu_only": self.device == "cpu",
+        }
+        order = {**share, "address": self.ray.address, "offline": self.offline}
+        requests = [
+            {
+                "folder": str(job.work.folder.path),
+                "entry": job.entry.model_dump(mode="json"),
+                "stems": job.stems,
+                "load_code": self.load_code,
+                "device": self.device,
+                "seed": self.seed,
+                "caveats": list(job.work.caveats),
+                "queued": job.work.queued,
+            }
+            for job in jobs
+        ]
+        child = Child("fedsim.runtime.attack_tasks", order, child_environment(self.ray.address))
+        with contextlib.closing(child), progress_bars() as track:
+            report = track(f"attacks as {len(jobs)} Ray tasks")
+            for count, (index, attempts) in enumerate(child.ask(requests), 1):
+                report(count, len(jobs))
+                yield jobs[index], [Attempt.model_validate(each) for each in attempts]

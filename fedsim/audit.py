@@ -1,0 +1,98 @@
+"""All that follows training: attacks, their controls and bounds, on a folder with captures."""
+
+import dataclasses
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedsim import terminal
+from fedsim.attack.control import write_control
+from fedsim.attack.loading import load_attack
+from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.stage import AttackStage, PlannedAttack
+from fedsim.config.schema import Bounds, BoundSettings, Device, PluginEntry, RaySettings, Seed
+from fedsim.display.summary import show_results
+from fedsim.errors import InputError, RunError
+from fedsim.fisher.capture import write_bounds
+from fedsim.options import Options
+from fedsim.plugins import short_name
+from fedsim.report.page import write_report
+from fedsim.results import update_results
+from fedsim.store.folder import RunFolder
+from fedsim.store.lock import locked
+
+
+class AttackSettings(Options):
+    """The keys of `fedsim attack --set` that are not the attack's own."""
+
+    # None: the run's public seed.
+    seed: Seed | None = None
+    device: Device = "auto"
+    ray: RaySettings = RaySettings()
+    control: bool = True
+    bounds: Bounds = None
+
+
+def attack_folder(
+    folder: RunFolder, stage: AttackStage, control: bool, bounds: BoundSettings | None
+) -> str | None:
+    """Returns a description of the attacks that failed, if any did."""
+    failures = []
+    for planned in stage.attacks:
+        for caveat in planned.caveats:
+            terminal.warn(f"{short_name(planned.entry.name)}: {caveat}")
+    if stage.attacks:
+        failures += stage.run(folder)
+    if stage.attacks and control:
+        try:
+            if write_control(folder, stage):
+                terminal.say("The control: the same attacks on the same batches, undefended")
+                failures += [
+                    f"Control: {line}" for line in dataclasses.replace(stage, resume=True).run(folder.control)
+                ]
+        finally:
+            # They follow from the truth, and can be made again.
+            shutil.rmtree(folder.control.captures, ignore_errors=True)
+    if bounds and folder.captures.exists():
+        write_bounds(folder, CaptureFolder(folder.captures, stage.load_code), bounds, stage.device)
+    return "\n".join(failures) or None
+
+
+def attack_stored(
+    path: Path, entries: Sequence[PluginEntry], settings: AttackSettings, load_code: bool
+) -> dict[str, Any]:
+    folder, attacks = RunFolder(path.absolute()), [load_attack(entry) for entry in entries]
+    captures = CaptureFolder(folder.captures)
+    tampered = any(each.tampered for each in captures.observations())
+    for entry, attack in zip(entries, attacks, strict=True):
+        if attack.tampers() and not tampered:
+            raise InputError(
+                f"'{entry.name}' changes the model that is sent, so it must be listed in a run's attacks."
+            )
+    planned = [
+        PlannedAttack(entry, attack, attack.prepare(captures.plan.language))
+        for entry, attack in zip(entries, attacks, strict=True)
+    ]
+    seed = captures.plan.seed if settings.seed is None else settings.seed
+
+    def record(status: str, error: str | None) -> dict[str, Any]:
+        # Where the folder is a whole run's, the status stays that run's.
+        results = update_results(
+            folder, **({} if folder.config.exists() else {"status": status, "error": error})
+        )
+        write_report(folder.report, results)
+        return results
+
+    with locked(folder.path):
+        stage = AttackStage(planned, seed, settings.device, load_code, settings.ray)
+        try:
+            failures = attack_folder(folder, stage, settings.control, settings.bounds)
+        except KeyboardInterrupt:
+            record("interrupted", None)
+            raise
+        results = record("failed" if failures else "complete", failures)
+    show_results(results, folder)
+    if failures:
+        raise RunError(failures)
+    return results

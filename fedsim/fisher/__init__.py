@@ -1,0 +1,1 @@
+"""Lower bounds on reconstruction error from Fisher information (Liu, Wang, Chen and Lei, 2024)."""

@@ -1,0 +1,102 @@
+"""A client's whole round to first order: its local steps, and then its defenses."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fedsim.attack.base import NotApplicable
+from fedsim.data.encoding import IGNORED
+from fedsim.defense.base import Defense, overrides
+from fedsim.fisher.probes import Linearised, draw_probe, in_parts
+from fedsim.fisher.signal import Signal
+from fedsim.models import Model, trained_tensors
+from fedsim.seeds import derive_seed, seeded
+from fedsim.store.plans import ModelPlan
+from fedsim.tensors import Tensors
+from fedsim.training.batches import Batch
+from fedsim.training.local import set_up
+from fedsim.training.settings import Training
+
+# A second backward pass holds about four times the activations of a first.
+_TOKENS_AT_ONCE = 256
+
+
+def mean_gradient(
+    model: Model, batches: Sequence[Batch], training: Training, probes: torch.Generator, seed: int
+) -> Signal:
+    """The mean of the local steps' gradients, differentiated through the steps. `seed` sets the dropout masks."""
+    several = len(batches) > 1
+    if training.optimizer != "sgd" and (several or training.upload == "weights"):
+        raise NotApplicable("the bound follows local steps of SGD only.")
+    if several and training.proximal_mu:
+        raise NotApplicable("the bound does not follow FedProx's local steps.")
+    with set_up(model, training), seeded(seed), torch.no_grad():
+        tensors = trained_tensors(model)
+        start = {name: tensor.clone() for name, tensor in tensors.items()} if several else {}
+        zeros = {name: tensor.new_zeros(()).expand_as(tensor) for name, tensor in tensors.items()}
+        total, drift = Signal(zeros, zeros, training=training), None
+        for batch in batches:
+            total = total.plus(_step(model, batch, training, probes, drift))
+            if several:
+                for name, tensor in tensors.items():
+                    tensor.copy_(start[name] - training.lr * total.update[name])
+                drift = {name: -training.lr * change for name, change in total.change.items()}
+        for name, tensor in start.items():
+            tensors[name].copy_(tensor)
+    return total.scaled(1 / len(batches))
+
+
+def _step(
+    model: Model, batch: Batch, training: Training, probes: torch.Generator, drift: Tensors | None
+) -> Signal | None:
+    record_norm, total = training.published.get("max_grad_norm"), None
+    at_once = 1 if record_norm else max(1, _TOKENS_AT_ONCE // max(1, batch.ids.shape[1]))
+    for part in in_parts(batch, at_once):
+        linear = Linearised(model, part)
+        signal = Signal(linear.gradient, linear.along(draw_probe(model, part, probes), drift))
+        del linear
+        share = int((part.labels != IGNORED).sum()) / max(1, int((batch.labels != IGNORED).sum()))
+        signal = (
+            signal.clipped(record_norm).scaled(1 / training.batch_size)
+            if record_norm
+            else signal.scaled(share)
+        )
+        total = signal.plus(total)
+    return total
+
+
+def as_sent(
+    gradient: Signal, defenses: Sequence[tuple[str, object]], model: ModelPlan | None, seed: int
+) -> Signal:
+    """`seed` sets any random masks, which must be the same for every probe."""
+    training, generator = gradient.training, torch.Generator().manual_seed(derive_seed(seed, "masks"))
+
+    def through(signal: Signal, on_the_way_out: bool) -> Signal:
+        for name, defense in defenses:
+            if isinstance(defense, Defense) and overrides(defense, "protect") != on_the_way_out:
+                continue
+            after = defense.linearise(signal, generator) if isinstance(defense, Defense) else None
+            if after is None:
+                raise NotApplicable(f"the bound does not cover the defense '{name}' as it ran.")
+            signal = after
+        return signal
+
+    on_cpu = (
+        {name: tensor.cpu() for name, tensor in part.items()} for part in (gradient.update, gradient.change)
+    )
+    signal = through(
+        gradient.replace(**dict(zip(("update", "change"), on_cpu, strict=True)), model=model), False
+    )
+    return through(
+        signal.scaled(-training.lr * training.steps) if training.upload == "weights" else signal, True
+    )
+
+
+def fisher_trace(signal: Signal, assumed_noise: float) -> float:
+    """One probe's estimate. It is infinite where an entry that moves has no noise."""
+    total = 0.0
+    for name, change in signal.change.items():
+        variance = torch.as_tensor(signal.variance.get(name, 0.0), dtype=torch.float64)
+        ratios = change.double().square() / torch.where(variance > 0, variance, assumed_noise**2)
+        total += float(ratios.masked_fill(change == 0, 0).sum())
+    return total

@@ -1,0 +1,68 @@
+"""A client's side of secure aggregation: Flower's secaggplus_mod around a Message API reply."""
+
+import json
+from typing import cast
+
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.client.mod import secaggplus_mod
+from flwr.common import Code, FitRes, Parameters, Status
+from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, RECORD_KEY_STATE
+from flwr.compat.common.recorddict_compat import fitres_to_recorddict, recorddict_to_fitins
+
+from fedsim.flower.arrays import only_arrays, to_array, view
+from fedsim.flower.header import Header
+from fedsim.flower.mods import Next, Withheld
+
+# The protocol's arrays have no names, so these travel in its config under this key.
+NAMES = "fedsim-names"
+HEADER = "fedsim-header"
+
+
+def answer_masked(message: Message, context: Context, train: Next) -> Message:
+    """Take part in one of the protocol's four stages. `train` runs in the third, and raises if it fails."""
+    if RECORD_KEY_CONFIGS not in message.content.config_records:
+        raise Withheld("the server asked for its update without secure aggregation.")
+
+    def fit(message: Message, context: Context) -> Message:
+        agreed = context.state.config_records[RECORD_KEY_STATE]
+        if cast(int, agreed["sample_num"]) < 2:
+            raise Withheld("it is alone in the round, so the sum would be its own update.")
+        sent = _name_arrays(message)
+        result = _as_fit_result(train(message, context), sent, cast(float, agreed["clipping_range"]))
+        if result.num_examples > cast(float, agreed["max_weight"]):
+            raise Withheld("its batch is larger than the server allowed for, and the sum could overflow.")
+        return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
+
+    return secaggplus_mod(message, context, fit)
+
+
+def _name_arrays(message: Message) -> ArrayRecord:
+    """Give the message the content that it would have had without secure aggregation."""
+    instruction = recorddict_to_fitins(message.content, keep_input=True)
+    config, arrays = dict(instruction.config), ArrayRecord()
+    for name, data in zip(json.loads(str(config.pop(NAMES))), instruction.parameters.tensors, strict=True):
+        values = view(Array(dtype="", shape=(), stype="numpy.ndarray", data=data)).numpy()
+        arrays[name] = Array(dtype=str(values.dtype), shape=values.shape, stype="numpy.ndarray", data=data)
+    message.content = RecordDict({"arrays": arrays, "config": ConfigRecord(dict(config))})
+    return ArrayRecord(dict(arrays))
+
+
+def _as_fit_result(reply: Message, sent: ArrayRecord, limit: float) -> FitRes:
+    header, arrays, tensors = Header.read(reply), only_arrays(reply)[1], []
+    for name in sent:
+        # Flower adds the range to each entry before it rounds, which in float32 would wipe small ones out.
+        update = view(arrays.pop(name)).to(torch.float64, copy=True)
+        if header.training.upload == "weights":
+            update -= view(sent[name]).float()
+        if max(float(update.max()), -float(update.min())) > limit:
+            raise Withheld(
+                f"an entry of {name} lies outside ±{limit:g} and would be cut off. "
+                "Raise secure_aggregation's clipping_range."
+            )
+        tensors.append(to_array(update).data)
+    header = header.model_copy(update={"bytes_sent": sum(map(len, tensors))})
+    parameters = Parameters(tensors, "numpy.ndarray")
+    return FitRes(
+        Status(Code.OK, ""), parameters, header.training.batch_size, {HEADER: header.model_dump_json()}
+    )

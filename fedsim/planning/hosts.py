@@ -1,0 +1,36 @@
+"""A node on a host of its own, which plans for itself from its own config and data."""
+
+from pathlib import Path
+
+from fedsim.config.loading import load_config
+from fedsim.errors import InputError, suggest
+from fedsim.models import hub_access
+from fedsim.planning.run import plan_run
+from fedsim.runtime.launch import Launch
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ModelPlan
+
+# These may differ from host to host.
+_OWN = {"name", "adapter_folder", "run_id"}
+
+
+def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) -> RunFolder:
+    """The node's folder for this run, under `out`. Of the server's offer, only the run's id is taken over."""
+    folder = RunFolder(out.absolute() / str(offered.run_id))
+    if folder.client_plan(0).exists():
+        return folder
+    config = load_config(config_file, [("attacks", [])])
+    if client not in config.clients:
+        raise InputError(f"{config_file} has no client '{client}'. {suggest(client, config.clients)}")
+    if config.clients[client].partition:
+        raise InputError(f"clients.{client} has `partition`, but a node is one client.")
+    with hub_access(config.offline):
+        plan = plan_run(config, Launch(), here=[client])
+    own, theirs = (model.model_dump(exclude=_OWN) for model in (plan.server.model, offered))
+    if differing := [key for key in own if own[key] != theirs[key]]:
+        raise InputError(f"The server's model differs from that of {config_file} in {', '.join(differing)}.")
+    for warning in plan.warnings:
+        print(f"fedsim: {warning}", flush=True)
+    folder.path.mkdir(parents=True, exist_ok=True, mode=0o700)
+    plan.with_run_id(offered.run_id).save(folder)
+    return folder

@@ -1,0 +1,278 @@
+"""The plan of a whole run."""
+
+import importlib
+import math
+import secrets
+import socket
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedsim.attack.base import NotApplicable
+from fedsim.attack.loading import load_attack
+from fedsim.attack.stage import PlannedAttack
+from fedsim.config.schema import Config, PluginEntry, ServerSettings
+from fedsim.data.clients import ClientData, Federation, load_clients
+from fedsim.data.encoding import coverage_warnings
+from fedsim.defense.base import Client, Defense, Masking
+from fedsim.defense.stacking import Listed, client_stack, load_stack, try_configuring
+from fedsim.errors import InputError, suggest
+from fedsim.models import Model, Tokenizer, trained_tensors
+from fedsim.planning.model import build_checked, fixed_labels, plan_model, read_checkpoint
+from fedsim.runtime.launch import DEFAULT_APP, Launch
+from fedsim.runtime.needs import Footprint
+from fedsim.runtime.resources import backend_for
+from fedsim.seeds import derive_seed
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ClientPlan, ModelPlan, ServerPlan
+from fedsim.tensors import choose_device
+from fedsim.training.settings import Training
+
+# Several times what BERT-base needs for 512 tokens on one core.
+_PATIENCE_SECONDS, _SECONDS_PER_TRAINED_RECORD, _SECONDS_PER_SCORED_RECORD = 600, 20, 3
+# A defense that computes the gradient itself takes a batch in parts.
+_RECORDS_PER_PART = 8
+
+
+@dataclass(frozen=True)
+class PlannedClient:
+    data: ClientData
+    training: Training
+    stack: list[Listed]
+    # The settings once its defenses have changed them.
+    defended: Training
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: Config
+    server: ServerPlan
+    clients: list[PlannedClient]
+    attacks: list[PlannedAttack]
+    footprint: Footprint
+    warnings: list[str]
+
+    def save(self, folder: RunFolder) -> None:
+        for index, client in enumerate(self.clients):
+            self._client_plan(folder, client).save(folder.client_plan(index))
+        self.footprint.save(folder.footprint)
+        self.server.save(folder.server_plan)
+
+    def with_run_id(self, run_id: str | None) -> "RunPlan":
+        model = self.server.model.model_copy(update={"run_id": run_id})
+        return replace(self, server=self.server.model_copy(update={"model": model}))
+
+    def _client_plan(self, folder: RunFolder, client: PlannedClient) -> ClientPlan:
+        config, name = self.config, client.data.name
+        memory = memory_file(config, folder, name)
+        return ClientPlan(
+            name=name,
+            model=self.server.model,
+            training=client.training,
+            defenses=tuple(listed.entry for listed in client.stack),
+            rounds=config.rounds,
+            truth_rounds=config.capture.rounds,
+            device=config.device,
+            private_seed=_private_seed(config, memory),
+            memory_file=memory,
+            records={
+                part: [record.to_json() for record in records]
+                for part, records in client.data.splits._asdict().items()
+            },
+        )
+
+
+def memory_file(config: Config, folder: RunFolder, client: str) -> Path:
+    return (
+        Path(config.privacy_ledger) if config.privacy_ledger else folder.client_memories
+    ) / f"{client}.json"
+
+
+def _private_seed(config: Config, memory: Path) -> int:
+    if config.private_seed == "random":
+        return secrets.randbits(128)
+    # Runs on one ledger are accounted as independent, so a later one must not repeat the noise.
+    spent = Client("", 0, memory_file=memory).recall("privacy")
+    return derive_seed(config.private_seed, "after", spent["steps"]) if spent else config.private_seed
+
+
+def plan_attacks(config: Config) -> list[PlannedAttack]:
+    attacks = [load_attack(entry) for entry in config.attacks]
+    return [
+        PlannedAttack(entry, attack, attack.prepare(config.language))
+        for entry, attack in zip(config.attacks, attacks, strict=True)
+    ]
+
+
+def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) -> RunPlan:
+    """The quick checks come first, so that a typo does not wait for a download.
+
+    Across hosts, `here` names the entries of `clients` whose data lies on this one.
+    """
+    check_runtime(config, launch)
+    tampering = tuple(entry for entry in config.attacks if load_attack(entry).tampers())
+    entries = config.clients if here is None else {name: config.clients[name] for name in here}
+    stacks = {name: client_stack(config, name) for name in entries}
+    checkpoint = read_checkpoint(config.model)
+    labels = fixed_labels(config, checkpoint)
+    if here is not None and labels is None:
+        raise InputError(
+            "No host sees all the data, so all must agree on the labels. List them under `labels`."
+        )
+    data = Federation([], list(labels or ()), [])
+    if entries:
+        data = load_clients(
+            entries,
+            task=config.task,
+            language=config.language,
+            split=config.split,
+            seed=config.seed,
+            labels=labels,
+            label_map=config.label_map,
+        )
+    names = tuple(client.name for client in data.clients) if here is None else tuple(config.clients)
+    if launch.supernodes not in (None, len(names)):
+        raise InputError(
+            f"--num-supernodes is {launch.supernodes}, but the config has {len(names)} clients, each "
+            "of which is one node. Leave the flag out, or change `clients` (see `partition`)."
+        )
+    agreed = plan_model(config, checkpoint, tuple(data.labels))
+    clients = [_plan_client(config, agreed, client, stacks[client.entry]) for client in data.clients]
+    tokenizer, model = agreed.tokenizer(), build_checked(agreed, config.max_length)
+    warnings = [*data.warnings, *_unused_settings(config)]
+    warnings += dict.fromkeys(
+        f"{listed.name}: {caution}"
+        for stack in stacks.values()
+        for listed in stack
+        if isinstance(listed.mod, Defense)
+        for caution in listed.mod.cautions()
+    )
+    for client in clients:
+        name, train = client.data.name, client.data.splits.train
+        warnings += coverage_warnings(name, train, tokenizer, config.max_length)
+        if len(train) < config.batch_size:
+            warnings.append(f"{name}: it has only {len(train)} training records, so that is its batch size.")
+    server = _plan_server(config, agreed, names, clients).model_copy(update={"tampering": tampering})
+    _try_tampering(tampering, model)
+    footprint = _footprint(model, tokenizer, clients)
+    backend_for(config, launch.backend, server.clients_per_round, footprint.trained)
+    return RunPlan(config, server, clients, plan_attacks(config), footprint, warnings)
+
+
+def _try_tampering(entries: Sequence[PluginEntry], model: Model) -> None:
+    if len(entries) > 1:
+        raise InputError(
+            f"'{entries[0].name}' and '{entries[1].name}' both change the model. Give each its own run."
+        )
+    for entry in entries:
+        try:
+            load_attack(entry).tamper(
+                {name: tensor.detach().clone() for name, tensor in trained_tensors(model).items()}, 1
+            )
+        except NotApplicable as error:
+            raise InputError(f"The attack '{entry.name}' cannot run, because {error}") from error
+
+
+def check_runtime(config: Config, launch: Launch) -> None:
+    choose_device(config.device)
+    if address := config.ray.address:
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except OSError as error:
+            raise InputError(f"No Ray cluster answers at ray.address {address}: {error}.") from error
+    if launch.app == DEFAULT_APP:
+        return
+    try:
+        module = importlib.import_module(launch.app)
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot import the app '{launch.app}': {error}. {suggest(launch.app, [DEFAULT_APP])}"
+        ) from error
+    if not (hasattr(module, "server_app") and hasattr(module, "client_app")):
+        raise InputError(
+            f"The app '{launch.app}' must define server_app and client_app, as {DEFAULT_APP} does."
+        )
+
+
+def _plan_client(config: Config, model: ModelPlan, data: ClientData, stack: list[Listed]) -> PlannedClient:
+    records = len(data.splits.train)
+    training = _training(config, records)
+    client = Client(data.name, records, rounds=config.rounds, model=model)
+    return PlannedClient(data, training, stack, try_configuring(stack, training, client))
+
+
+def _training(config: Config, records: int) -> Training:
+    local, batch_size = config.training, min(config.batch_size, records)
+    return Training(
+        upload=config.upload,
+        batch_size=batch_size,
+        max_length=config.max_length,
+        steps=local.epochs * math.ceil(records / batch_size) if local.epochs else local.steps,
+        sampling="epochs" if local.epochs else "shuffle",
+        dropout=None if config.dropout else 0.0,
+        optimizer=local.optimizer,
+        lr=local.lr,
+    )
+
+
+def _plan_server(
+    config: Config, model: ModelPlan, names: tuple[str, ...], clients: list[PlannedClient]
+) -> ServerPlan:
+    at_once, every = config.server.clients_per_round or len(names), config.evaluate_every or config.rounds
+    if at_once > len(names):
+        raise InputError(f"server.clients_per_round is {at_once}, but there are only {len(names)} clients.")
+    held_out = [len(client.data.splits.dev) + len(client.data.splits.test) for client in clients]
+    trainings = [client.defended for client in clients] or [_training(config, config.batch_size)]
+    heaviest = _training(config, config.batch_size).replace(
+        steps=max(each.steps for each in trainings), batch_size=max(each.batch_size for each in trainings)
+    )
+    masking = next(
+        (listed.mod for listed in load_stack(config.defenses) if isinstance(listed.mod, Masking)), None
+    )
+    if masking and at_once < 2:
+        raise InputError(
+            "Secure aggregation needs two clients or more in a round, or the sum is one's update."
+        )
+    # Processes share the cores, so the first reply may take as long as all of them.
+    work = at_once * heaviest.steps * heaviest.batch_size * _SECONDS_PER_TRAINED_RECORD
+    evaluates = any(held_out) if clients else any(config.split[1:])
+    return ServerPlan(
+        model=model,
+        server=config.server,
+        clients=names,
+        rounds=config.rounds,
+        capture_rounds=config.capture.rounds,
+        evaluate_rounds=(*range(every, config.rounds, every), config.rounds) if evaluates else (),
+        timeout=config.server.timeout
+        or _PATIENCE_SECONDS + max(work, sum(held_out) * _SECONDS_PER_SCORED_RECORD),
+        masking=masking.settings(heaviest) if masking else None,
+    )
+
+
+def _footprint(model: Model, tokenizer: Tokenizer, clients: list[PlannedClient]) -> Footprint:
+    config, trained = model.config, sum(tensor.nbytes for tensor in trained_tensors(model).values())
+
+    def activations(client: PlannedClient) -> int:
+        training, sample = client.defended, [record.text for record in client.data.splits.train[:32]]
+        lengths = map(len, tokenizer(sample, truncation=True, max_length=training.max_length).input_ids)
+        tokens = round(statistics.mean(lengths))
+        records = min(training.batch_size, _RECORDS_PER_PART) if training.gradient else training.batch_size
+        floats = 18 * config.hidden_size + 3 * config.num_attention_heads * tokens
+        return int(4 * floats * config.num_hidden_layers * tokens * records)
+
+    whole = sum(tensor.nbytes for tensor in model.parameters())
+    return Footprint(
+        trained=trained, frozen=whole - trained, activations=max(map(activations, clients), default=0)
+    )
+
+
+def _unused_settings(config: Config) -> list[str]:
+    server, defaults = config.server, ServerSettings()
+    unused = {
+        "optimizer": server.strategy != "fedsgd" and server.optimizer != defaults.optimizer,
+        "lr": server.strategy in ("fedavg", "fedprox") and bool(server.lr),
+        "proximal_mu": server.strategy != "fedprox" and server.proximal_mu != defaults.proximal_mu,
+    }
+    return [f"server.{key} has no effect under {server.strategy}." for key, idle in unused.items() if idle]

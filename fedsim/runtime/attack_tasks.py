@@ -1,0 +1,81 @@
+"""Attacks as Ray tasks, in a child process. Each task takes one group of captures."""
+
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError, RunError
+from fedsim.runtime.child import Parent
+from fedsim.runtime.ray_session import join_ray, require_shared, start_ray
+from fedsim.runtime.resources import share_cluster
+
+_OBJECT_STORE_BYTES = 128 << 20
+
+
+def serve(
+    parent: Parent,
+    scratch: Path,
+    workers: int,
+    cpus: int,
+    gpus: int,
+    address: str | None,
+    offline: bool,
+    cpu_only: bool,
+) -> None:
+    import ray
+
+    cluster = []
+    if address:
+        cluster = join_ray(address, offline)
+        nodes = [{**node["Resources"], **({"GPU": 0} if cpu_only else {})} for node in cluster]
+        share = share_cluster(nodes, workers)
+    else:
+        each = max(1, cpus // workers)
+        share = {"num_cpus": each, "num_gpus": gpus and (10_000 // -(-workers // gpus)) / 10_000}
+        start_ray(
+            {"num_cpus": each * workers, "num_gpus": gpus, "object_store_memory": _OBJECT_STORE_BYTES},
+            scratch,
+        )
+    # A worker that dies is not tried again: the cause is mostly memory, which a second try would lack too.
+    task = ray.remote(_attack).options(**share, max_retries=0)
+
+    def run_all(orders: list[dict[str, Any]]) -> None:
+        if cluster:
+            require_shared(Path(orders[0]["folder"]), cluster)
+        queued, running = list(enumerate(orders)), dict[Any, int]()
+        while queued or running:
+            while queued and len(running) < workers:
+                index, order = queued.pop(0)
+                running[task.remote(**order)] = index
+            (done,), _ = ray.wait(list(running))
+            try:
+                parent.report([running.pop(done), ray.get(done)])
+            except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError) as error:
+                raise RunError(
+                    "An attack's Ray worker died, perhaps for lack of memory. Lower ray.attack_workers."
+                ) from error
+            except InputError as error:
+                raise RunError(str(getattr(error, "cause", error))) from error
+
+    parent.serve(run_all)
+
+
+def _attack(
+    folder: str, entry: dict[str, Any], stems: list[str], load_code: bool, device: str, **rest: Any
+) -> list[Any]:
+    from fedsim.attack.loading import load_attack
+    from fedsim.attack.observation import CaptureFolder
+    from fedsim.attack.pipeline import AttackRun
+    from fedsim.config.schema import PluginEntry
+    from fedsim.store.folder import RunFolder
+    from fedsim.tensors import choose_device
+
+    run, attack = RunFolder(Path(folder)), load_attack(PluginEntry(**entry))
+    work = AttackRun(
+        entry["name"],
+        attack,
+        run,
+        CaptureFolder(run.captures, load_code),
+        device=choose_device(device),
+        **rest,
+    )
+    return [each.model_dump(mode="json") for each in work.attempt(stems, lambda _: lambda done, total: None)]

@@ -1,0 +1,173 @@
+"""A real SuperLink and one SuperNode for each client, on loopback, under the eye of a child process."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import ssl
+import subprocess
+import sysconfig
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import httpx
+from flwr.cli.typing import SuperLinkConnection
+from flwr.cli.utils import init_http_client_from_connection
+from flwr.proto.control_pb2 import RegisterNodeRequest
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+
+from fedsim.errors import RunError
+from fedsim.runtime.child import Parent, describe_exit
+from fedsim.runtime.environment import RUN_FOLDER
+from fedsim.runtime.keys import write_node_key, write_tls_files
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import Progress, ServerPlan
+
+_HOST = "127.0.0.1"
+_START_SECONDS = 120
+_SUBMITTER = "The ServerApp"
+# The bundle only names the installed app.
+_PROJECT = """
+[project]
+name = "fedsim-run"
+version = "1.0.0"
+[tool.flwr.app]
+publisher = "fedsim"
+[tool.flwr.app.components]
+serverapp = "fedsim_run:server_app"
+clientapp = "fedsim_run:client_app"
+"""
+_MODULE = """
+from {app} import client_app, server_app
+__all__ = ["client_app", "server_app"]
+"""
+
+
+def serve(parent: Parent, scratch: Path, app: str, threads: int, verbose: bool) -> None:
+    parent.serve(lambda folder: Deployment(scratch, RunFolder(Path(folder)), verbose).run(app, threads))
+
+
+class Deployment:
+    def __init__(self, scratch: Path, folder: RunFolder, verbose: bool) -> None:
+        self.scratch, self.folder, self.verbose = scratch, folder, verbose
+        self.authority = scratch / "ca.crt"
+        self._processes: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
+
+    def run(self, app: str, threads: int) -> None:
+        clients = ServerPlan.load(self.folder.server_plan).clients
+        write_tls_files(self.scratch, _HOST)
+        link, *ports = _free_ports(1 + len(clients))
+        address = f"{_HOST}:{link}"
+        self._start_with_executor(
+            "The SuperLink",
+            ["flower-superlink", "--enable-supernode-auth", "--disable-runtime-dependency-installation"],
+            link,
+            {RUN_FOLDER: str(self.folder.path)},
+        )
+        self._wait(lambda: self._is_up(address), _START_SECONDS)
+        connection = SuperLinkConnection(name="run", address=address, root_certificates=str(self.authority))
+        with contextlib.closing(init_http_client_from_connection(connection)) as control:
+            for index, (name, port) in enumerate(zip(clients, ports, strict=True)):
+                key = self.scratch / f"node-{index}.key"
+                control.RegisterNode(RegisterNodeRequest(public_key=public_key_to_bytes(write_node_key(key))))
+                self._start_node(index, name, address, port, key, threads)
+        self._submit(app, address)
+        self._wait(self._has_finished)
+
+    def _start_node(self, index: int, name: str, link: str, port: int, key: Path, threads: int) -> None:
+        # Links with plain names, since Flower's parser has no way to escape a quote in a path.
+        own = {"plan": self.folder.client_plan(index), "out": self.folder.path}
+        for kind, target in own.items():
+            (self.scratch / f"node-{index}-{kind}").symlink_to(target)
+        command = [
+            "flower-supernode",
+            f"--superlink={link}",
+            f"--root-certificates={self.authority}",
+            f"--auth-supernode-private-key={key}",
+            "--node-config=" + " ".join(f'{kind}="{self.scratch}/node-{index}-{kind}"' for kind in own),
+        ]
+        limit = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
+        self._start_with_executor(f"The SuperNode of '{name}'", command, port, limit)
+
+    def _start_with_executor(
+        self, who: str, command: list[str], port: int, settings: Mapping[str, str]
+    ) -> None:
+        """Left to Flower, the executor would leave our session, and any local user could claim its tasks."""
+        secret, home = self.scratch / f"{port}.secret", {"FLWR_HOME": str(self.scratch / f"flwr-{port}")}
+        secret.write_text(secrets.token_hex(32))
+        shared = f"--superexec-auth-secret-file={secret}"
+        tls = {"ca-certfile": "ca.crt", "certfile": "server.crt", "keyfile": "server.key"}
+        listening = [
+            f"--host={_HOST}",
+            f"--port={port}",
+            *(f"--ssl-{key}={self.scratch / tls[key]}" for key in tls),
+        ]
+        self._start(who, [*command, *listening, "--isolation=process", shared], home)
+        executor = [
+            "flower-superexec",
+            f"--runtime-api-address={_HOST}:{port}",
+            f"--root-certificates={self.authority}",
+        ]
+        self._start(f"{who}: its executor", [*executor, shared], {**home, **settings})
+
+    def _submit(self, app: str, address: str) -> None:
+        project, home = self.scratch / "app", self.scratch / "flwr-cli"
+        project.mkdir()
+        home.mkdir()
+        (project / "pyproject.toml").write_text(_PROJECT)
+        (project / "fedsim_run.py").write_text(_MODULE.format(app=app))
+        (home / "config.toml").write_text(
+            f'[superlink]\ndefault = "run"\n[superlink.run]\naddress = "{address}"\n'
+            f"root-certificates = {json.dumps(str(self.authority))}\n"
+        )
+        self._start(_SUBMITTER, ["flwr", "run", str(project), "run", "--stream"], {"FLWR_HOME": str(home)})
+
+    def _start(self, who: str, command: list[str], settings: Mapping[str, str]) -> None:
+        log = self.scratch / f"process-{len(self._processes)}.log"
+        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+        with log.open("wb") as file:
+            output = None if self.verbose else file
+            environment = {**os.environ, "PATH": path, **settings}
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        self._processes[who] = process, log
+
+    def _wait(self, is_done: Callable[[], bool], seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            # Polled first: what a process wrote before it ended must still count.
+            ended = [
+                (who, process.returncode, log)
+                for who, (process, log) in self._processes.items()
+                if process.poll() is not None
+            ]
+            if is_done():
+                return
+            if ended:
+                raise RunError(
+                    describe_exit(*ended[0]).replace("exited with 0.", "ended before the run did.")
+                )
+            if time.monotonic() > deadline:
+                raise RunError(f"The SuperLink did not start within {seconds:g} s.")
+            time.sleep(0.2)
+
+    def _is_up(self, address: str) -> bool:
+        trust = ssl.create_default_context(cafile=self.authority)
+        try:
+            return httpx.get(f"https://{address}/health", verify=trust, trust_env=False).is_success
+        except httpx.HTTPError:
+            return False
+
+    def _has_finished(self) -> bool:
+        progress = Progress.of(self.folder)
+        if progress.error:
+            raise RunError(progress.error)
+        return progress.finished
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server((_HOST, 0))).getsockname()[1] for _ in range(count)]

@@ -1,0 +1,193 @@
+"""The same job on real processes, on a Ray cluster, and through Flower's own `flwr run`."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from flwr.app import Context, RecordDict
+
+from experiments.fedattack import standalone
+from fedsim import RunError
+from fedsim.report.command import report_on
+from tests.experiments.running import (
+    SCRIPTS,
+    assert_same_run,
+    command,
+    free_port,
+    results,
+    run,
+    started,
+    wait_until,
+    write_config,
+)
+from tests.grid import DEFAULTS, InProcessGrid, run_job
+from tests.helpers import ROOT
+
+WHERE = """
+import os, ray
+from pathlib import Path
+from fedsim import Attack, Reconstruction
+
+def note(kind):
+    Path(__file__).with_name(f"{kind}-{ray.get_runtime_context().get_node_id()}").touch()
+
+def mod(message, context, call_next):
+    note("trained")
+    return call_next(message, context)
+
+class Where(Attack):
+    def reconstruct(self, observation, context):
+        note("attacked")
+        return Reconstruction(texts=[])
+"""
+JOB = {
+    "clients": {"a": {"path": "builtin:medical", "defenses": ["clip"]}, "b": "builtin:legal"},
+    "dropout": True,
+    "attacks": ["token_set", "untangle"],
+    "server": {"optimizer": "sgd"},
+}
+
+
+def test_processes_and_simulation_agree_while_both_run_at_once(tmp_path):
+    (tmp_path / "real").mkdir()
+    config = write_config(tmp_path / "real", **JOB, runtime="processes")
+    with started(tmp_path / "real", "fedsim", "run", config, "--out", "run") as job:
+        simulated = run(tmp_path, **JOB, ray={"attack_workers": 2})
+        assert job.wait(400) == 0, (tmp_path / "real/job.log").read_text()
+    assert_same_run(simulated, tmp_path / "real/run", atol=1e-6)
+    assert all(row["rougeL"] > row["chance"]["rougeL"] for row in results(simulated)["attacks"][2:])
+
+
+@pytest.fixture
+def cluster():
+    """Two nodes of one CPU each. Yields the address and the settings that a driver needs."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name, contextlib.ExitStack() as nodes:
+        scratch, port = Path(name), free_port()
+        # Without this file, Ray asks cloud metadata addresses.
+        (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+        shared = {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+        hub = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+        own = {**shared, "HOME": name, "HF_HOME": hub, "HF_HUB_OFFLINE": "1"}
+        start = [
+            "ray",
+            "start",
+            "--block",
+            "--num-cpus=1",
+            "--object-store-memory=200000000",
+            "--node-ip-address=127.0.0.1",
+        ]
+        head = [
+            "--head",
+            f"--port={port}",
+            "--include-dashboard=false",
+            f"--temp-dir={name}",
+            "--disable-usage-stats",
+        ]
+        for role, flags in (("head", head), ("worker", [f"--address=127.0.0.1:{port}"])):
+            (scratch / role).mkdir()
+            log = scratch / role / "job.log"
+            node = nodes.enter_context(started(log.parent, *start, *flags, "--dashboard-agent-listen-port=0", env=own))
+            wait_until(lambda log=log, node=node: "runtime started" in log.read_text() or node.poll() is not None, 120)
+            assert node.poll() is None, log.read_text()
+        yield f"127.0.0.1:{port}", shared
+
+
+def test_a_run_spreads_over_a_cluster(tmp_path, cluster):
+    (tmp_path / "where.py").write_text(WHERE)
+    job = {"defenses": ["where.py:mod"], "attacks": ["token_set", "where.py:Where"], "control": False}
+    folder = run(tmp_path, env=cluster[1], ray={"address": cluster[0]}, **job)
+    assert [len(list(tmp_path.glob(f"{kind}-*"))) for kind in ("trained", "attacked")] == [2, 2]
+    assert [row["token_recovery"] for row in results(folder)["attacks"][:3]] == [100] * 3
+
+
+def test_plain_flwr_run(tmp_path):
+    port = free_port()
+    env = {
+        "FLWR_HOME": str(tmp_path / "flwr"),
+        "FLWR_LOCAL_CONTROL_API_PORT": str(port),
+        "PATH": f"{SCRIPTS}{os.pathsep}{os.environ['PATH']}",
+    }
+    config = (
+        f"out='{tmp_path}/run' set='model={DEFAULTS['model']} rounds=1 max-length=24 attacks=\"[token_set]\"'"
+    )
+    try:
+        done = command(ROOT, "flwr", "run", ".", "--stream", "--run-config", config, env=env)
+    finally:
+        # Flower leaves the SuperLink that it started running.
+        ours = [
+            each
+            for each in psutil.process_iter(["environ"])
+            if (each.info["environ"] or {}).get("FLWR_HOME") == env["FLWR_HOME"]
+        ]
+        for process in [*(child for each in ours for child in each.children(recursive=True)), *ours]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+    assert (tmp_path / "run/results.json").exists(), done.stdout + done.stderr
+    found = results(tmp_path / "run")
+    assert (found["status"], [each["verdict"] for each in found["verdicts"]]) == ("complete", ["leaks"] * 2)
+
+
+def across_hosts(tmp_path, **node_changes):
+    """The server's config names files that it does not have. Each node has its own config and folder."""
+    shared = {**DEFAULTS, "task": "classification", "labels": ["medical", "legal"], "attacks": ["token_set"]}
+    write_config(tmp_path, **{**shared, "clients": {"a": "absent.csv", "b": "absent.csv"}})
+    grid = InProcessGrid(2)
+    for context, (name, source) in zip(grid.contexts.values(), DEFAULTS["clients"].items(), strict=True):
+        own = {**shared, "clients": {name: source}, "defenses": ["clip"], **node_changes}
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(own))
+        context.node_config = {
+            "config": str(tmp_path / f"{name}.yaml"),
+            "client": name,
+            "out": str(tmp_path / name),
+        }
+    asked = {
+        "config": str(tmp_path / "config.yaml"),
+        "out": str(tmp_path / "run"),
+        "set": "",
+        "resume": False,
+    }
+    standalone.server_app(grid, Context(1, 1, {}, RecordDict(), asked))
+    return tmp_path / "run"
+
+
+def test_across_hosts_the_truth_stays_on_the_nodes_until_it_is_copied(tmp_path):
+    folder = across_hosts(tmp_path)
+    assert not (folder / "truth").exists()
+    assert [(row["scored"], row["defenses"]) for row in results(folder)["attacks"]] == [(False, ["clip"])] * 2
+    for truth in tmp_path.glob("[ab]/*/truth"):
+        shutil.copytree(truth, folder / "truth", dirs_exist_ok=True)
+    report_on(folder, redact=False)
+    assert [row["token_recovery"] for row in results(folder)["attacks"]] == [100, 100]
+
+
+def test_a_node_refuses_another_model_and_keeps_the_reason(tmp_path, capsys):
+    with pytest.raises(RunError, match="The reason is in its SuperNode's log"):
+        across_hosts(tmp_path, defenses=["lora"])
+    assert "model differs" in capsys.readouterr().out
+
+
+def test_sampling_takes_that_many_and_follows_the_seed(tmp_path):
+    def samples(name, seed):
+        clients = {"a": {"path": "builtin:medical", "partition": 12}}
+        job = {"clients": clients, "rounds": 4, "server": {"clients_per_round": 2}, "defenses": ["lora"]}
+        found = run_job(
+            tmp_path / name, **job, seed=seed, split=[1, 0, 0], attacks=["token_set"], control=False
+        )
+        assert [row["client"] for row in found["attacks"]] == sorted(found["rounds"][0]["replies"])
+        assert {each["verdict"] for each in found["verdicts"]} == {"inconclusive"}
+        return [tuple(entry["replies"]) for entry in found["rounds"]]
+
+    first = samples("first", 0)
+    assert ([len(each) for each in first], len(set(first)) > 1) == ([2] * 4, True)
+    assert samples("again", 0) == first != samples("other", 1)

@@ -1,0 +1,121 @@
+"""Resuming, and stored folders that are damaged, mixed up or old."""
+
+import shutil
+
+import pytest
+
+from fedsim import Client, InputError, RunError
+from fedsim.audit import AttackSettings, attack_stored
+from fedsim.defense.replay import booked_once
+from fedsim.report.command import report_on
+from tests.experiments.running import assert_same_run, results
+from tests.grid import InProcessGrid, run_job
+from tests.helpers import ROOT, entries
+
+
+def failing(kind, after):
+    class Failing(InProcessGrid):
+        seen = 0
+
+        def deliver(self, message):
+            reply = super().deliver(message)
+            self.seen += message.metadata.message_type == kind
+            if self.seen > after:
+                raise RunError("on purpose")
+            return reply
+
+    return Failing
+
+
+@pytest.mark.parametrize(
+    "server",
+    [{}, {"lr": 0}, {"strategy": "fedyogi", "lr": 1e-3}, {"strategy": "fedavg", "clients_per_round": 1}],
+    ids=str,
+)
+def test_a_resumed_run_equals_an_undisturbed_one_to_the_bit(tmp_path, server):
+    job = {
+        "server": server,
+        "rounds": 4,
+        "evaluate_every": 2,
+        "capture": {"rounds": [3]},
+        "split": [96, 2, 2],
+    }
+    job["defenses"] = ["lora", "dp_sgd"]
+    run_job(tmp_path / "whole", **job)
+    for grid in (failing("evaluate", 1), failing("train", 0), failing("train", 1)):
+        with pytest.raises(RunError, match=r"on purpose\n.*--resume"):
+            run_job(tmp_path / "run", grid, resume=True, **job)
+    run_job(tmp_path / "run", resume=True, **job)
+    assert_same_run(tmp_path / "whole", tmp_path / "run")
+
+
+def test_only_the_very_same_request_is_not_booked_again(tmp_path):
+    def spend(request, fail=False):
+        with booked_once(Client("a", 1, memory_file=tmp_path / "a.json"), [request]) as client:
+            if fail:
+                raise KeyError
+            client.remember("steps", (client.recall("steps") or 0) + 1)
+        return Client("a", 1, memory_file=tmp_path / "a.json").recall("steps")
+
+    assert [spend(request) for request in (b"1", b"1", b"2", b"1")] == [1, 1, 2, 3]
+    with pytest.raises(KeyError):
+        spend(b"1", fail=True)
+    assert Client("a", 1, memory_file=tmp_path / "a.json").recall("steps") == 3
+
+
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("twins")
+    for name in ("one", "two"):
+        run_job(folder / name, defenses=["freeze_embeddings"], split=[1, 0, 0])
+    return folder
+
+
+def test_another_config_is_refused_and_a_finished_run_is_left_alone(twins):
+    job = {"defenses": ["freeze_embeddings"], "split": [1, 0, 0]}
+    with pytest.raises(InputError, match="another batch_size"):
+        run_job(twins / "two", resume=True, **job, batch_size=3)
+    assert run_job(twins / "two", failing("query", 0), resume=True, **job)["status"] == "complete"
+
+
+def test_resume_never_clears_a_folder_that_is_not_a_run(tmp_path):
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/mine.txt").write_text("mine")
+    with pytest.raises(InputError, match="never overwrites"):
+        run_job(tmp_path, resume=True)
+    assert (tmp_path / "state/mine.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("two/captures/a-r1.json", "captures/a-r1.json"),
+        ("two/captures/a-r1.safetensors", "captures/a-r1.safetensors"),
+        ("one/captures/b-r1.safetensors", "captures/a-r1.safetensors"),
+        ("one/captures/b-r1.json", "captures/c-r1.json"),
+        ("two/captures/weights/r1.safetensors", "captures/weights/r1.safetensors"),
+        ("two/truth/a-r1.json", "truth/a-r1.json"),
+    ],
+)
+def test_a_foreign_file_is_refused_by_name(twins, tmp_path, source, target):
+    shutil.copytree(twins / "one", tmp_path / "run")
+    shutil.copy(twins / source, tmp_path / "run" / target)
+    with pytest.raises(InputError, match=f"{target} is (from another|a copy)"):
+        attack_stored(tmp_path / "run", entries(["token_set"]), AttackSettings(), False)
+
+
+def test_a_folder_from_the_first_release_opens_whole(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "run")
+    before = results(folder)
+    report_on(folder, redact=False)
+    after = results(folder)
+    assert [(row["rougeL"], row["nerr"], row["texts"]) for row in after["attacks"]] == [
+        (row["rougeL"], row["nerr"], row["texts"]) for row in before["attacks"]
+    ]
+    assert (after["utility"], (folder / "report.html").exists()) == (before["utility"], True)
+    rows = attack_stored(folder, entries(["token_set"]), AttackSettings(), False)["attacks"]
+    assert {
+        (row["token_recovery"], row["control"]["token_recovery"])
+        for row in rows
+        if row["attack"] == "token_set"
+    } == {(100, 100)}
