@@ -14,6 +14,8 @@ NO_TELEMETRY = {
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # A head from `ray start` reports once even so, to say that statistics are off.
+    "RAY_USAGE_STATS_REPORT_URL": "",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 for _name, _value in NO_TELEMETRY.items():

@@ -11,7 +11,7 @@ from fedsim import resuming, terminal
 from fedsim.attack.stage import AttackStage, PlannedAttack
 from fedsim.audit import attack_folder
 from fedsim.config.loading import ConfigSource, config_as_data, load_config
-from fedsim.config.schema import Config
+from fedsim.config.schema import CaptureSettings, Config
 from fedsim.config.yaml_text import dump_yaml
 from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_plan, show_results
@@ -96,6 +96,8 @@ class Job:
                 self._train(folder)
             # From here on a run that is killed outright still has its utility on disk.
             update_results(folder, status="running", error=None, **describe_progress(folder, config))
+            if config.baseline:
+                self._train_baseline(folder)
             stage = AttackStage(
                 attacks, config.seed, config.device, True, config.ray, config.offline, resume=True
             )
@@ -128,6 +130,25 @@ class Job:
                 self.config,
                 lambda progress: report(len(progress.rounds) + len(progress.evaluations), work),
             )
+
+    def _train_baseline(self, folder: RunFolder) -> None:
+        clients = {
+            name: entry.model_copy(update={"defenses": None}) for name, entry in self.config.clients.items()
+        }
+        bare = {
+            "clients": clients,
+            "defenses": (),
+            "server": self.config.server.model_copy(update={"central_dp": None}),
+            "capture": CaptureSettings(rounds=()),
+            "attacks": (),
+            "privacy_ledger": None,
+            "baseline": False,
+        }
+        terminal.say("The baseline: the same training, undefended")
+        twin = Job(self.config.model_copy(update=bare), self.runtime, quiet=True).run(
+            folder.path / "baseline", resume=True
+        )
+        update_results(folder, baseline=twin["utility"])
 
     def _record_failure(self, folder: RunFolder, error: BaseException) -> None:
         remove_partial_files(folder.path)

@@ -7,4 +7,5 @@ import pytest
 import fedsim  # noqa: F401
 
 os.environ["FLWR_HOME"] = tempfile.mkdtemp(prefix="fedsim-tests-")
-pytest.register_assert_rewrite("tests.helpers")
+os.environ["FEDSIM_CACHE"] = os.environ["FLWR_HOME"]
+pytest.register_assert_rewrite("tests.helpers", "tests.experiments.running")

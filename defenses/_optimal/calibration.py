@@ -39,8 +39,8 @@ def calibrate(plan: ModelPlan, text: str | None, batches: int) -> Moments:
     sources = [fingerprint(name) for name in (plan.name, plan.adapter_folder) if name]
     agreed = plan.model_dump_json(exclude={"run_id"})
     key = hashlib.sha256(json.dumps([_VERSION, agreed, sources, content, batches]).encode()).hexdigest()[:32]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fedsim", f"{key}.safetensors")
-    stored = _cached(cache, agreed, text, batches)
+    cache = Path(os.environ.get("FEDSIM_CACHE") or Path.home() / ".cache" / "fedsim")
+    stored = _cached(cache / f"{key}.safetensors", agreed, text, batches)
 
     def expand(kind: str, name: str) -> torch.Tensor:
         columns, rows = stored[f"{kind}/columns/{name}"], stored.get(f"{kind}/rows/{name}")

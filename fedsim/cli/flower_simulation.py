@@ -9,12 +9,16 @@ import typer
 from fedsim.cli.exits import run_command
 from fedsim.errors import InputError
 
+_FLOWERS_NODES = 2
+# Stands in for the size of a model that is not known.
+_BERT_BASE_BYTES = 440 << 20
+
 command = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 
 @command.command()
 def simulate(
-    app: Annotated[str, typer.Option(help="A module with server_app and client_app: experiments.fedattack.")],
+    app: Annotated[str, typer.Option(help="experiments.fedattack, or the folder of a Flower project.")],
     num_supernodes: Annotated[int | None, typer.Option(help="Must equal the number of clients.")] = None,
     run_config: Annotated[
         list[str] | None, typer.Option(help="""Config keys, plus config and out: 'rounds=3 out="runs/a"'.""")
@@ -27,9 +31,12 @@ def simulate(
     from fedsim.config.loading import load_config
     from fedsim.config.overrides import parse_run_config
     from fedsim.config.validation import validate
+    from fedsim.runtime.project import is_project
 
     if backend != "ray":
         raise InputError(f"Unknown --backend '{backend}'. Flower has only 'ray'.")
+    if is_project(app):
+        return _simulate_project(Path(app), num_supernodes, run_config or [], backend_config)
     settings = dict(parse_run_config(" ".join(run_config or [])))
     source, out = settings.pop("config", None), settings.pop("out", None)
     config = load_config(None if source is None else str(source), settings.items())
@@ -41,6 +48,20 @@ def simulate(
     resources = validate(BackendConfig, _parse_json(backend_config), "--backend-config")
     Job(config, Runtime(Launch(app, num_supernodes, resources, verbose))).run(
         None if out is None else Path(str(out))
+    )
+
+
+def _simulate_project(folder: Path, nodes: int | None, overrides: list[str], backend_config: str) -> None:
+    from fedsim.config.validation import validate
+    from fedsim.runtime.project import simulate_project
+    from fedsim.runtime.resources import BackendConfig, Machine, share_machine
+
+    asked = validate(BackendConfig, _parse_json(backend_config), "--backend-config")
+    nodes = _FLOWERS_NODES if nodes is None else nodes
+    if nodes < 1:
+        raise InputError("--num-supernodes must be 1 or more.")
+    simulate_project(
+        folder, nodes, overrides, share_machine(asked, Machine.this_one(True), nodes, _BERT_BASE_BYTES)
     )
 
 

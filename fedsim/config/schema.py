@@ -145,6 +145,8 @@ class Config(Options):
     capture: CaptureSettings = CaptureSettings()
     attacks: tuple[PluginEntry, ...] = Field(DEFAULT_ATTACKS, validate_default=True)
     control: bool = True
+    # Whether to train once more without the defenses, to see what they cost.
+    baseline: bool = False
     bounds: Bounds = None
 
     @model_validator(mode="before")

@@ -173,6 +173,8 @@ def _federation_lines(results: Row) -> list[str]:
         lines.append(
             f"Utility ({utility['metric']}): dev {_number(utility['dev'])}, test {_number(utility['test'])}"
         )
+    if results.get("baseline"):
+        lines.append(f"Without the defenses: test {_number(results['baseline']['test'])}")
     worst = max((entry.get("rounding_error", 0) for entry in results.get("rounds", [])), default=0)
     if worst > _MOST_ROUNDING_ERROR:
         lines.append(

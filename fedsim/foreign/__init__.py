@@ -1,1 +1,1 @@
-
+"""Captures and truth from training that fedsim does not run."""

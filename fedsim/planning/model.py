@@ -16,7 +16,7 @@ from fedsim.models import Model, first_position, from_pretrained, task_of
 from fedsim.store.plans import ModelPlan
 
 _ADAPTER_TASKS: dict[Any, Task] = {"SEQ_CLS": "classification", "TOKEN_CLS": "ner"}
-_OUTPUT_LAYERS = ("classifier.weight", "classifier.out_proj.weight")
+OUTPUT_LAYERS = ("classifier.weight", "classifier.out_proj.weight")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def read_checkpoint(name: str) -> Checkpoint:
     labels = tuple(str(config.id2label[index]) for index in sorted(config.id2label))
     if adapter:
         tensors = adapters.adapter_tensors(name)
-        for classes in (len(tensors[layer]) for layer in _OUTPUT_LAYERS if layer in tensors):
+        for classes in (len(tensors[layer]) for layer in OUTPUT_LAYERS if layer in tensors):
             task = _ADAPTER_TASKS.get(adapter.get("task_type"), task)
             # peft does not store the labels' names.
             labels = labels if len(labels) == classes else tuple(f"LABEL_{index}" for index in range(classes))

@@ -120,6 +120,8 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
         raise InputError(
             "No host sees all the data, so all must agree on the labels. List them under `labels`."
         )
+    if here is not None and config.baseline:
+        raise InputError("Nodes on other hosts never train undefended, so there can be no `baseline`.")
     data = Federation([], list(labels or ()), [])
     if entries:
         data = load_clients(

@@ -8,6 +8,7 @@ captures/<client>-r<n>.*    one reply: its tensors, and a description that is wr
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -65,14 +66,17 @@ class CaptureWriter:
         self.folder, self.run_id = folder, run_id
 
     def write_model(self, plan: ModelPlan, model: Model, tokenizer: Tokenizer) -> None:
+        trained = trained_tensors(model)
+        frozen = {name: tensor for name, tensor in model.state_dict().items() if name not in trained}
+        self.write_parts(plan, model.config, tokenizer, frozen)
+
+    def write_parts(self, plan: ModelPlan, config: Any, tokenizer: Tokenizer, frozen: Tensors) -> None:
         folder = self.folder / MODEL_FOLDER
         with tempfile.TemporaryDirectory() as scratch:
-            model.config.save_pretrained(scratch)
+            config.save_pretrained(scratch)
             tokenizer.save_pretrained(scratch)
             for file in Path(scratch).glob("*.json"):
                 write_text(folder / file.name, file.read_text(encoding="utf-8"))
-        trained = trained_tensors(model)
-        frozen = {name: tensor for name, tensor in model.state_dict().items() if name not in trained}
         self._write(folder / FROZEN_TENSORS, frozen)
         plan.save(folder / MODEL_PLAN)
 

@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import shutil
-import socket
 import tempfile
 from pathlib import Path
 
@@ -31,7 +30,7 @@ from tests.grid import DEFAULTS, InProcessGrid, run_job
 from tests.helpers import ROOT
 
 WHERE = """
-import os, ray
+import os, ray, time
 from pathlib import Path
 from fedsim import Attack, Reconstruction
 
@@ -45,7 +44,22 @@ def mod(message, context, call_next):
 class Where(Attack):
     def reconstruct(self, observation, context):
         note("attacked")
+        # Holds this node, so that the next task must go to the other.
+        for _ in range(300):
+            time.sleep(0.1 * (len(list(Path(__file__).parent.glob("attacked-*"))) < 2))
         return Reconstruction(texts=[])
+"""
+# `ray start` joins a head only by the machine's outside address.
+CLUSTER = """
+import os, pathlib, time
+from ray.cluster_utils import Cluster
+
+node = {"num_cpus": 1, "object_store_memory": 200 << 20}
+cluster = Cluster(True, head_node_args={**node, "include_dashboard": False})
+cluster.add_node(**node)
+pathlib.Path("ready").write_text(cluster.address)
+os.rename("ready", "address")
+time.sleep(600)
 """
 JOB = {
     "clients": {"a": {"path": "builtin:medical", "defenses": ["clip"]}, "b": "builtin:legal"},
@@ -68,8 +82,8 @@ def test_processes_and_simulation_agree_while_both_run_at_once(tmp_path):
 @pytest.fixture
 def cluster():
     """Two nodes of one CPU each. Yields the address and the settings that a driver needs."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as name, contextlib.ExitStack() as nodes:
-        scratch, port = Path(name), free_port()
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        scratch = Path(name)
         # Without this file, Ray asks cloud metadata addresses.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}")
         shared = {
@@ -78,29 +92,11 @@ def cluster():
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
         hub = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
-        own = {**shared, "HOME": name, "HF_HOME": hub, "HF_HUB_OFFLINE": "1"}
-        start = [
-            "ray",
-            "start",
-            "--block",
-            "--num-cpus=1",
-            "--object-store-memory=200000000",
-            "--node-ip-address=127.0.0.1",
-        ]
-        head = [
-            "--head",
-            f"--port={port}",
-            "--include-dashboard=false",
-            f"--temp-dir={name}",
-            "--disable-usage-stats",
-        ]
-        for role, flags in (("head", head), ("worker", [f"--address=127.0.0.1:{port}"])):
-            (scratch / role).mkdir()
-            log = scratch / role / "job.log"
-            node = nodes.enter_context(started(log.parent, *start, *flags, "--dashboard-agent-listen-port=0", env=own))
-            wait_until(lambda log=log, node=node: "runtime started" in log.read_text() or node.poll() is not None, 120)
-            assert node.poll() is None, log.read_text()
-        yield f"127.0.0.1:{port}", shared
+        own = {**shared, "HOME": name, "RAY_TMPDIR": name, "HF_HOME": hub, "HF_HUB_OFFLINE": "1"}
+        with started(scratch, "python", "-c", CLUSTER, env=own) as nodes:
+            wait_until(lambda: (scratch / "address").exists() or nodes.poll() is not None, 120)
+            assert nodes.poll() is None, (scratch / "job.log").read_text()
+            yield (scratch / "address").read_text(), shared
 
 
 def test_a_run_spreads_over_a_cluster(tmp_path, cluster):

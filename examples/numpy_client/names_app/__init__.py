@@ -1,0 +1,1 @@
+"""A tagger of names, trained with LoRA and FedAvg."""

@@ -1,0 +1,73 @@
+"""Which of a model's tensors each array in a message is."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from fedsim.adapters import plain_name
+from fedsim.errors import InputError
+from fedsim.models import Model
+from fedsim.tensors import Tensors
+
+_FINGERPRINT_ENTRIES = 16
+
+
+class Naming:
+    def __init__(self, model: Model, given: Sequence[str] | None = None) -> None:
+        self.state = {plain_name(name): tensor for name, tensor in model.state_dict().items()}
+        parameters = dict(model.named_parameters())
+        self.trained = [plain_name(name) for name, tensor in parameters.items() if tensor.requires_grad]
+        orders = [list(self.state), self.trained]
+        if hasattr(model, "peft_config"):
+            import peft
+
+            orders.append(list(peft.get_peft_model_state_dict(model, save_embedding_layers=False)))
+        self._orders = [list(map(plain_name, order)) for order in ([given] if given else orders)]
+        if unknown := [name for name in self._orders[0] if name not in self.state]:
+            raise InputError(f"`names` holds {unknown[0]}, which the model lacks.")
+
+    def named(self, arrays: Mapping[str, torch.Tensor]) -> Tensors:
+        """Arrays whose keys are mere numbers are taken in the one order of the model's that their shapes fit."""
+        unnamed = all(key.isdecimal() for key in arrays)
+        keys = sorted(arrays, key=int) if unnamed else list(arrays)
+        names = self._fitting([arrays[key] for key in keys]) if unnamed else list(map(plain_name, keys))
+        for name, key in zip(names, keys, strict=True):
+            if name not in self.state:
+                raise InputError(f"The message holds the tensor {key}, which the model lacks.")
+            if self.state[name].shape != arrays[key].shape:
+                raise InputError(
+                    f"{key} has the shape {tuple(arrays[key].shape)} in the message, and "
+                    f"{tuple(self.state[name].shape)} in the model."
+                )
+        # peft keeps an untrained copy of each module that it saves.
+        return {
+            name: arrays[key]
+            for name, key in zip(names, keys, strict=True)
+            if ".original_module." not in name
+        }
+
+    def _fitting(self, arrays: Sequence[torch.Tensor]) -> list[str]:
+        shapes = [tensor.shape for tensor in arrays]
+        for order in self._orders:
+            if [self.state[name].shape for name in order] == shapes:
+                self._refuse_swaps(order, arrays)
+                return order
+        counts = " or ".join(dict.fromkeys(str(len(order)) for order in self._orders))
+        raise InputError(
+            f"The message's {len(arrays)} arrays have no names, and their shapes do not fit the model's {counts} "
+            "tensors. Pass the model that the clients train, or `names` in the order of the arrays."
+        )
+
+    def _refuse_swaps(self, order: Sequence[str], arrays: Sequence[torch.Tensor]) -> None:
+        """Shapes can fit in a wrong order too. Weights that are still the model's own give that away."""
+
+        def fingerprint(tensor: torch.Tensor) -> tuple[float, ...]:
+            return tuple(tensor.flatten()[-_FINGERPRINT_ENTRIES:].tolist())
+
+        owners = {fingerprint(self.state[name]): name for name in order}
+        for place, (name, tensor) in enumerate(zip(order, arrays, strict=True)):
+            own = fingerprint(tensor)
+            if own != fingerprint(self.state[name]) and len(set(own)) > 1 and own in owners:
+                raise InputError(
+                    f"Array {place} should be {name}, but holds {owners[own]}. Pass `names` in the order of the arrays."
+                )

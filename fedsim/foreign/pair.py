@@ -1,0 +1,82 @@
+"""`fedsim import`: a capture from two files of weights."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fedsim import terminal
+from fedsim.adapters import plain_name
+from fedsim.config.loading import load_config
+from fedsim.config.validation import validate
+from fedsim.data.records import Task
+from fedsim.errors import InputError
+from fedsim.foreign.recorder import Declared, Recorder
+from fedsim.models import hub_access, is_in_head
+from fedsim.planning.model import OUTPUT_LAYERS, build_checked, plan_model, read_checkpoint
+from fedsim.store.files import read_tensors
+from fedsim.store.folder import refuse_existing
+from fedsim.tensors import Tensors
+
+
+class PairSettings(Declared):
+    # None: that of the model's own head.
+    task: Task | None = None
+    offline: bool = False
+
+
+def import_pair(before: Path, after: Path, model_name: str, out: Path, options: dict[str, Any]) -> None:
+    settings = validate(PairSettings, {"steps": 1, **options}, "--set")
+    refuse_existing(out)
+    sent, reply = _read(before), _read(after)
+    _check_pair(sent, reply, before, after)
+    with hub_access(settings.offline):
+        config = load_config({"model": model_name})
+        checkpoint = read_checkpoint(config.model)
+        if not (task := settings.task or checkpoint.task):
+            raise InputError(f"'{model_name}' has no head. Add --set task=classification or --set task=ner.")
+        labels = checkpoint.labels if checkpoint.task == task else None
+        for classes in (len(sent[name]) for name in OUTPUT_LAYERS if name in sent):
+            labels = (
+                labels
+                if labels and len(labels) == classes
+                else tuple(f"LABEL_{index}" for index in range(classes))
+            )
+        if labels is None:
+            raise InputError(f"Neither {before} nor '{model_name}' holds a head for {task}.")
+        plan = plan_model(config.model_copy(update={"task": task}), checkpoint, labels)
+        model = build_checked(plan, settings.max_length or 3).requires_grad_(True)
+        recorder = Recorder(model, plan.tokenizer(), settings)
+    own = recorder.naming.state
+    for name in [name for name in sent if name not in own]:
+        # Such as a pooler that the task does not use.
+        if not torch.equal(sent.pop(name), reply.pop(name)):
+            hint = " For LoRA, give the adapter's folder as --model." * ("lora_" in name)
+            raise InputError(f"{before} holds the trained tensor {name}, which '{model_name}' lacks.{hint}")
+    if checkpoint.task != task and (
+        fresh := [name for name in own if name not in sent and is_in_head(name) and "pooler" not in name]
+    ):
+        raise InputError(f"Neither {before} nor '{model_name}' holds {fresh[0]}.")
+    recorder.naming.named(sent)
+    folder = recorder.open(out)
+    recorder.received({"client": None}, 1, recorder.sent("r1", sent), reply)
+    terminal.say(f"Captured. Now run: fedsim attack {shlex.quote(str(folder.path))}")
+
+
+def _read(path: Path) -> Tensors:
+    tensors = {plain_name(name): tensor for name, tensor in read_tensors(path).items()}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not tensor.float().isfinite().all():
+            raise InputError(f"{path} holds NaN or infinity in {name}.")
+    return tensors
+
+
+def _check_pair(sent: Tensors, reply: Tensors, before: Path, after: Path) -> None:
+    for name in sorted(sent.keys() | reply.keys()):
+        if name not in sent or name not in reply or sent[name].shape != reply[name].shape:
+            raise InputError(
+                f"{before} and {after} are not one model: {name} is missing from one, or has another shape."
+            )
+    if all(torch.equal(sent[name], reply[name]) for name in sent):
+        raise InputError(f"{before} and {after} hold the same weights, so there is no update to attack.")

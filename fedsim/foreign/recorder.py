@@ -1,0 +1,180 @@
+"""Writing captures of a model that someone else built and trains."""
+
+import copy
+import glob
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+import transformers
+from pydantic import Field, model_validator
+
+from fedsim.adapters import shaping_part
+from fedsim.config.schema import Count, OptimizerName, PluginEntry, Upload
+from fedsim.data.records import Language
+from fedsim.defense.base import Client
+from fedsim.defense.stacking import load_stack, try_configuring, tunings_of
+from fedsim.errors import InputError, RunError
+from fedsim.foreign.names import Naming
+from fedsim.models import HEADS, Model, Tokenizer, first_position, task_of
+from fedsim.options import Options
+from fedsim.store.captures import Capture, CaptureWriter
+from fedsim.store.folder import RunFolder
+from fedsim.store.plans import ModelPlan
+from fedsim.tensors import Tensors
+from fedsim.training.settings import Training
+
+
+class Declared(Options):
+    """How the clients train, which a server knows and an update does not show."""
+
+    batch_size: Count
+    optimizer: OptimizerName
+    lr: float = Field(gt=0)
+    # One of these two. Epochs become steps through the count of examples in each reply.
+    steps: Count | None = None
+    epochs: Count | None = None
+    # None: as many as the model reads.
+    max_length: int | None = Field(None, ge=3)
+    dropout: bool = True
+    upload: Upload = "weights"
+    language: Language = "en"
+    # Those that the clients run, so that attacks allow for them and a control is made.
+    defenses: tuple[PluginEntry, ...] = ()
+
+    @model_validator(mode="after")
+    def _steps_or_epochs(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give either steps or epochs.")
+        return self
+
+
+class Recorder:
+    """It reads the model's architecture and untrained tensors, and changes nothing that it is given."""
+
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, declared: Declared, names: Sequence[str] | None = None
+    ) -> None:
+        self.declared, self.tokenizer, self.naming = declared, tokenizer, Naming(model, names)
+        self.stack = load_stack(declared.defenses)
+        if tunings := tunings_of(self.stack):
+            raise InputError(f"The model shows what trains. Leave {tunings[0].name} out of `defenses`.")
+        self._core = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.plan = _plan_of(model, self._core, declared.language)
+        if not 0 < len(tokenizer) <= self._core.config.vocab_size:
+            raise InputError(
+                f"The tokenizer has {len(tokenizer):,} tokens, and the model {self._core.config.vocab_size:,}."
+            )
+        self._refuse_unknown_architecture()
+        self._described = False
+
+    def open(self, out: Path) -> RunFolder:
+        folder = RunFolder.create(out)
+        self._writer = CaptureWriter(folder.captures, self.plan.run_id)
+        return folder
+
+    def sent(self, stem: str, arrays: Mapping[str, torch.Tensor]) -> tuple[str, Tensors]:
+        """Returns the name of the weights' file, and the trained tensors among them."""
+        named = self.naming.named(arrays)
+        trained = {name: named[name] for name in self.naming.trained if name in named}
+        if not trained:
+            raise InputError("None of the tensors in the message is trainable in the model that was passed.")
+        if not self._described:
+            rest = {
+                name: tensor
+                for name, tensor in {**self.naming.state, **named}.items()
+                if ".original_module." not in name
+            }
+            frozen = {name: tensor for name, tensor in rest.items() if name not in trained}
+            self._writer.write_parts(self.plan, self._core.config, self.tokenizer, frozen)
+            self._described = True
+        return self._writer.write_weights(stem, trained), trained
+
+    def received(
+        self,
+        examples: Mapping[str, int | None],
+        round_number: int,
+        sent: tuple[str, Tensors],
+        arrays: Mapping[str, torch.Tensor],
+    ) -> None:
+        """`examples` has what each contributor states of its number of examples."""
+        (file, weights), named, who = sent, self.naming.named(arrays), ", ".join(examples)
+        if missing := [name for name in weights if name not in named]:
+            raise RunError(f"The reply of {who} lacks {missing[0]}, which it was sent.")
+        reply, trainings = (
+            {name: named[name] for name in weights},
+            list(map(self._training, examples.values())),
+        )
+        # A client may have frozen what the server's copy of the model has not.
+        still = [glob.escape(name) for name in reply if torch.equal(reply[name], weights[name])]
+        capture = Capture(
+            contributors=tuple(examples),
+            round=round_number,
+            training=max(trainings, key=lambda each: each.steps).replace(
+                frozen=still if len(still) < len(reply) else ()
+            ),
+            defenses=tuple(listed.entry for listed in self.stack),
+            tensors=tuple(reply),
+            weights=file,
+            records=sum(map(self._records, trainings, examples.values())),
+            half_precision=any(tensor.element_size() < 4 for tensor in (*reply.values(), *weights.values())),
+        )
+        self._writer.write_reply(capture, reply)
+
+    def _records(self, training: Training, examples: int | None) -> int:
+        epochs = self.declared.epochs
+        return epochs * examples if epochs and examples else training.batch_size * training.steps
+
+    def _training(self, examples: int | None) -> Training:
+        declared, config = self.declared, self._core.config
+        if declared.epochs and not examples:
+            raise InputError(
+                "`epochs` needs each reply to state its number of examples. Give `steps` instead."
+            )
+        training = Training(
+            upload=declared.upload,
+            batch_size=declared.batch_size,
+            max_length=declared.max_length or config.max_position_embeddings - first_position(self._core),
+            steps=declared.steps or (declared.epochs or 1) * math.ceil((examples or 1) / declared.batch_size),
+            dropout=None if declared.dropout else 0.0,
+            optimizer=declared.optimizer,
+            lr=declared.lr,
+        )
+        client = Client("of the app", examples or declared.batch_size)
+        return try_configuring(self.stack, training, client).replace(gradient=None)
+
+    def _refuse_unknown_architecture(self) -> None:
+        with torch.device("meta"):
+            rebuilt = getattr(transformers, HEADS[self.plan.task]).from_config(
+                copy.deepcopy(self._core.config)
+            )
+            self.plan.tune(rebuilt)
+        own = {name for name in self.naming.state if ".original_module." not in name}
+        if differing := sorted(own ^ set(rebuilt.state_dict())):
+            raise InputError(
+                f"Attacks rebuild the model from its config, and that differs from yours in {differing[0]}. "
+                "Only transformers' own encoders, with or without one LoRA adapter, can be audited."
+            )
+
+
+def _plan_of(model: Model, core: Model, language: Language) -> ModelPlan:
+    task = next(filter(None, (task_of(kind.__name__) for kind in type(core).__mro__)), None)
+    if task is None or not hasattr(getattr(core.base_model, "embeddings", None), "word_embeddings"):
+        raise InputError(
+            f"The model is a {type(core).__name__}. Pass a transformers encoder, such as BERT, for sequence or token classification."
+        )
+    adapters = list(getattr(model, "peft_config", {}).values())
+    if len(adapters) > 1:
+        raise InputError("The model has several adapters, and fedsim audits one.")
+    labels = core.config.id2label
+    return ModelPlan(
+        name=core.config.name_or_path,
+        task=task,
+        language=language,
+        labels=tuple(str(labels[index]) for index in sorted(labels)),
+        run_id=secrets.token_hex(8),
+        adapter=shaping_part(adapters[0].to_dict()) if adapters else None,
+    )

@@ -1,0 +1,115 @@
+"""A Flower mod that records what a client of any app trains on, for scoring."""
+
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from fedsim.data.encoding import IGNORED
+from fedsim.data.tags import OUTSIDE, spans_from_tags
+from fedsim.store.folder import RunFolder
+from fedsim.store.truth import Seen, TrueRecord, Truth
+
+OUT_KEY = "audit-folder"
+_MOST_SEEN = 512
+
+
+def node_name(node_id: int | str) -> str:
+    return f"node-{node_id}"
+
+
+class RecordTruth:
+    """Watches the batches that a transformers model is given, and writes those of `rounds` to `out`/truth.
+
+    Without `out`, the run config's `audit-folder` names it. Messages pass through unchanged.
+    """
+
+    def __init__(self, out: str | Path | None = None, rounds: Collection[int] = (1,)) -> None:
+        self.out, self.rounds = out, rounds
+
+    def __call__(self, message: Any, context: Any, call_next: Callable[[Any, Any], Any]) -> Any:
+        if not (out := self.out or context.run_config.get(OUT_KEY)):
+            raise ValueError(f"RecordTruth needs a folder. Pass `out`, or set {OUT_KEY} in the run config.")
+        round_number, watcher = _round_of(message), _Watcher()
+        with torch.nn.modules.module.register_module_forward_hook(watcher.note, with_kwargs=True):
+            reply = call_next(message, context)
+        folder, name = RunFolder(Path(out).absolute()), node_name(context.node_id)
+        trained = [each.records() for each in watcher.passes if each.learns]
+        if trained and message.metadata.message_type.startswith("train"):
+            if round_number is None:
+                raise ValueError(
+                    "RecordTruth finds no round in the message: neither `server-round` nor a group id."
+                )
+            if round_number in self.rounds:
+                Truth(batches=trained, decoys=[]).save(folder.truth(name, round_number))
+        seen = Seen.load(folder.seen(name)).records if folder.seen(name).exists() else []
+        if watcher.passes and len(seen) < _MOST_SEEN:
+            new = [record.ids for each in watcher.passes for record in each.records()]
+            distinct = dict.fromkeys(map(tuple, [*seen, *new]))
+            Seen(records=list(map(list, distinct))[:_MOST_SEEN]).save(folder.seen(name))
+        return reply
+
+
+def _round_of(message: Any) -> int | None:
+    stated = (record.get("server-round") for record in message.content.config_records.values())
+    # Legacy strategies number a round's messages by their group.
+    number = str(next(filter(None, stated), message.metadata.group_id))
+    return int(number) if number.isdecimal() else None
+
+
+@dataclass
+class _Pass:
+    ids: torch.Tensor
+    mask: torch.Tensor
+    tags: dict[int, str]
+    learns: bool
+    labels: torch.Tensor | None = None
+
+    def records(self) -> list[TrueRecord]:
+        records = []
+        for row, (ids, mask) in enumerate(zip(self.ids, self.mask, strict=True)):
+            own = [] if self.labels is None else self.labels[row].reshape(-1).tolist()
+            by_token = len(own) > 1
+            labels = torch.tensor(own)[mask].tolist() if by_token else own
+            spans = self._spans(labels) if by_token else []
+            records.append(TrueRecord(text="", ids=ids[mask].tolist(), labels=labels, spans=spans))
+        return records
+
+    def _spans(self, labels: list[int]) -> list[tuple[int, int, str]]:
+        """An entity runs on over the unlabelled pieces of its last word. Nameless labels mark nothing."""
+        if OUTSIDE not in self.tags.values():
+            return []
+        places = [place for place, label in enumerate(labels) if label != IGNORED]
+        ends = [*places[1:], len(labels) - 1]
+        spans = spans_from_tags([self.tags[labels[place]] for place in places])
+        return [(places[start], max(ends[end - 1], places[end - 1] + 1), kind) for start, end, kind in spans]
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.passes: list[_Pass] = []
+        self._thread = threading.get_ident()
+
+    def note(self, module: Any, arguments: Any, options: dict[str, Any], output: Any) -> None:
+        """The encoder shows the tokens. The model around it, which returns later, shows the labels."""
+        if threading.get_ident() != self._thread:
+            return
+        ids = options.get("input_ids", arguments[0] if arguments else None)
+        is_encoder = isinstance(module, transformers.PreTrainedModel) and module.base_model is module
+        if is_encoder and ids is not None:
+            given = options.get("attention_mask")
+            mask = ids != module.config.pad_token_id if given is None else given.bool()
+            self.passes.append(
+                _Pass(ids.cpu().clone(), mask.cpu(), module.config.id2label, torch.is_grad_enabled())
+            )
+        labels = options.get("labels")
+        if (
+            self.passes
+            and isinstance(labels, torch.Tensor)
+            and labels.shape in (self.passes[-1].ids.shape, self.passes[-1].ids.shape[:1])
+        ):
+            self.passes[-1].labels = None if labels.is_floating_point() else labels.cpu().clone()

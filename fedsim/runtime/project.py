@@ -1,0 +1,78 @@
+"""Simulating a Flower project of the user's own, on a Ray that stays on loopback."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import InputError
+from fedsim.runtime.child import Child, Parent
+from fedsim.runtime.environment import child_environment
+from fedsim.runtime.ray_session import start_ray
+
+
+def is_project(app: str) -> bool:
+    return Path(app, "pyproject.toml").is_file()
+
+
+def simulate_project(folder: Path, nodes: int, overrides: list[str], backend: dict[str, Any]) -> None:
+    from flwr.common.config import flatten_dict, parse_config_args
+
+    try:
+        app = tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["flwr"]["app"]
+        references = [app["components"][kind] for kind in ("serverapp", "clientapp")]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder}/pyproject.toml does not name a Flower app in tool.flwr.app.components: {error}"
+        ) from error
+    try:
+        defaults, given = flatten_dict(app.get("config", {})), parse_config_args(overrides or None)
+    except ValueError as error:
+        raise InputError(f"--run-config cannot be read: {error}") from error
+    if unknown := sorted(given.keys() - defaults.keys()):
+        raise InputError(f"The app has no run config '{unknown[0]}'. It has: {', '.join(defaults)}.")
+    order = {"folder": str(folder.absolute()), "references": references, "nodes": nodes, "backend": backend}
+    environment = {**child_environment(None), "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")}
+    with contextlib.closing(Child(__name__, order, environment, verbose=True)) as child:
+        list(child.ask({**defaults, **given}))
+
+
+@dataclass(frozen=True)
+class _Configured:
+    """Flower's `run_simulation` passes no run config on."""
+
+    reference: str
+    run_config: dict[str, Any]
+
+    def __call__(self, message: Any, context: Any) -> Any:
+        module, _, attribute = self.reference.partition(":")
+        app = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        before, context.run_config = context.run_config, self.run_config
+        try:
+            return app(message, context)
+        finally:
+            context.run_config = before
+
+
+def serve(
+    parent: Parent, scratch: Path, folder: str, references: list[str], nodes: int, backend: dict[str, Any]
+) -> None:
+    sys.path.insert(0, folder)
+    start_ray(backend["init_args"], scratch)
+    from flwr.serverapp import ServerApp
+    from flwr.simulation import run_simulation
+
+    def simulate(run_config: dict[str, Any]) -> None:
+        server = ServerApp()
+        server.main()(_Configured(references[0], run_config))
+        client: Any = _Configured(references[1], run_config)
+        run_simulation(
+            server, client, nodes, backend_config={"client_resources": backend["client_resources"]}
+        )
+
+    parent.serve(simulate)

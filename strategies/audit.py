@@ -1,0 +1,174 @@
+"""The curious server for an app of your own. `audit` is public: docs/own-training.md shows its use."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.common import Parameters
+from flwr.compat.common.recorddict_compat import parameters_to_arrayrecord
+from flwr.server.strategy import Strategy as LegacyStrategy
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fedsim.config.validation import validate
+from fedsim.errors import InputError, RunError
+from fedsim.flower.arrays import only_arrays, views
+from fedsim.foreign.recorder import Declared, Recorder
+from fedsim.foreign.truth import node_name
+from fedsim.models import Model, Tokenizer
+from fedsim.tensors import Tensors
+from strategies.wrapper import Aggregate, Wrapper
+
+__all__ = ["audit"]
+
+AnyStrategy = TypeVar("AnyStrategy", bound=Strategy | LegacyStrategy)
+
+
+def audit(
+    strategy: AnyStrategy,
+    model: Model,
+    tokenizer: Tokenizer,
+    out: str | Path,
+    *,
+    rounds: Collection[int] = (1,),
+    names: Sequence[str] | None = None,
+    **training: Any,
+) -> AnyStrategy:
+    """`strategy`, which also keeps the replies of `rounds` in the new folder `out`, for `fedsim attack`.
+
+    `training` says how the clients train: batch_size, optimizer, lr, and steps or epochs at the least.
+    `names` gives the tensors' order where arrays have no names and follow none of the model's own orders.
+    """
+    if not isinstance(strategy, Strategy | LegacyStrategy):
+        raise InputError(f"audit takes a Flower strategy, and got {type(strategy).__name__}.")
+    if isinstance(strategy, Strategy) and type(strategy).start is not Strategy.start:
+        raise InputError(
+            f"{type(strategy).__name__} has a `start` of its own, which would pass the audit by."
+        )
+    if not rounds or not all(type(number) is int and number > 0 for number in rounds):
+        raise InputError(
+            f"`rounds` takes the numbers of the rounds to capture, from 1 up, and got {rounds!r}."
+        )
+    recorder = Recorder(model, tokenizer, validate(Declared, training, "audit"), names)
+    recorder.open(Path(out))
+    wrapper = _Audited if isinstance(strategy, Strategy) else _AuditedLegacy
+    return cast(AnyStrategy, wrapper(strategy, _Tap(recorder, rounds)))  # type: ignore[arg-type]
+
+
+class _Tap:
+    """It writes before the strategy aggregates, so a failure leaves the model as it was."""
+
+    def __init__(self, recorder: Recorder, rounds: Collection[int]) -> None:
+        self.recorder, self.rounds = recorder, rounds
+        self._sent: dict[str, tuple[str, Tensors]] = {}
+
+    def sending(
+        self, round_number: int, outgoing: Sequence[tuple[int | str, ArrayRecord | Parameters]]
+    ) -> None:
+        # Most strategies send one object to all, which is then stored once.
+        files: dict[int, tuple[str, Tensors]] = {}
+        with _loudly(round_number):
+            for node, arrays in outgoing:
+                if id(arrays) not in files:
+                    files[id(arrays)] = self.recorder.sent(f"r{round_number}-{len(files)}", _tensors(arrays))
+                self._sent[node_name(node)] = files[id(arrays)]
+
+    def receiving(
+        self, round_number: int, incoming: Sequence[tuple[int | str, ArrayRecord | Parameters, Any]]
+    ) -> None:
+        # Under Flower's SecAgg+, every result carries one object: the aggregate.
+        groups: dict[int, list[tuple[str, ArrayRecord | Parameters, Any]]] = {}
+        for node, arrays, examples in incoming:
+            groups.setdefault(id(arrays), []).append((node_name(node), arrays, examples))
+        with _loudly(round_number):
+            for group in groups.values():
+                counts = {
+                    name: examples and int(examples)
+                    for name, _, examples in sorted(group, key=lambda each: each[0])
+                }
+                self.recorder.received(counts, round_number, self._sent[group[0][0]], _tensors(group[0][1]))
+        self._sent.clear()
+
+
+@contextmanager
+def _loudly(round_number: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"The capture of round {round_number} cannot be written, so the round was not applied: {error}"
+        ) from error
+
+
+def _tensors(arrays: ArrayRecord | Parameters) -> Tensors:
+    return views(
+        arrays if isinstance(arrays, ArrayRecord) else parameters_to_arrayrecord(arrays, keep_input=True)
+    )
+
+
+class _Audited(Wrapper):
+    def __init__(self, inner: Strategy, tap: _Tap) -> None:
+        super().__init__(inner)
+        self._tap = tap
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        messages = list(super().configure_train(server_round, arrays, config, grid))
+        if server_round in self._tap.rounds:
+            self._tap.sending(
+                server_round, [(each.metadata.dst_node_id, only_arrays(each)[1]) for each in messages]
+            )
+        return messages
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        replies = list(replies)
+        if server_round in self._tap.rounds:
+            seen = [reply for reply in replies if not reply.has_error()]
+            self._tap.receiving(
+                server_round,
+                [(each.metadata.src_node_id, only_arrays(each)[1], self._examples(each)) for each in seen],
+            )
+        return super().aggregate_train(server_round, replies)
+
+    def _examples(self, reply: Message) -> Any:
+        key = getattr(self.inner, "weighted_by_key", "num-examples")
+        return next((record[key] for record in reply.content.metric_records.values() if key in record), None)
+
+
+class _AuditedLegacy(LegacyStrategy):
+    def __init__(self, inner: LegacyStrategy, tap: _Tap) -> None:
+        self.inner, self._tap = inner, tap
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> Any:
+        instructions = self.inner.configure_fit(server_round, parameters, client_manager)
+        if server_round in self._tap.rounds:
+            self._tap.sending(server_round, [(proxy.cid, fit.parameters) for proxy, fit in instructions])
+        return instructions
+
+    def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:
+        if server_round in self._tap.rounds:
+            self._tap.receiving(
+                server_round, [(proxy.cid, fit.parameters, fit.num_examples) for proxy, fit in results]
+            )
+        return self.inner.aggregate_fit(server_round, results, failures)
+
+    def initialize_parameters(self, client_manager: Any) -> Any:
+        return self.inner.initialize_parameters(client_manager)
+
+    def configure_evaluate(self, server_round: int, parameters: Parameters, client_manager: Any) -> Any:
+        return self.inner.configure_evaluate(server_round, parameters, client_manager)
+
+    def aggregate_evaluate(self, server_round: int, results: Any, failures: Any) -> Any:
+        return self.inner.aggregate_evaluate(server_round, results, failures)
+
+    def evaluate(self, server_round: int, parameters: Parameters) -> Any:
+        return self.inner.evaluate(server_round, parameters)

@@ -1,0 +1,149 @@
+"""Verdicts and the gate, on real attacks."""
+
+import shutil
+
+import pytest
+
+from fedsim import InputError, Reconstruction
+from fedsim.audit import AttackSettings, attack_stored
+from fedsim.errors import GateTripped
+from fedsim.scoring.gate import Gate
+from tests.experiments.running import command, write_config
+from tests.grid import run_job
+from tests.helpers import RECORDS, capture, entries
+
+NOISE = {"name": "noise", "sigma": 1}
+BOTH = ("token_set", "untangle")
+
+
+def audited(path, attacks=BOTH, control=True, records=RECORDS[:1], **setting):
+    folder = capture(path, records, **setting)
+    return attack_stored(folder.path, entries(attacks), AttackSettings(control=control), True)
+
+
+def verdict(path, *arguments, **setting):
+    (only,) = audited(path, *arguments, **setting)["verdicts"]
+    return only
+
+
+def test_an_undefended_update_leaks_and_needs_no_control(tmp_path):
+    found = audited(tmp_path)
+    assert (found["verdicts"][0]["verdict"], found["verdicts"][0]["leak"], found["controls"]) == (
+        "leaks",
+        "text",
+        [],
+    )
+    with pytest.raises(GateTripped, match="nerr is 100.0, above 5"):
+        Gate.parse(["nerr=5"], False).apply(found)
+    Gate.parse(["rougeL=99"], True).apply(found)
+    with pytest.raises(GateTripped):
+        Gate.parse(["rougeL=99"], False).apply(found)
+
+
+def test_no_leak_is_found_only_beside_a_control_that_leaks(tmp_path):
+    found = audited(tmp_path, defenses=[NOISE])
+    assert found["verdicts"][0]["verdict"] == "no leak found"
+    assert found["attacks"][1]["control"]["rougeL"] == 100
+    assert not (tmp_path / "control/captures").exists()
+    Gate.parse(["nerr=5"], False).apply(found)
+    with pytest.raises(InputError, match="nerr_numeric is undefined"):
+        Gate.parse(["nerr_numeric=5"], False).apply(found)
+
+
+def test_a_token_set_is_a_leak_though_no_sentence_comes_back(tmp_path):
+    found = audited(tmp_path, ["token_set"], defenses=[{"name": "prune", "ratio": 0.9}])
+    assert (found["verdicts"][0]["verdict"], found["verdicts"][0]["leak"]) == ("leaks", "tokens")
+    with pytest.raises(GateTripped, match="inconclusive"):
+        Gate.parse(["nerr=5"], False).apply(found)
+
+
+@pytest.mark.parametrize(
+    "attack",
+    [
+        {"name": "untangle", "rounds": 1},
+        {"name": "untangle", "max_seconds": 1e-6},
+        {"name": "dlg", "steps": 1},
+        {"name": "dlg", "max_seconds": 1e-6},
+    ],
+    ids=str,
+)
+def test_too_small_a_budget_is_inconclusive(tmp_path, attack):
+    found = audited(tmp_path, [attack] if attack["name"] == "untangle" else [*BOTH, attack], defenses=[NOISE])
+    (only,) = found["verdicts"]
+    assert (only["verdict"], "too small a budget" in " ".join(only["reasons"]), bool(only["try"])) == (
+        "inconclusive",
+        True,
+        True,
+    )
+    with pytest.raises(GateTripped, match="inconclusive"):
+        Gate.parse(["nerr=100"], False).apply(found)
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ({"control": False}, "not tried on the same batches"),
+        ({"attacks": ["token_set"]}, "was not run"),
+        (
+            {"attacks": [{"name": "untangle", "adaptive": False}], "defenses": ["freeze_embeddings", NOISE]},
+            "did not allow",
+        ),
+        ({"records": RECORDS * 6}, "more tokens than"),
+        (
+            {
+                "records": RECORDS[:2],
+                "batch_size": 1,
+                "defenses": [{"name": "local_steps", "steps": 2}, NOISE],
+            },
+            "2 local steps",
+        ),
+        ({"defenses": [NOISE, "prune"]}, "weak against dropped entries"),
+        ({"defenses": ["lora"]}, "gave no result"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unfair_test_is_inconclusive(tmp_path, setting, reason):
+    only = verdict(tmp_path, **{"defenses": [NOISE], **setting})
+    assert (only["verdict"], reason in " ".join(only["reasons"])) == ("inconclusive", True), only
+
+
+def test_a_control_that_fails_too_is_inconclusive(tmp_path, monkeypatch):
+    monkeypatch.setattr("attacks.untangle.Untangle._rebuild", lambda *_: Reconstruction(ids=[]))
+    only = verdict(tmp_path, defenses=[NOISE])
+    assert (only["verdict"], "also fails" in only["reasons"][0]) == ("inconclusive", True)
+
+
+def test_without_truth_only_a_proof_counts(tmp_path):
+    for name, defenses, wanted in (("bare", [], "leaks"), ("noisy", [NOISE], "inconclusive")):
+        folder = capture(tmp_path / name, defenses=defenses)
+        shutil.rmtree(folder.path / "truth")
+        assert (
+            attack_stored(folder.path, entries(BOTH), AttackSettings(), False)["verdicts"][0]["verdict"]
+            == wanted
+        )
+
+
+def test_the_control_of_lora_is_full_fine_tuning_of_the_same_model(tmp_path):
+    job = {
+        "defenses": ["lora"],
+        "rounds": 2,
+        "capture": {"rounds": [2]},
+        "server": {"lr": 0.01},
+        "batch_size": 1,
+    }
+    found = run_job(tmp_path / "run", **job, attacks=["token_set"], baseline=True)
+    assert [(row["status"], row["control"]["token_recovery"]) for row in found["attacks"]] == [
+        ("not_applicable", 100)
+    ] * 2
+    assert found["baseline"]["history"] != found["utility"]["history"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("ner=5", "Did you mean 'nerr'"), ("nerr=x", "0 to 100"), ("nerr=5", "undefined for 'a'")],
+)
+def test_a_gate_that_cannot_work_is_exit_2_before_any_training(tmp_path, flag, message):
+    (tmp_path / "a.csv").write_text("text,label\nthe food was cold,bad\na lovely long evening,good\n")
+    config = write_config(tmp_path, clients={"a": "a.csv"}, task="classification", attacks=["token_set"])
+    done = command(tmp_path, "fedsim", "run", config, "--fail-above", flag)
+    assert (done.returncode, message in done.stderr, (tmp_path / "runs").exists()) == (2, True, False)
