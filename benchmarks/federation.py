@@ -40,22 +40,26 @@ def federation_memory() -> float:
     return (own + shared) / 1e9
 
 
-def run(plan: RunPlan, launch: Launch) -> tuple[float, list[float]]:
-    """The median seconds of the rounds after the second, and each round's peak of memory."""
+def run(plan: RunPlan, launch: Launch) -> tuple[list[float], list[float]]:
+    """For each round, the seconds from the start to its end, and its peak of memory."""
     ends: list[float] = []
-    peaks = [0.0]
+    peaks, start = [0.0], time.monotonic()
 
     def watch(progress: Progress) -> None:
         peaks[-1] = max(peaks[-1], federation_memory())
-        if len(progress.rounds) > len(ends):
-            ends.append(time.monotonic())
+        while len(progress.rounds) > len(ends):
+            ends.append(time.monotonic() - start)
             peaks.append(0.0)
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder.create(Path(scratch, "run"))
         plan.save(folder)
         Runtime(launch).train(folder, plan.config, watch)
-    return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends[1:])), peaks[:-1]
+    return ends, peaks[:-1]
+
+
+def warm_round(ends: list[float]) -> float:
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends[1:]))
 
 
 def bare_compute(plan: RunPlan) -> float:
@@ -77,12 +81,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
     plan = plan_for(parser.parse_args().rounds)
-    compute, (transport, _) = (
-        bare_compute(plan),
-        run(plan_for(_BARE_ROUNDS), Launch("benchmarks.bare_flower")),
-    )
+    compute = bare_compute(plan)
+    transport = warm_round(run(plan_for(_BARE_ROUNDS), Launch("benchmarks.bare_flower"))[0])
     print(f"Bare compute {compute:.1f} s, bare transport {transport:.1f} s", flush=True)
-    seconds, peaks = run(plan, Launch())
+    ends, peaks = run(plan, Launch())
+    seconds = warm_round(ends)
     print(f"A warm round {seconds:.1f} s: {seconds / (compute + transport):.2f} times their sum")
     print("Peak memory by round, GB:", *(f"{peak:.1f}" for peak in peaks))
 

@@ -7,22 +7,22 @@ python -m benchmarks.optimal calibration [--model NAME]
 import argparse
 import os
 import random
-import statistics
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import torch
 
 from defenses._optimal.calibration import calibrate
 from defenses._optimal.moments import Moments
 from defenses.optimal_noise import OptimalNoise
-from fedsim import Tensors
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.data.clients import load_clients
 from fedsim.data.encoding import encode
 from fedsim.data.source import DataSource
 from fedsim.fisher.probes import Linearised, draw_probe
-from fedsim.models import Model
+from fedsim.models import Model, trained_tensors
 from fedsim.runtime.memory import own_peak_bytes
 from fedsim.store.plans import ModelPlan
 from fedsim.training.batches import Batch
@@ -30,41 +30,42 @@ from fedsim.training.batches import Batch
 _PRUNING_COST = 0.1
 
 
-def traces_at_equal_cost(plan: ModelPlan, model: Model, batch: Batch, probes: int) -> dict[str, float]:
-    """As shares of the trace under isotropic noise. Other probes judge a defense than those that set it."""
-    linear, generator, noise = Linearised(model, batch), torch.Generator().manual_seed(0), OptimalNoise()
-    setting, judging = (
-        linear.sensitivities(draw_probe(model, batch, generator) for _ in range(probes)) for _ in range(2)
-    )
+def traces_at_equal_cost(
+    plan: ModelPlan, model: Model, batches: Sequence[Batch], probes: int
+) -> dict[str, float]:
+    """Summed over the batches, as shares of the trace under isotropic noise.
 
-    def flat(tensors: Tensors) -> torch.Tensor:
-        return torch.cat(
-            [tensors[name].expand_as(own).flatten() for name, own in linear.gradient.items()]
-        ).double()
+    Other probes judge a defense than those that set it. The public form is one setting for all batches, so
+    it is held to the same cost in the mean, and the others in each batch.
+    """
+    generator, noise, left = torch.Generator().manual_seed(0), OptimalNoise(), defaultdict[str, float](float)
+    energies = slopes = torch.zeros(())
+    shapes = {name: tensor.shape for name, tensor in trained_tensors(model).items()}
 
-    energy, slopes = flat(linear.gradient).square(), flat(judging)
+    def flat(tensor_of: Callable[[str], torch.Tensor]) -> torch.Tensor:
+        return torch.cat([tensor_of(name).expand(shape).flatten() for name, shape in shapes.items()]).double()
 
-    def left_after_pruning(first_to_go: torch.Tensor) -> float:
+    def after_pruning(first_to_go: torch.Tensor, energy: torch.Tensor, slope: torch.Tensor) -> float:
         order = first_to_go.argsort(descending=True)
-        return float(
-            slopes[order][energy[order].cumsum(0) > _PRUNING_COST * energy.sum()].sum() / slopes.sum()
-        )
+        return float(slope[order][energy[order].cumsum(0) > _PRUNING_COST * energy.sum()].sum())
 
-    left = {"magnitude pruning": left_after_pruning(-energy)}
-    forms = {
-        "private batch": Moments.of(setting, linear.gradient),
-        "public": calibrate(plan, None, noise.probes),
-    }
-    for form, moments in forms.items():
-        deviation = noise.deviations(moments)
-        variance = flat({name: deviation(name) for name in linear.gradient}).square()
-        # Scaled so that it costs this batch what isotropic noise of variance 1 does.
-        variance *= energy.sum() / (energy * variance).sum()
-        left[f"optimal noise, {form}"] = float((slopes / variance).sum() / slopes.sum())
-        left[f"optimal pruning, {form}"] = left_after_pruning(
-            flat({name: moments.ratio(name).nan_to_num(0) for name in linear.gradient})
+    def add(form: str, moments: Moments, energy: torch.Tensor, slope: torch.Tensor) -> None:
+        variance = flat(noise.deviations(moments)).square()
+        cost = (energy * variance).sum() / energy.sum()
+        left[f"optimal noise, {form}"] += float((slope / variance).sum() * cost)
+        left[f"optimal pruning, {form}"] += after_pruning(flat(moments.ratio).nan_to_num(0), energy, slope)
+
+    for batch in batches:
+        linear = Linearised(model, batch)
+        setting, judging = (
+            linear.sensitivities(draw_probe(model, batch, generator) for _ in range(probes)) for _ in range(2)
         )
-    return left
+        energy, slope = flat(linear.gradient.__getitem__).square(), flat(judging.__getitem__)
+        left["magnitude pruning"] += after_pruning(-energy, energy, slope)
+        add("private batch", Moments.of(setting, linear.gradient), energy, slope)
+        energies, slopes = energies + energy, slopes + slope
+    add("public", calibrate(plan, None, noise.probes), energies, slopes)
+    return {name: trace / float(slopes.sum()) for name, trace in left.items()}
 
 
 def main() -> None:
@@ -84,19 +85,14 @@ def main() -> None:
             calibrate(plan, None, OptimalNoise().probes)
             print(f"{time.perf_counter() - start:.0f} s, {own_peak_bytes() / 1e9:.1f} GB")
         return
-    model, tokenizer, rng, rows = plan.build().eval(), plan.tokenizer(), random.Random(0), []
-    for _ in range(args.batches):
-        records = encode(
-            rng.sample(data.clients[0].splits.train, 4),
-            tokenizer,
-            task=plan.task,
-            labels=plan.labels,
-            max_length=64,
-        )
-        rows.append(traces_at_equal_cost(plan, model, Batch.of(records, model), probes=16))
-    for name in rows[0]:
-        values = [row[name] for row in rows]
-        print(f"{name}: {statistics.mean(values):.3f} ({min(values):.3f} to {max(values):.3f})")
+    model, tokenizer, rng = plan.build().eval(), plan.tokenizer(), random.Random(0)
+    drawn = (rng.sample(data.clients[0].splits.train, 4) for _ in range(args.batches))
+    batches = [
+        Batch.of(encode(each, tokenizer, task=plan.task, labels=plan.labels, max_length=64), model)
+        for each in drawn
+    ]
+    for name, share in traces_at_equal_cost(plan, model, batches, probes=16).items():
+        print(f"{name}: {share:.2f}")
 
 
 if __name__ == "__main__":

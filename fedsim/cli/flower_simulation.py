@@ -36,7 +36,8 @@ def simulate(
     if backend != "ray":
         raise InputError(f"Unknown --backend '{backend}'. Flower has only 'ray'.")
     if is_project(app):
-        return _simulate_project(Path(app), num_supernodes, run_config or [], backend_config)
+        _simulate_project(Path(app), num_supernodes, run_config or [], backend_config)
+        return
     settings = dict(parse_run_config(" ".join(run_config or [])))
     source, out = settings.pop("config", None), settings.pop("out", None)
     config = load_config(None if source is None else str(source), settings.items())

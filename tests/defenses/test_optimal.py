@@ -20,10 +20,8 @@ WORDS = "bert.embeddings.word_embeddings.weight"
 def test_at_equal_cost_they_leave_less_information_than_the_plain_ones():
     plan = model_plan()
     model = plan.build().eval()
-    batch = Batch.of(
-        encode(RECORDS, plan.tokenizer(), task=plan.task, labels=plan.labels, max_length=32), model
-    )
-    left = traces_at_equal_cost(plan, model, batch, probes=10)
+    records = encode(RECORDS, plan.tokenizer(), task=plan.task, labels=plan.labels, max_length=32)
+    left = traces_at_equal_cost(plan, model, [Batch.of([record], model) for record in records], probes=10)
     assert left["optimal noise, private batch"] <= 0.5
     assert left["optimal pruning, private batch"] < left["magnitude pruning"]
 

@@ -87,9 +87,9 @@ def test_a_trained_head_and_its_label_order_are_kept_offline(tmp_path, checkpoin
         ({"model": "absent/model", "offline": True}, "not on this machine"),
     ],
 )
-def test_what_does_not_fit_the_checkpoint_is_named(checkpoint, changes, message):
+def test_what_does_not_fit_the_checkpoint_is_named(tmp_path, checkpoint, changes, message):
     with pytest.raises(InputError, match=message):
-        plan(**{"model": checkpoint, **changes})
+        run_job(tmp_path / "run", **{"model": checkpoint, "task": "classification", **changes})
 
 
 def test_an_unmapped_entity_type_is_scored_and_not_trained_on(tmp_path):

@@ -17,12 +17,8 @@ def main(grid: Grid, context: Context) -> None:
     config = context.run_config
     model, strategy = get_model(config["model-name"]), FedAvg()
     tokenizer = AutoTokenizer.from_pretrained(config["model-name"])  # fedsim
-    clients = {
-        "batch_size": config["batch-size"],
-        "steps": 1,
-        "optimizer": "sgd",
-        "lr": config["lr"],
-    }  # fedsim
-    strategy = audit(strategy, model, tokenizer, config["audit-folder"], **clients)  # fedsim
+    clients = {"batch_size": config["batch-size"], "lr": config["lr"]}  # fedsim
+    out = config["audit-folder"]  # fedsim
+    strategy = audit(strategy, model, tokenizer, out, steps=1, optimizer="sgd", **clients)  # fedsim
     result = strategy.start(grid, ArrayRecord(model.state_dict()), config["num-server-rounds"])
     save_file(result.arrays.to_torch_state_dict(), config["final-model"])

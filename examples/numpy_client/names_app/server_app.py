@@ -24,14 +24,9 @@ def server_fn(context: Context) -> ServerAppComponents:
         evaluate_fn=save,
     )
     tokenizer = AutoTokenizer.from_pretrained(config["model-name"])  # fedsim
-    clients = {
-        "batch_size": 1,
-        "epochs": 1,
-        "optimizer": "sgd",
-        "lr": config["lr"],
-        "dropout": False,
-    }  # fedsim
-    strategy = audit(strategy, model, tokenizer, config["audit-folder"], rounds=[2], **clients)  # fedsim
+    clients = {"batch_size": 1, "epochs": 1, "optimizer": "sgd", "lr": config["lr"]}  # fedsim
+    out = config["audit-folder"]  # fedsim
+    strategy = audit(strategy, model, tokenizer, out, rounds=[2], dropout=False, **clients)  # fedsim
     return ServerAppComponents(strategy=strategy, config=ServerConfig(config["num-server-rounds"]))
 
 

@@ -8,7 +8,7 @@ from fedsim import InputError, Reconstruction
 from fedsim.audit import AttackSettings, attack_stored
 from fedsim.errors import GateTripped
 from fedsim.scoring.gate import Gate
-from tests.experiments.running import command, write_config
+from tests.experiments.running import command, results, write_config
 from tests.grid import run_job
 from tests.helpers import RECORDS, capture, entries
 
@@ -33,11 +33,12 @@ def test_an_undefended_update_leaks_and_needs_no_control(tmp_path):
         "text",
         [],
     )
-    with pytest.raises(GateTripped, match="nerr is 100.0, above 5"):
+    with pytest.raises(GateTripped, match=r"nerr is 100\.0, above 5"):
         Gate.parse(["nerr=5"], False).apply(found)
-    Gate.parse(["rougeL=99"], True).apply(found)
-    with pytest.raises(GateTripped):
-        Gate.parse(["rougeL=99"], False).apply(found)
+    found["attacks"][1]["chance"]["rougeL"] = 20
+    Gate.parse(["rougeL=80"], True).apply(found)
+    with pytest.raises(GateTripped, match="rougeL is 100"):
+        Gate.parse(["rougeL=80"], False).apply(found)
 
 
 def test_no_leak_is_found_only_beside_a_control_that_leaks(tmp_path):
@@ -135,7 +136,8 @@ def test_the_control_of_lora_is_full_fine_tuning_of_the_same_model(tmp_path):
     assert [(row["status"], row["control"]["token_recovery"]) for row in found["attacks"]] == [
         ("not_applicable", 100)
     ] * 2
-    assert found["baseline"]["history"] != found["utility"]["history"]
+    twin = results(tmp_path / "run/baseline")
+    assert (found["baseline"], twin["rounds"][1]["replies"]["a"]["defenses"]) == (twin["utility"], [])
 
 
 @pytest.mark.parametrize(
