@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from fedsim.errors import InputError, suggest
 
-Kind = Literal["attack", "defense"]
+Kind = Literal["attack", "defense", "study"]
 
 
 def names_code(reference: str) -> bool:

@@ -134,7 +134,7 @@ def import_pair(
 
 @app.command("list")
 def list_plugins() -> None:
-    """Show the attacks and defenses that are installed, with their options."""
+    """Show the attacks, defenses and studies that are installed."""
     from fedsim.display.catalogue import show_catalogue
 
     show_catalogue()

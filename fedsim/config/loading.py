@@ -22,7 +22,7 @@ def load_config(source: ConfigSource = None, overrides: Iterable[tuple[str, Any]
     """Paths in a file are relative to that file; all others are relative to the working folder."""
     if isinstance(source, str | Path):
         path = Path(source).expanduser().absolute()
-        settings = _anchored(_read(path), path.parent)
+        settings = anchored(read_settings(path), path.parent)
     else:
         settings = copy.deepcopy(dict(source or {}))
     for key, value in overrides:
@@ -31,7 +31,7 @@ def load_config(source: ConfigSource = None, overrides: Iterable[tuple[str, Any]
             if key.startswith(f"{name}."):
                 settings.setdefault(name, copy.deepcopy(default))
         assign(settings, key, value)
-    return validate(Config, _anchored(settings, Path.cwd()))
+    return validate(Config, anchored(settings, Path.cwd()))
 
 
 def config_as_data(config: Config) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def config_as_data(config: Config) -> dict[str, Any]:
     return {**config.model_dump(mode="json"), "clients": clients, "defenses": defenses}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     if not path.is_file():
         nearby = [other.name for other in path.parent.glob("*.y*ml")]
         hint = suggest(path.name, nearby) if nearby else "Check the path, or leave it out for the defaults."
@@ -58,7 +58,7 @@ def _read(path: Path) -> dict[str, Any]:
     return settings or {}
 
 
-def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Values of the wrong shape pass through, for validation to report with all other faults."""
     settings = dict(settings)
     model = settings.get("model")
@@ -70,7 +70,7 @@ def _anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
         settings["privacy_ledger"] = str(folder / Path(settings["privacy_ledger"]).expanduser())
     for key in ("attacks", "defenses"):
         if key in settings:
-            settings[key] = _anchored_plugins(settings[key], folder)
+            settings[key] = anchored_plugins(settings[key], folder)
     if isinstance(settings.get("clients"), dict):
         settings["clients"] = {
             name: _anchored_client(entry, folder) for name, entry in settings["clients"].items()
@@ -86,11 +86,11 @@ def _anchored_client(entry: Any, folder: Path) -> Any:
     if isinstance(entry.get("path"), str | Path) and str(entry["path"]):
         entry["path"] = validate(ClientEntry, str(entry["path"]), "clients").relative_to(folder).path
     if "defenses" in entry:
-        entry["defenses"] = _anchored_plugins(entry["defenses"], folder)
+        entry["defenses"] = anchored_plugins(entry["defenses"], folder)
     return entry
 
 
-def _anchored_plugins(entries: Any, folder: Path) -> Any:
+def anchored_plugins(entries: Any, folder: Path) -> Any:
     if not isinstance(entries, list | tuple):
         return entries
     anchored = []

@@ -8,9 +8,11 @@ from rich.table import Table
 
 from fedsim import terminal
 from fedsim.attack.base import Attack
+from fedsim.config.loading import read_settings
 from fedsim.defense.base import Defense
 from fedsim.errors import InputError
 from fedsim.plugins import Kind, find, installed_names
+from fedsim.study.loading import shipped_studies
 from fedsim.terminal import plain
 
 
@@ -24,6 +26,10 @@ def show_catalogue() -> None:
         for name in installed_names(kind):
             table.add_row(*map(plain, (name, *_describe(kind, name, base))))
         terminal.out.print(table)
+    table = Table("Name", "What it asks", title="Studies", show_lines=True)
+    for name, path in shipped_studies().items():
+        table.add_row(plain(name), plain(read_settings(path)["question"]))
+    terminal.out.print(table)
 
 
 def _describe(kind: Kind, name: str, base: type) -> tuple[str, str]:

@@ -4,7 +4,6 @@ import importlib
 import math
 import secrets
 import socket
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,10 +17,10 @@ from fedsim.data.encoding import coverage_warnings
 from fedsim.defense.base import Client, Defense, Masking
 from fedsim.defense.stacking import Listed, client_stack, load_stack, try_configuring
 from fedsim.errors import InputError, suggest
-from fedsim.models import Model, Tokenizer, trained_tensors
+from fedsim.models import Model, trained_tensors
 from fedsim.planning.model import build_checked, fixed_labels, plan_model, read_checkpoint
 from fedsim.runtime.launch import DEFAULT_APP, Launch
-from fedsim.runtime.needs import Footprint
+from fedsim.runtime.needs import Footprint, measure_footprint
 from fedsim.runtime.resources import backend_for
 from fedsim.seeds import derive_seed
 from fedsim.store.folder import RunFolder
@@ -31,8 +30,6 @@ from fedsim.training.settings import Training
 
 # Several times what BERT-base needs for 512 tokens on one core.
 _PATIENCE_SECONDS, _SECONDS_PER_TRAINED_RECORD, _SECONDS_PER_SCORED_RECORD = 600, 20, 3
-# A defense that computes the gradient itself takes a batch in parts.
-_RECORDS_PER_PART = 8
 
 
 @dataclass(frozen=True)
@@ -157,7 +154,9 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
             warnings.append(f"{name}: it has only {len(train)} training records, so that is its batch size.")
     server = _plan_server(config, agreed, names, clients).model_copy(update={"tampering": tampering})
     _try_tampering(tampering, model)
-    footprint = _footprint(model, tokenizer, clients)
+    footprint = measure_footprint(
+        model, tokenizer, [(each.defended, each.data.splits.train) for each in clients]
+    )
     backend_for(config, launch.backend, server.clients_per_round, footprint.trained)
     return RunPlan(config, server, clients, plan_attacks(config), footprint, warnings)
 
@@ -250,23 +249,6 @@ def _plan_server(
         timeout=config.server.timeout
         or _PATIENCE_SECONDS + max(work, sum(held_out) * _SECONDS_PER_SCORED_RECORD),
         masking=masking.settings(heaviest) if masking else None,
-    )
-
-
-def _footprint(model: Model, tokenizer: Tokenizer, clients: list[PlannedClient]) -> Footprint:
-    config, trained = model.config, sum(tensor.nbytes for tensor in trained_tensors(model).values())
-
-    def activations(client: PlannedClient) -> int:
-        training, sample = client.defended, [record.text for record in client.data.splits.train[:32]]
-        lengths = map(len, tokenizer(sample, truncation=True, max_length=training.max_length).input_ids)
-        tokens = round(statistics.mean(lengths))
-        records = min(training.batch_size, _RECORDS_PER_PART) if training.gradient else training.batch_size
-        floats = 18 * config.hidden_size + 3 * config.num_attention_heads * tokens
-        return int(4 * floats * config.num_hidden_layers * tokens * records)
-
-    whole = sum(tensor.nbytes for tensor in model.parameters())
-    return Footprint(
-        trained=trained, frozen=whole - trained, activations=max(map(activations, clients), default=0)
     )
 
 

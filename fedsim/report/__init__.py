@@ -1,1 +1,1 @@
-
+"""report.html, built from results.json alone. Nothing here imports torch."""

@@ -1,31 +1,65 @@
 """What a run takes of disk and memory, estimated before it starts."""
 
 import shutil
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
 from fedsim.config.schema import Config
+from fedsim.data.records import Record
 from fedsim.errors import InputError
+from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.runtime.resources import BackendConfig, backend_for, memory_limit
 from fedsim.store.plans import ServerPlan, Stored
+from fedsim.training.settings import Training
 
 _GB = 1e9
+# A defense that computes the gradient itself takes a batch in parts.
+_RECORDS_PER_PART = 8
 _LIBRARIES, _RAY, _FLOWER_DAEMONS = 0.6 * _GB, 0.4 * _GB, 0.2 * _GB
 _OPTIMISER_COPIES = {"fedavg": 0, "fedprox": 0, "fedadam": 3, "fedyogi": 3, "fedadagrad": 3}
 
 
 class Footprint(Stored):
-    """In bytes."""
-
+    # In bytes.
     trained: int
     frozen: int
     # Of the largest client's typical batch.
     activations: int
+    # What the work grows with: the weights that each token passes, and the tokens in a record and an update.
+    encoder_weights: int
+    record_tokens: int
+    tokens: int
 
     @property
     def model(self) -> int:
         return self.trained + self.frozen
+
+
+def measure_footprint(
+    model: Model, tokenizer: Tokenizer, clients: Sequence[tuple[Training, Sequence[Record]]]
+) -> Footprint:
+    config, lengths, activations, tokens = model.config, [0], [0], [0]
+    for training, records in clients:
+        sample = tokenizer(
+            [record.text for record in records[:32]], truncation=True, max_length=training.max_length
+        )
+        lengths.append(length := round(statistics.mean(map(len, sample.input_ids))))
+        at_once = min(training.batch_size, _RECORDS_PER_PART) if training.gradient else training.batch_size
+        floats = 18 * config.hidden_size + 3 * config.num_attention_heads * length
+        activations.append(4 * floats * config.num_hidden_layers * length * at_once)
+        tokens.append(length * training.batch_size * training.steps)
+    trained = sum(tensor.nbytes for tensor in trained_tensors(model).values())
+    return Footprint(
+        trained=trained,
+        frozen=sum(tensor.nbytes for tensor in model.parameters()) - trained,
+        activations=max(activations),
+        encoder_weights=model.num_parameters(exclude_embeddings=True),
+        record_tokens=max(lengths),
+        tokens=max(tokens),
+    )
 
 
 def disk_needed(plan: ServerPlan, size: Footprint, rounds_done: int = 0) -> float:

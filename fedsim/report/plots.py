@@ -1,0 +1,125 @@
+"""Plots, described as plain data so that results.json can hold them."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from fedsim.options import Options
+from fedsim.terminal import printable
+
+_MARKERS, _DASHES, _HATCHES = "osD^vP*X", ("-", "--", "-.", ":"), ("", "//", "..", "xx", "\\\\", "++")
+_STYLE: Any = {
+    # A label is the user's text, in which $ is a dollar sign.
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedsim",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+class Series(Options):
+    label: str
+    # Names give a bar chart.
+    x: list[float] | list[str]
+    y: list[float]
+    margins: list[float] | None = None
+    # Drawn in grey and without markers, as a yardstick.
+    reference: bool = False
+
+
+class Plot(Options):
+    name: str
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    log_x: bool = False
+    log_y: bool = False
+    # Marks the points that no other beats with both a higher x and a lower y.
+    pareto: bool = False
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+    front: list[tuple[float, float]] = []
+    for x, y in sorted(points, key=lambda point: (-point[0], point[1])):
+        if not front or y < front[-1][1]:
+            front.append((x, y))
+    return front
+
+
+def draw(plot: Plot, kind: Literal["svg", "pdf"]) -> bytes:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
+        figure = Figure(figsize=(6.4, 3.8), layout="constrained")
+        axes = figure.subplots()
+        named = any(isinstance(x, str) for series in plot.series for x in series.x)
+        handles = _bars(axes, plot) if named else _lines(axes, plot)
+        labels = [printable(series.label) for series in plot.series]
+        if plot.pareto:
+            points = [
+                (float(x), y)
+                for each in plot.series
+                if not each.reference
+                for x, y in zip(each.x, each.y, strict=True)
+            ]
+            front = zip(*pareto_front(points), strict=True)
+            handles += axes.plot(
+                *front, color="0.75", linewidth=7, marker="o", markersize=13, zorder=0, drawstyle="steps-post"
+            )
+            labels.append("Pareto front")
+        axes.set(xlabel=printable(plot.x_label), ylabel=printable(plot.y_label))
+        axes.set_title(printable(plot.title), wrap=False, fontsize=10)
+        figure.legend(
+            handles,
+            labels,
+            loc="outside lower center",
+            ncols=3 if max(map(len, labels)) < 26 else 2,
+            frameon=False,
+        )
+        file = io.BytesIO()
+        figure.savefig(file, format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
+    return file.getvalue()
+
+
+def _lines(axes: Any, plot: Plot) -> list[Any]:
+    from matplotlib.ticker import FuncFormatter, NullFormatter
+
+    handles = []
+    for index, series in enumerate(plot.series):
+        style = {"color": "0.4", "linestyle": ":"} if series.reference else {"linestyle": _DASHES[index % 3]}
+        marker = _MARKERS[index % len(_MARKERS)] if not series.reference else "_"
+        handles.append(
+            axes.errorbar(
+                series.x, series.y, series.margins, marker=marker, capsize=2, elinewidth=0.7, **style
+            )
+        )
+    for axis, is_log, set_scale in (
+        (axes.xaxis, plot.log_x, axes.set_xscale),
+        (axes.yaxis, plot.log_y, axes.set_yscale),
+    ):
+        if is_log:
+            set_scale("log")
+            # The default labels are math text.
+            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            axis.set_minor_formatter(NullFormatter())
+    if plot.log_x and len(ticks := sorted({x for series in plot.series for x in series.x})) <= 8:
+        axes.set_xticks(ticks, [f"{tick:.3g}" if tick < 1000 else f"{tick:,.0f}" for tick in ticks])
+    return handles
+
+
+def _bars(axes: Any, plot: Plot) -> list[Any]:
+    names, width = list(dict.fromkeys(x for series in plot.series for x in series.x)), 0.8 / len(plot.series)
+    handles = []
+    for index, series in enumerate(plot.series):
+        places = [names.index(x) - 0.4 + width * (index + 0.5) for x in series.x]
+        style = {"color": "0.75"} if series.reference else {"hatch": _HATCHES[index % len(_HATCHES)]}
+        handles.append(axes.bar(places, series.y, width, yerr=series.margins, edgecolor="white", **style))
+    axes.set_xticks(range(len(names)), [printable(str(name)) for name in names])
+    axes.set_ylim(bottom=0)
+    return handles

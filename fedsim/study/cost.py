@@ -1,0 +1,61 @@
+"""What a study will cost, roughly, before it starts."""
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+
+from fedsim.planning.run import RunPlan
+from fedsim.runtime.needs import amount, disk_needed
+from fedsim.tensors import choose_device
+
+_START_SECONDS, _SECONDS_PER_BYTE_SENT = 10, 8e-9
+# In floating-point operations for each weight and token.
+_TRAINING, _SCORING, _MATCHING, _UNTANGLING = 8, 3, 14, 150
+# A step reads all weights, however few tokens it has.
+_FEWEST_TOKENS = 50
+
+
+def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> str:
+    """`runs` has each plan with the number of times that it is run."""
+    speed, seconds, attacks, disks = _operations_per_second(runs[0][0].config.device), 0.0, 0, []
+    for plan, times in runs:
+        server, size = plan.server, plan.footprint
+        captures = len(server.capture_rounds) * (1 if server.masking else server.clients_per_round)
+        tokens = size.tokens * (server.clients_per_round if server.masking else 1)
+        messages = server.rounds * server.clients_per_round
+        held_out = sum(len(client.data.splits.dev) + len(client.data.splits.test) for client in plan.clients)
+        work = (
+            messages * _TRAINING * size.tokens
+            + len(server.evaluate_rounds) * _SCORING * held_out * size.record_tokens
+        )
+        for planned in plan.attacks:
+            steps, rounds = getattr(planned.attack, "steps", 0), getattr(planned.attack, "rounds", 0)
+            once = steps * _MATCHING * max(tokens, _FEWEST_TOKENS) + bool(
+                rounds
+            ) * _UNTANGLING * tokens * max(1, tokens / 400)
+            limit = (planned.attack.max_seconds or float("inf")) * speed / size.encoder_weights
+            work += captures * min(once, limit)
+        seconds += times * (
+            _START_SECONDS
+            + work * size.encoder_weights / speed
+            + messages * size.trained * _SECONDS_PER_BYTE_SENT
+        )
+        attacks += times * captures * len(plan.attacks)
+        disks += [disk_needed(server, size)] * times
+    return (
+        f"{len(disks)} federations and {attacks} attacks on their captures: very roughly "
+        f"{timedelta(minutes=max(1, round(seconds / 60)))} here, and {amount(sum(disks) if keep_captures else max(disks))} of disk."
+    )
+
+
+def _operations_per_second(device_name: str) -> float:
+    device = choose_device(device_name)
+    size = 4096 if device.type == "cuda" else 768
+    matrix, seconds = torch.ones(size, size, device=device), []
+    for _ in range(5):
+        start = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,102 @@
+"""The runs that a study is made of."""
+
+import copy
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fedsim.config.loading import anchored, load_config
+from fedsim.config.overrides import assign
+from fedsim.config.schema import Config, PluginEntry
+from fedsim.defense.base import Strength
+from fedsim.defense.loading import load_defense
+from fedsim.plugins import short_name
+from fedsim.study.loading import LoadedStudy
+
+NO_DEFENSE = "none"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One setting, which is run once for each seed."""
+
+    labels: dict[str, str]
+    overrides: list[tuple[str, Any]]
+    defenses: tuple[PluginEntry, ...] = ()
+    # How far along its range a swept defense is, from 0 to 1.
+    place: float = 0.0
+
+    @property
+    def title(self) -> str:
+        return ", ".join(
+            f"{axis} {label}" if label[:1].isdigit() else label
+            for axis, label in self.labels.items()
+            if label
+        )
+
+    def folder_name(self, seed: int) -> str:
+        words = re.sub(r"[^\w.=]+", "-", self.title).strip("-.")[:50]
+        digest = hashlib.sha256(json.dumps(self.labels).encode()).hexdigest()[:6]
+        return f"{words or 'run'}-{digest}-s{seed}"
+
+    def config(self, loaded: LoadedStudy, seed: int) -> Config:
+        # A study has its undefended setting, so a control would only repeat that.
+        settings: dict[str, Any] = {"control": False}
+        for key, value in copy.deepcopy([*loaded.study.config.items(), *self.overrides]):
+            assign(settings, key, value)
+        settings = anchored({**settings, "seed": seed, "private_seed": seed}, loaded.folder)
+        config = load_config(settings, copy.deepcopy(loaded.overrides))
+        return config.model_copy(update={"defenses": (*config.defenses, *self.defenses)})
+
+    def open_strength(self) -> Strength | None:
+        """That of the last defense, if its entry does not set it."""
+        strength = getattr(load_defense(self.defenses[-1]), "strength", None) if self.defenses else None
+        return (
+            strength
+            if isinstance(strength, Strength) and strength.option not in self.defenses[-1].options
+            else None
+        )
+
+    def at(self, place: float) -> "Cell":
+        strength, entry = self.open_strength(), self.defenses[-1]
+        assert strength
+        value = strength_at(strength, place)
+        labels = {**self.labels, "strength": f"{strength.option}={value:g}"}
+        changed = PluginEntry(name=entry.name, **entry.options, **{strength.option: value})
+        return replace(self, labels=labels, defenses=(*self.defenses[:-1], changed), place=place)
+
+
+def strength_at(strength: Strength, place: float) -> float:
+    """Evenly in the logarithm, or in the log-odds for a share. Whole numbers stay whole."""
+    low, high = strength.weakest, strength.strongest
+    if 0.5 < max(low, high) < 1 and min(low, high) > 0:
+        odds = (low / (1 - low)) ** (1 - place) * (high / (1 - high)) ** place
+        return round(odds / (1 + odds), 2 + max(0, math.ceil(abs(math.log10(odds)) - 0.5)))
+    value = low ** (1 - place) * high**place if min(low, high) > 0 else low + place * (high - low)
+    return round(value) if isinstance(low, int) and isinstance(high, int) else float(f"{value:.2g}")
+
+
+def cells_of(loaded: LoadedStudy) -> Iterator[list[Cell]]:
+    """For each point of the axes: the undefended cell, and then one for each defense."""
+    study = loaded.study
+    for point in itertools.product(*(axis.items() for axis in study.axes.values())):
+        labels = {axis: label for axis, (label, _) in zip(study.axes, point, strict=True)}
+        overrides = [pair for _, changes in point for pair in changes.items()]
+        arms = {NO_DEFENSE: (), **{_name(stack): stack for stack in study.defenses}}
+        yield [
+            Cell({**labels, **({"defense": name} if study.defenses else {})}, overrides, stack)
+            for name, stack in arms.items()
+        ]
+
+
+def _name(stack: Sequence[PluginEntry]) -> str:
+    def one(entry: PluginEntry) -> str:
+        options = ", ".join(f"{key}={value}" for key, value in entry.options.items())
+        return short_name(entry.name) + (f" ({options})" if options else "")
+
+    return " + ".join(map(one, stack)) or NO_DEFENSE

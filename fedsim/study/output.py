@@ -1,0 +1,84 @@
+"""The files that a study leaves."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from rich.table import Table
+
+from fedsim import terminal
+from fedsim.report.page import write_report
+from fedsim.report.plots import draw
+from fedsim.results import versions
+from fedsim.store.files import atomically, write_json, write_text
+from fedsim.store.folder import RunFolder
+from fedsim.study.loading import LoadedStudy
+from fedsim.study.summary import Finished, Summary
+from fedsim.study.tables import as_csv, as_latex, as_markdown
+
+
+def write_study(
+    folder: RunFolder,
+    loaded: LoadedStudy,
+    summary: Summary,
+    finished: Sequence[Finished],
+    error: str | None,
+    show: bool = True,
+) -> None:
+    table = summary.headings, summary.rows, summary.caption
+    write_text(folder.path / "table.csv", as_csv(summary.figures))
+    write_text(folder.path / "table.md", as_markdown(*table))
+    write_text(folder.path / "table.tex", as_latex(*table))
+    for plot in summary.plots:
+        name = re.sub(r"[^\w-]+", "-", plot.name)
+        for kind in ("pdf", "svg"):
+            with atomically(folder.path / "plots" / f"{name}.{kind}") as file:
+                file.write_bytes(draw(plot, kind))
+    results = _results(loaded, summary, finished, error)
+    write_json(folder.results, results, indent=1)
+    write_report(folder.report, results)
+    if show:
+        shown = Table(padding=(0, 1, 0, 0), box=None)
+        for heading in summary.headings:
+            shown.add_column(terminal.plain(heading), overflow="fold")
+        for row in summary.rows:
+            shown.add_row(*map(terminal.plain, row))
+        terminal.out.print(shown)
+        for line in (
+            summary.caption,
+            summary.answer,
+            f"Tables and plots: {folder.path}",
+            f"Report: {folder.report}",
+        ):
+            terminal.out.print(terminal.plain(line), soft_wrap=True)
+
+
+def _results(
+    loaded: LoadedStudy, summary: Summary, finished: Sequence[Finished], error: str | None
+) -> dict[str, Any]:
+    study = loaded.study
+    runs = [(each.cell.title or "all", results) for each in finished for results in each.results]
+
+    def gathered(key: str) -> list[dict[str, Any]]:
+        return [{**row, "setting": title} for title, results in runs for row in results[key]]
+
+    return {
+        "status": "failed" if error else "complete",
+        "error": error,
+        "versions": versions(),
+        "study": {
+            **study.model_dump(include={"title", "question", "reductions"}),
+            "scale": loaded.scale,
+            "command": loaded.command,
+            "definition": loaded.definition,
+            "answer": summary.answer,
+            "table": {"headings": summary.headings, "rows": summary.rows, "caption": summary.caption},
+            "figures": summary.figures,
+            "plots": [plot.model_dump() for plot in summary.plots],
+        },
+        "config": {"clients": {name: {} for _, results in runs for name in results["config"]["clients"]}},
+        "private_seed_fixed": True,
+        "warnings": list(dict.fromkeys(warning for _, results in runs for warning in results["warnings"])),
+        "utility": {"metric": None, "value": None},
+        **{key: gathered(key) for key in ("clients", "verdicts", "attacks", "controls")},
+    }

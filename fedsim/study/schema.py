@@ -1,0 +1,103 @@
+"""Every key of a study's file. docs/studies.md describes them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from fedsim.config.schema import PluginEntry, Seed
+from fedsim.errors import suggest
+from fedsim.options import Options
+
+METRICS = {
+    "rouge1": "ROUGE-1",
+    "rouge2": "ROUGE-2",
+    "rougeL": "ROUGE-L",
+    "best_rougeL": "Best ROUGE-L",
+    "nerr": "NERR",
+    "nerr_numeric": "NERR, numeric",
+    "nerr_character": "NERR, words",
+    "nerr_anywhere": "NERR, anywhere",
+    "token_recovery": "Token recovery",
+    "token_precision": "Token precision",
+    "token_recovery_sensitive": "Sensitive tokens",
+    "token_recovery_other": "Other tokens",
+    "crosstalk": "Crosstalk",
+    "exact": "Exact",
+}
+_RESERVED = ("defense", "strength", "attack", "client", "round", "utility")
+
+Label = Annotated[str, BeforeValidator(str)]
+# Config keys, which may be dotted.
+Overrides = dict[str, Any]
+# One defense, or several that run together.
+Stack = Annotated[
+    tuple[PluginEntry, ...],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+]
+
+
+class Published(Options):
+    source: str
+    # Each row has the labels that it stands for, and a figure for each of some metrics.
+    rows: tuple[dict[str, str | int | float], ...]
+
+
+class PlotSettings(Options):
+    # An axis, `client`, `round`, `defense`, or `utility` for a trade-off.
+    x: str
+    y: str = "rougeL"
+
+
+class Study(Options):
+    title: str = Field(min_length=1)
+    question: str = ""
+    # How this scale falls short of the full protocol.
+    reductions: str = ""
+    config: Overrides = Field(default_factory=dict)
+    axes: dict[str, Annotated[dict[Label, Overrides], Field(min_length=1)]] = Field(default_factory=dict)
+    # Compared with each other, and with no defense.
+    defenses: tuple[Stack, ...] = ()
+    # How many strengths to try for a defense whose entry leaves its strength open.
+    sweep: int = Field(0, ge=0)
+    # Instead of spreading them evenly, search for the strongest that keeps this share of the utility.
+    keep_utility: float | None = Field(None, gt=0, lt=1)
+    seeds: tuple[Seed, ...] = Field((0,), min_length=1)
+    split_by: tuple[Literal["client", "round"], ...] = ()
+    metrics: tuple[str, ...] = Field(("rouge1", "rougeL", "nerr"), min_length=1)
+    plots: tuple[PlotSettings, ...] = ()
+    published: Published | None = None
+    keep_captures: bool = True
+    # For a study without federations: the class that makes its table and plots, and that class's options.
+    experiment: str | None = Field(None, pattern=":")
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("metrics")
+    @classmethod
+    def _are_scores(cls, metrics: tuple[str, ...]) -> tuple[str, ...]:
+        if unknown := [name for name in metrics if name not in METRICS]:
+            raise ValueError(f"there is no score '{unknown[0]}'. {suggest(unknown[0], METRICS)}")
+        return metrics
+
+    @field_validator("axes")
+    @classmethod
+    def _have_free_names(cls, axes: dict[str, Any]) -> dict[str, Any]:
+        if taken := [name for name in axes if name in _RESERVED]:
+            raise ValueError(f"'{taken[0]}' names a column of every table. Give the axis another name.")
+        return axes
+
+    @field_validator("seeds")
+    @classmethod
+    def _differ(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed that is listed twice would narrow the intervals with nothing new.")
+        return seeds
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        places = [*self.axes, *self.split_by, "defense", "utility"]
+        for plot in self.plots:
+            if plot.x not in places or plot.y not in self.metrics:
+                raise ValueError(f"a plot takes its x from {', '.join(places)}, and its y from `metrics`.")
+        if self.keep_utility and not self.sweep:
+            raise ValueError("keep_utility needs `sweep`, the number of strengths that the search may try.")
+        return self
