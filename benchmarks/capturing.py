@@ -74,7 +74,8 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             whole, server, peak = pool.submit(measure, audited).result()
         print(
-            f"{'Audited' if audited else 'Plain'}: round {whole:.1f} s, server {server:.1f} s, {peak / 1e9:.2f} GB"
+            f"{'Audited' if audited else 'Plain'}: round {whole:.1f} s, server {server:.1f} s,"
+            f" {peak / 1e9:.2f} GB"
         )
 
 

@@ -157,7 +157,8 @@ def main() -> None:
                     for each in figures
                 )
                 print(
-                    f"Batch {size}, {name}: {text}, chance {statistics.mean(row['chance']['rouge1'] for row in rows):.1f}",
+                    f"Batch {size}, {name}: {text}, chance"
+                    f" {statistics.mean(row['chance']['rouge1'] for row in rows):.1f}",
                     flush=True,
                 )
 

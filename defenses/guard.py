@@ -20,14 +20,16 @@ class Guard(Defense):
             sent = tuple(weights[name].shape) if name in weights else None
             if sent != agreed.get(name):
                 raise ValueError(
-                    f"the server changed the architecture: {name} has the shape {sent}, not {agreed.get(name)}."
+                    f"the server changed the architecture: {name} has the shape {sent}, not"
+                    f" {agreed.get(name)}."
                 )
         for name, tensor in weights.items():
             if not is_in_head(name):
                 continue
             if not (largest := float(tensor.abs().max())) <= self.max_weight:
                 raise ValueError(
-                    f"the head is implausible: {name} holds {largest:.3g}, past max_weight {self.max_weight:g}."
+                    f"the head is implausible: {name} holds {largest:.3g}, past max_weight"
+                    f" {self.max_weight:g}."
                 )
             if tensor.dim() == 2 and "lora_" not in name and not tensor.any(1).all():
                 raise ValueError(f"the head is implausible: a row of {name} is all zeros.")

@@ -18,7 +18,7 @@ class OptimalDpSgd(ShapedNoise):
         for name, tensor in gradient.items():
             noise = torch.empty_like(tensor).normal_(generator=generator).mul_(deviation(name).to(tensor))
             if self.calibration == "private_batch":
-                # As in the paper. Which entries are clamped depends on the batch, so their lack of noise shows it.
+                # As in the paper. The lack of noise shows which entries the batch saturates.
                 noise.masked_fill_(tensor.abs() >= self.threshold, 0)
             tensor.clamp_(-self.threshold, self.threshold).add_(noise)
 

@@ -149,7 +149,7 @@ def first_position(model: Model) -> int:
 
 
 def fit_head(model: Model, weights: "Tensors") -> None:
-    """Give the pooler and the classifier the widths that `weights` has. A tampering server may change them."""
+    """Give the head the widths that `weights` has. A tampering server may have changed them."""
     import torch
 
     for name, layer in model.named_modules():

@@ -109,7 +109,7 @@ def _components(moment: torch.Tensor, generator: torch.Generator) -> torch.Tenso
 def _with_signs(
     directions: torch.Tensor, weights: torch.Tensor, gradient: torch.Tensor, activation: Activation
 ) -> torch.Tensor:
-    """An odd activation cannot tell an input from its opposite, and then the residual is taken as positive."""
+    """An odd activation hides an input's sign, and its residual is then taken as positive."""
     along, against = (activation(sign * weights @ directions.T) for sign in (1, -1))
     if (along + against).std(0).max() < _VANISHING:
         flipped = _fit(F.pad(along, (0, 1), value=1.0), gradient)[:-1] < 0

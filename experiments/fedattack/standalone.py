@@ -1,4 +1,4 @@
-"""The app as `flwr run` loads it. No fedsim command has prepared a run, so the ServerApp does the whole job."""
+"""The app as `flwr run` loads it. No command has prepared a run, so the ServerApp does the whole job."""
 
 import atexit
 import os

@@ -169,9 +169,10 @@ class TwoLayer(Options):
             rows=rows,
             figures=figures,
             caption=(
-                f"Medians of {self.trials} trials: the root mean square error of a unit input, and the exact Cramér-Rao bound on it. "
-                f"Slopes are log-log fits. Unless it varies, the width is {self.width:,}, the dimension {self.dimension}, the batch "
-                f"{self.batch}, the noise {self.noise:g} and the activation z² + z³."
+                f"Medians of {self.trials} trials: the root mean square error of a unit input, and the exact"
+                " Cramér-Rao bound on it. Slopes are log-log fits. Unless it varies, the width is"
+                f" {self.width:,}, the dimension {self.dimension}, the batch {self.batch}, the noise"
+                f" {self.noise:g} and the activation z² + z³."
             ),
             plots=plots,
         )

@@ -1,6 +1,6 @@
 """The control: what the server would have captured from the same batches, had no defense run.
 
-It is made from the truth, so it lies apart from captures/, and attacks on it count only as a test of the attack.
+It is made from the truth, so it lies apart from captures/, and serves only as a test of the attacks.
 """
 
 from fedsim.attack.observation import CaptureFolder, Observation

@@ -58,7 +58,8 @@ class AttackStage:
                     each.keep_in(job.out)
                     if each.status == "failed":
                         failures.append(
-                            f"The attack '{each.attack}' failed on {each.client}, round {each.round}: {each.reason}"
+                            f"The attack '{each.attack}' failed on {each.client}, round {each.round}:"
+                            f" {each.reason}"
                         )
         return failures
 

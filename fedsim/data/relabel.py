@@ -26,7 +26,8 @@ def match_labels(
     for source, target in given.items():
         if target not in known and (target is not None or task != "ner"):
             raise InputError(
-                f"label_map turns {excerpt(source)} into {target!r}, which the model lacks. {suggest(str(target), known)}"
+                f"label_map turns {excerpt(source)} into {target!r}, which the model lacks."
+                f" {suggest(str(target), known)}"
             )
     spellings = {label.casefold(): label for label in known} | {label: label for label in known}
     if task == "classification":
@@ -35,8 +36,9 @@ def match_labels(
     if unmatched := sorted(label for label in found if not guessed[label] and label not in given):
         untrained = " Map an entity type to null to score it without training on it." * (task == "ner")
         raise InputError(
-            f"The data has labels that the model lacks: {listed(unmatched)}. The model has {listed(known)}. "
-            f"Match them as in `label_map: {{{unmatched[0]}: {known[0]}}}`, or set `head: new` to train a new head.{untrained}"
+            f"The data has labels that the model lacks: {listed(unmatched)}. The model has {listed(known)}."
+            f" Match them as in `label_map: {{{unmatched[0]}: {known[0]}}}`, or set `head: new` to train a"
+            f" new head.{untrained}"
         )
     return {**guessed, **given}
 

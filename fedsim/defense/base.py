@@ -72,7 +72,7 @@ class Defense(Options):
         return training
 
     def admit(self, weights: Tensors, agreed: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ValueError to refuse the weights that were sent. `agreed` has the shapes that they should have."""
+        """Raise ValueError to refuse the weights that were sent. `agreed` has their proper shapes."""
 
     def protect(self, update: Tensors, generator: torch.Generator) -> Tensors:
         """Return a changed gradient or weight difference, leaving `update` as it is."""

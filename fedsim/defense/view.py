@@ -35,7 +35,7 @@ class View:
     unknown_record_scales: bool = False
     # Whether the attacker should learn the dropout masks.
     dropout: bool = False
-    # Where the noise differs from entry to entry: for each tensor, its deviations over their root mean square.
+    # Where the noise differs from entry to entry: a tensor's deviations over their root mean square.
     noise_shape: Callable[[str], torch.Tensor] | None = None
     # The model that the federation agreed on.
     model: "ModelPlan | None" = None
@@ -57,7 +57,7 @@ class View:
         return self.replace(imitate=(lambda name, guess: later(name, step(name, guess))) if later else step)
 
     def with_even_noise(self) -> "View":
-        """Each entry, and every guess at it, divided by its share of the noise: the best weighting for a fit."""
+        """Each entry, and every guess at it, over its share of the noise: the best weighting for a fit."""
         shape, imitate = self.noise_shape, self.imitate or (lambda name, guess: guess)
         if shape is None:
             return self

@@ -150,9 +150,13 @@ def _bound_lines(rows: Sequence[Row]) -> list[str]:
             beside = f"no bound, because {bound['reason']}"
         else:
             assumed = f", assuming noise of {bound['assumed_noise']:g}" if bound["assumed_noise"] else ""
-            beside = f"lower bound {bound['trace_bound']:.3g} unbiased and {bound['bayes_bound']:.3g} Bayesian{assumed}"
+            beside = (
+                f"lower bound {bound['trace_bound']:.3g} unbiased and {bound['bayes_bound']:.3g}"
+                f" Bayesian{assumed}"
+            )
         lines.append(
-            f"{row['id']} ({row['client']} r{row['round']}): embedding error {row['embedding_error']:.3g}; {beside}"
+            f"{row['id']} ({row['client']} r{row['round']}): embedding error {row['embedding_error']:.3g};"
+            f" {beside}"
         )
     return lines and [*lines, "A bound is a sensitivity score for vectors. It guarantees nothing for text."]
 
@@ -178,8 +182,8 @@ def _federation_lines(results: Row) -> list[str]:
     worst = max((entry.get("rounding_error", 0) for entry in results.get("rounds", [])), default=0)
     if worst > _MOST_ROUNDING_ERROR:
         lines.append(
-            f"Warning: secure aggregation's rounding changed a mean by {worst:.1%}, which hinders both training "
-            "and attacks. Lower its clipping_range."
+            f"Warning: secure aggregation's rounding changed a mean by {worst:.1%}, which hinders both"
+            " training and attacks. Lower its clipping_range."
         )
     spent = {client["name"]: client["privacy"] for client in results.get("clients", []) if client["privacy"]}
     for name, privacy in spent.items():

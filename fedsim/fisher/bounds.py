@@ -41,8 +41,8 @@ def cramer_rao(information: torch.Tensor) -> float:
     values = torch.linalg.eigvalsh(information)
     if values[0] * _WORST_CONDITION <= values[-1]:
         raise InputError(
-            "The Fisher information is singular: some change of the inputs leaves the update as it is, as under "
-            "LayerNorm or with too few entries. Use the trace bound."
+            "The Fisher information is singular: some change of the inputs leaves the update as it is, as"
+            " under LayerNorm or with too few entries. Use the trace bound."
         )
     return float(values.reciprocal().sum())
 

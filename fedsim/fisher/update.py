@@ -24,7 +24,7 @@ _TOKENS_AT_ONCE = 256
 def mean_gradient(
     model: Model, batches: Sequence[Batch], training: Training, probes: torch.Generator, seed: int
 ) -> Signal:
-    """The mean of the local steps' gradients, differentiated through the steps. `seed` sets the dropout masks."""
+    """The mean of the local steps' gradients, differentiated through them. `seed` sets dropout."""
     several = len(batches) > 1
     if training.optimizer != "sgd" and (several or training.upload == "weights"):
         raise NotApplicable("the bound follows local steps of SGD only.")

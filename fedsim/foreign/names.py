@@ -27,7 +27,7 @@ class Naming:
             raise InputError(f"`names` holds {unknown[0]}, which the model lacks.")
 
     def named(self, arrays: Mapping[str, torch.Tensor]) -> Tensors:
-        """Arrays whose keys are mere numbers are taken in the one order of the model's that their shapes fit."""
+        """Arrays whose keys are mere numbers are taken in the model's order that their shapes fit."""
         unnamed = all(key.isdecimal() for key in arrays)
         keys = sorted(arrays, key=int) if unnamed else list(arrays)
         names = self._fitting([arrays[key] for key in keys]) if unnamed else list(map(plain_name, keys))
@@ -54,8 +54,9 @@ class Naming:
                 return order
         counts = " or ".join(dict.fromkeys(str(len(order)) for order in self._orders))
         raise InputError(
-            f"The message's {len(arrays)} arrays have no names, and their shapes do not fit the model's {counts} "
-            "tensors. Pass the model that the clients train, or `names` in the order of the arrays."
+            f"The message's {len(arrays)} arrays have no names, and their shapes do not fit the model's"
+            f" {counts} tensors. Pass the model that the clients train, or `names` in the order of the"
+            " arrays."
         )
 
     def _refuse_swaps(self, order: Sequence[str], arrays: Sequence[torch.Tensor]) -> None:
@@ -69,5 +70,6 @@ class Naming:
             own = fingerprint(tensor)
             if own != fingerprint(self.state[name]) and len(set(own)) > 1 and own in owners:
                 raise InputError(
-                    f"Array {place} should be {name}, but holds {owners[own]}. Pass `names` in the order of the arrays."
+                    f"Array {place} should be {name}, but holds {owners[own]}. Pass `names` in the order of"
+                    " the arrays."
                 )

@@ -66,7 +66,8 @@ class Recorder:
         self.plan = _plan_of(model, self._core, declared.language)
         if not 0 < len(tokenizer) <= self._core.config.vocab_size:
             raise InputError(
-                f"The tokenizer has {len(tokenizer):,} tokens, and the model {self._core.config.vocab_size:,}."
+                f"The tokenizer has {len(tokenizer):,} tokens, and the model"
+                f" {self._core.config.vocab_size:,}."
             )
         self._refuse_unknown_architecture()
         self._described = False
@@ -164,7 +165,8 @@ def _plan_of(model: Model, core: Model, language: Language) -> ModelPlan:
     task = next(filter(None, (task_of(kind.__name__) for kind in type(core).__mro__)), None)
     if task is None or not hasattr(getattr(core.base_model, "embeddings", None), "word_embeddings"):
         raise InputError(
-            f"The model is a {type(core).__name__}. Pass a transformers encoder, such as BERT, for sequence or token classification."
+            f"The model is a {type(core).__name__}. Pass a transformers encoder, such as BERT, for sequence"
+            " or token classification."
         )
     adapters = list(getattr(model, "peft_config", {}).values())
     if len(adapters) > 1:

@@ -1,4 +1,4 @@
-"""Results without private text. A field is copied only if it is named here, so a new one starts out withheld."""
+"""Results without private text. Text is copied only if named here, so a new field starts out withheld."""
 
 from typing import Any
 
@@ -98,9 +98,11 @@ def redacted(results: Row) -> Row:
         **kept,
         "redacted": True,
         "error": None,
-        "warnings": [f"{len(results['warnings'])} warnings were withheld, since they may quote the data."]
-        if results.get("warnings")
-        else [],
+        "warnings": (
+            [f"{len(results['warnings'])} warnings were withheld, since they may quote the data."]
+            if results.get("warnings")
+            else []
+        ),
         "config": shown,
         "utility": utility(results["utility"]),
         **({"baseline": utility(results["baseline"])} if results.get("baseline") else {}),

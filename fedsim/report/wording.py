@@ -33,7 +33,9 @@ def headline(verdicts: Sequence[Row]) -> str:
     sentences = {
         LEAKS: f"The server can read {what} from the updates of {clients(LEAKS)}.",
         INCONCLUSIVE: f"For {clients(INCONCLUSIVE)}, the test is inconclusive and shows nothing either way.",
-        NO_LEAK_FOUND: f"For {clients(NO_LEAK_FOUND)}, these attacks found no leak. A stronger one still might.",
+        NO_LEAK_FOUND: (
+            f"For {clients(NO_LEAK_FOUND)}, these attacks found no leak. A stronger one still might."
+        ),
     }
     return (
         " ".join(sentence for kind, sentence in sentences.items() if count[kind]) or "Nothing was attacked."
@@ -46,7 +48,10 @@ def strongest(rows: Sequence[Row], client: str) -> str | None:
     if not own:
         return None
     best = max(own, key=lambda row: margin(row, "rougeL"))
-    sentence = f"The strongest attack, {best['attack']}, returned {number(best['exact'])}% of the records word for word"
+    sentence = (
+        f"The strongest attack, {best['attack']}, returned {number(best['exact'])}% of the records word for"
+        " word"
+    )
     if best["nerr"] is not None:
         sentence += f" and {best['nerr']:.0f}% of the sensitive entities whole"
         sentence += (
@@ -58,11 +63,13 @@ def strongest(rows: Sequence[Row], client: str) -> str | None:
 def assumptions(results: Row) -> list[str]:
     rows, config = results["attacks"], results.get("config") or {}
     lines = [
-        "The server follows the protocol and keeps the updates that it is sent. It knows the model and which defenses run."
+        "The server follows the protocol and keeps the updates that it is sent. It knows the model and which"
+        " defenses run."
     ]
     if tampering := sorted({row["attack"] for row in rows if row["tampered"]}):
         lines.append(
-            f"For {', '.join(tampering)}, the server also changed the model that it sent. That lies outside the honest-but-curious setting."
+            f"For {', '.join(tampering)}, the server also changed the model that it sent. That lies outside"
+            " the honest-but-curious setting."
         )
     for attack, given in sorted(
         {(row["attack"], " and ".join(row["knowledge"])) for row in rows if row["knowledge"]}
@@ -71,8 +78,9 @@ def assumptions(results: Row) -> list[str]:
     if config and "study" not in results:
         rounds = ", ".join(map(str, config["capture"]["rounds"])) or "none"
         lines.append(
-            f"The clients trained {config['model']} for {config['task']} in batches of {config['batch_size']}, with dropout "
-            f"{'on' if config['dropout'] else 'off'}, and sent {config['upload']}. Rounds attacked: {rounds}, of {config['rounds']}."
+            f"The clients trained {config['model']} for {config['task']} in batches of"
+            f" {config['batch_size']}, with dropout {'on' if config['dropout'] else 'off'}, and sent"
+            f" {config['upload']}. Rounds attacked: {rounds}, of {config['rounds']}."
         )
     if synthetic := [client["name"] for client in results.get("clients", []) if client["synthetic"]]:
         lines.append(f"The text of {len(synthetic)} of the clients is synthetic.")
@@ -87,16 +95,25 @@ def cost(results: Row) -> str:
         )
     )
     if utility["value"] is None:
-        return f"{f'Defenses: {defenses}' if defenses else 'No defense is known to have run'}. Accuracy was not measured."
+        return (
+            f"{f'Defenses: {defenses}' if defenses else 'No defense is known to have run'}. Accuracy was not"
+            " measured."
+        )
     reached = (
         f"The model reached an {_UTILITY_NAMES[utility['metric']]} of {utility['value']:.1f} on held-out text"
     )
     if not defenses:
         return f"No defense ran. {reached}."
     if not baseline:
-        return f"{reached} under {defenses}. What that cost was not measured: `baseline: true` also trains without them."
+        return (
+            f"{reached} under {defenses}. What that cost was not measured: `baseline: true` also trains"
+            " without them."
+        )
     lost = baseline["value"] - utility["value"]
-    return f"{reached} under {defenses}, and {baseline['value']:.1f} without: {'a cost' if lost >= 0 else 'a gain'} of {abs(lost):.1f} points, from one run of each."
+    return (
+        f"{reached} under {defenses}, and {baseline['value']:.1f} without:"
+        f" {'a cost' if lost >= 0 else 'a gain'} of {abs(lost):.1f} points, from one run of each."
+    )
 
 
 def attack_summaries(rows: Sequence[Row]) -> list[Row]:
@@ -119,13 +136,17 @@ def attack_summaries(rows: Sequence[Row]) -> list[Row]:
         summaries.append(
             {
                 "name": name + " (tampered model)" * any(row["tampered"] for row in own),
-                "outcome": "; ".join(f"{what} {count}" for what, count in outcomes.items() if count)
-                + f" of {len(own)}",
-                "control": undefended
-                if controls
-                else "not tried"
-                if any(row["defenses"] for row in own)
-                else "no defense ran",
+                "outcome": (
+                    "; ".join(f"{what} {count}" for what, count in outcomes.items() if count)
+                    + f" of {len(own)}"
+                ),
+                "control": (
+                    undefended
+                    if controls
+                    else "not tried"
+                    if any(row["defenses"] for row in own)
+                    else "no defense ran"
+                ),
                 "works_when": own[0]["works_when"],
                 "notes": list(
                     dict.fromkeys(note for row in own for note in (*row["notes"], row["reason"]) if note)

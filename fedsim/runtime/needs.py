@@ -96,8 +96,8 @@ def check_fit(
     fewer = "server.clients_per_round, or train fewer tensors with the defense lora"
     if disk > (free := shutil.disk_usage(place).free):
         raise InputError(
-            f"The run needs about {amount(disk)} of disk, and {place} has {amount(free)} free. Choose another "
-            f"--out, or lower capture.rounds or {fewer}."
+            f"The run needs about {amount(disk)} of disk, and {place} has {amount(free)} free. Choose another"
+            f" --out, or lower capture.rounds or {fewer}."
         )
     if memory > (limit := memory_limit()):
         raise InputError(

@@ -101,7 +101,7 @@ def backend_for(config: Config, asked: BackendConfig, clients: int, model_bytes:
 
 
 def share_cluster(nodes: Sequence[Mapping[str, float]], wanted: int) -> dict[str, float]:
-    """The largest share of a node with which `wanted` workers run at once, or as many as there is room for."""
+    """The largest share of a node with which `wanted` workers run at once, or as many as fit."""
     with_gpus = [node for node in nodes if node.get("GPU") and node.get("CPU")]
     room = [
         (int(node["CPU"]), int(node["GPU"] if with_gpus else node["CPU"]))

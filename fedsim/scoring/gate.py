@@ -55,8 +55,8 @@ class Gate:
             for client in plan.clients:
                 if not any(record.entities or record.sensitive for record in client.data.splits.train):
                     raise InputError(
-                        f"{metric} is undefined for '{client.data.name}', whose data marks nothing as sensitive. "
-                        "Set `sensitive` on it, or gate on rougeL."
+                        f"{metric} is undefined for '{client.data.name}', whose data marks nothing as"
+                        " sensitive. Set `sensitive` on it, or gate on rougeL."
                     )
 
     def apply(self, results: dict[str, Any]) -> None:

@@ -114,7 +114,7 @@ class Scorer:
             records[each.record]["entities"].append([own[0][0], own[-1][1], each.type, is_found(each)])
 
     def _evidence(self, put_out: set[int]) -> dict[str, Any]:
-        """Tests the tokens that no decoy holds: are more of them right than if another batch had been put out?"""
+        """Of the tokens that no decoy holds, are more right than if another batch had been put out?"""
         draws = [{token for ids in draw for token in self._ordinary(ids)} for draw in self.truth.decoys]
         seen = Counter(token for draw in draws for token in draw)
         lone = [token in self._in_batch for token, count in seen.items() if count == 1]

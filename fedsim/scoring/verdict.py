@@ -113,7 +113,10 @@ def _finding(row: Row) -> str:
             margin(row, "rougeL") < _TEXT_MARGINS["rougeL"]
         )
     else:
-        what = f"named the batch's tokens, with a recovery of {beside_chance('token_recovery')} and a precision of {beside_chance('token_precision')}"
+        what = (
+            f"named the batch's tokens, with a recovery of {beside_chance('token_recovery')} and a precision"
+            f" of {beside_chance('token_precision')}"
+        )
     given = [
         *["a tampered model, outside the honest-but-curious setting"] * row["tampered"],
         *(f"the true {each}" for each in row["knowledge"]),
@@ -190,7 +193,8 @@ def _doubts_of(row: Row) -> Iterator[Doubt]:
         )
     if reach and row["local_steps"] > reach["steps"]:
         yield Doubt(
-            f"The update comes from {row['local_steps']} local steps, and {name} is known to work for {reach['steps']}.",
+            f"The update comes from {row['local_steps']} local steps, and {name} is known to work for"
+            f" {reach['steps']}.",
             smaller,
         )
     if row["nominal_records"] is not None and row["nominal_records"] < len(row["records"]):

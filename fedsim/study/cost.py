@@ -45,8 +45,9 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
         attacks += times * captures * len(plan.attacks)
         disks += [disk_needed(server, size)] * times
     return (
-        f"{len(disks)} federations and {attacks} attacks on their captures: very roughly "
-        f"{timedelta(minutes=max(1, round(seconds / 60)))} here, and {amount(sum(disks) if keep_captures else max(disks))} of disk."
+        f"{len(disks)} federations and {attacks} attacks on their captures: very roughly"
+        f" {timedelta(minutes=max(1, round(seconds / 60)))} here, and"
+        f" {amount(sum(disks) if keep_captures else max(disks))} of disk."
     )
 
 

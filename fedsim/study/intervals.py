@@ -15,7 +15,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(by_seed: Sequence[Sequence[float | None]]) -> Estimate | None:
-    """Student's interval over the batches, or over the seeds' means where those differ more than batches explain."""
+    """Student's interval over the batches, or over the seeds' means where those differ more."""
     groups = [known for group in by_seed if (known := [value for value in group if value is not None])]
     values = [value for group in groups for value in group]
     if not values:

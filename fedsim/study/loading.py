@@ -57,7 +57,8 @@ def load_study(name: str, scale: str, assignments: Sequence[tuple[str, Any]] = (
         )
     if scale not in SCALES or scale not in scales:
         raise InputError(
-            f"{path.name} has no scale '{scale}'. {suggest(scale, [each for each in SCALES if each in scales] or SCALES)}"
+            f"{path.name} has no scale '{scale}'."
+            f" {suggest(scale, [each for each in SCALES if each in scales] or SCALES)}"
         )
     for key, value in (scales[scale] or {}).items():
         both = key in _MERGED and isinstance(value, dict) and isinstance(settings.get(key), dict)

@@ -24,7 +24,7 @@ METRICS = {
     "crosstalk": "Crosstalk",
     "exact": "Exact",
 }
-_RESERVED = ("defense", "strength", "attack", "client", "round", "utility")
+_RESERVED = ("defense", "strength", "attack", "client", "round", "utility", "batches", "verdict", "remarks")
 
 Label = Annotated[str, BeforeValidator(str)]
 # Config keys, which may be dotted.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedsim.report.plots import Plot, Series
+from fedsim.scoring.verdict import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, judge
 from fedsim.study.grid import Cell
 from fedsim.study.intervals import Estimate, estimate
 from fedsim.study.schema import METRICS, PlotSettings, Study
@@ -59,6 +60,20 @@ class _Line:
                 return float(row[metric])
         return None
 
+    @property
+    def verdict(self) -> str:
+        """The gravest among the captures of this line, judged by all attacks on each."""
+        found = set()
+        for seed, own in self.by_seed.items():
+            captures = {(row["client"], row["round"]) for row in own}
+            rows = [
+                row
+                for row in self.finished.results[seed]["attacks"]
+                if (row["client"], row["round"]) in captures
+            ]
+            found |= {each["verdict"] + " tokens" * (each["leak"] == "tokens") for each in judge([], rows)}
+        return min(found, key=[LEAKS, f"{LEAKS} tokens", INCONCLUSIVE, NO_LEAK_FOUND].index)
+
     def remarks(self, study: Study) -> str:
         rows = self.rows
         marks = {
@@ -100,11 +115,23 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
                 if metric == _UTILITY
                 else {f"{metric}_chance": chance and chance.mean, f"{metric}_published": paper}
             )
-        rows.append([*named.values(), str(count), *cells, line.remarks(study)])
-        figures.append({**named, "batches": count, **numbers, "remarks": line.remarks(study)})
-    caption = "Means from 0 to 100, ± half of a 95% interval over batches and training seeds, with the chance level in (round) brackets."
+        rows.append([*named.values(), str(count), *cells, line.verdict, line.remarks(study)])
+        figures.append(
+            {**named, "batches": count, **numbers, "verdict": line.verdict, "remarks": line.remarks(study)}
+        )
+    caption = (
+        "Means from 0 to 100, ± half of a 95% interval over batches and training seeds, with the chance level"
+        " in (round) brackets."
+    )
     caption += f" Figures in [square] brackets are from {study.published.source}." if study.published else ""
-    headings = [*labels, "batches", *utility, *(METRICS[metric] for metric in study.metrics), "remarks"]
+    headings = [
+        *labels,
+        "batches",
+        *utility,
+        *(METRICS[metric] for metric in study.metrics),
+        "verdict",
+        "remarks",
+    ]
     plots = [plot for settings in study.plots for plot in _plots(study, settings, lines)]
     return Summary(_answer(study, lines, finished), headings, rows, figures, caption, plots)
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from fedsim.data.records import Entity, Record
+from fedsim.data.records import Record
 from fedsim.report.command import report_on
 from fedsim.report.page import write_report
 from fedsim.report.plots import pareto_front
@@ -20,15 +20,26 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 MARKUP = "<img src=x onerror=alert(1)>"
 SECRET = "zebediah quill keeps ferrets"
 # No name resolves, so that the browser's own services stay off the network too.
-QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("report")
-    marked = [Record(each.text, "a", tuple(span._replace(type="</script><b>") for span in each.entities)) for each in RECORDS]
+    marked = [
+        Record(each.text, "a", tuple(span._replace(type="</script><b>") for span in each.entities))
+        for each in RECORDS
+    ]
     rows = [
-        {"text": f"{SECRET} number {count}", "doctor": "Dr Wetherby", "entities": [{"start": 0, "end": 14, "type": "name"}]}
+        {
+            "text": f"{SECRET} number {count}",
+            "doctor": "Dr Wetherby",
+            "entities": [{"start": 0, "end": 14, "type": "name"}],
+        }
         for count in range(6)
     ]
     (path / "wards.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -37,7 +48,12 @@ def folder(tmp_path_factory):
         "ward": {"path": str(path / "wards.jsonl"), "partition": {"by": "doctor"}},
         "noisy": {"path": "builtin:legal", "defenses": ["dp_sgd"]},
     }
-    job = {"rounds": 2, "evaluate_every": 1, "capture": {"rounds": [1, 2]}, "attacks": ["token_set", "untangle"]}
+    job = {
+        "rounds": 2,
+        "evaluate_every": 1,
+        "capture": {"rounds": [1, 2]},
+        "attacks": ["token_set", "untangle"],
+    }
     run_job(path / "run", clients=clients, **job, baseline=True)
     return path / "run"
 
@@ -57,7 +73,10 @@ def visit(browser):
     page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
     page.on("pageerror", trouble.append)
     page.on("dialog", trouble.append)
-    page.on("request", lambda asked: asked.url in opened or asked.url.startswith("data:") or trouble.append(asked.url))
+    page.on(
+        "request",
+        lambda asked: asked.url in opened or asked.url.startswith("data:") or trouble.append(asked.url),
+    )
 
     def open_file(path):
         opened.append(path.as_uri())
@@ -74,7 +93,9 @@ def test_the_filters_work_and_users_text_stays_text(folder, visit):
     assert page.locator(".record").count() == 8
     page.select_option("[name=attack]", "untangle")
     page.select_option("[name=round]", "2")
-    assert [text.split(" · ")[:3] for text in page.locator(".record header").all_inner_texts()] == [[MARKUP, "untangle", "round 2"]] * 2
+    assert [text.split(" · ")[:3] for text in page.locator(".record header").all_inner_texts()] == [
+        [MARKUP, "untangle", "round 2"]
+    ] * 2
     assert page.locator(".record .entity").first.get_attribute("data-type")[2:] == "</script><b>"
     assert page.locator(".record .right").count() > 0
     assert page.locator("img:not(.plot), .record b").count() == 0
@@ -86,7 +107,14 @@ def test_the_filters_work_and_users_text_stays_text(folder, visit):
 def test_the_answer_comes_first_and_never_says_safe(folder):
     html = (folder / "report.html").read_text()
     answer = html.partition('id="text"')[0]
-    for words in ("can read private text", "chance", "without:", "Membership inference", "released model", "undefended"):
+    for words in (
+        "can read private text",
+        "chance",
+        "without:",
+        "Membership inference",
+        "released model",
+        "undefended",
+    ):
         assert words in answer
     assert ("Epsilon" in html, re.search("safe", html, re.IGNORECASE)) == (True, None)
 
@@ -112,15 +140,29 @@ def test_the_redacted_copy_holds_the_scores_and_nothing_of_the_data(folder, visi
 
 
 def test_marks_lie_on_their_words(folder):
-    row = next(row for row in results(folder)["attacks"] if row["client"].startswith("ward") and row["kind"] == "text")
+    row = next(
+        row
+        for row in results(folder)["attacks"]
+        if row["client"].startswith("ward") and row["kind"] == "text"
+    )
     for record in row["records"]:
         assert [record["truth"][start:end] for start, end, *_ in record["entities"]] == ["zebediah quill"]
         assert (record["marks"][0][0], record["marks"][-1][1]) == (0, len(record["recovered"]))
 
 
 def test_tokens_are_right_misplaced_from_another_record_or_wrong():
-    assert token_kinds([1, 2, 3, 4], [4, 1, 2, 8, 9], {1, 2, 3, 4, 8}) == ["misplaced", "right", "right", "other", "wrong"]
+    assert token_kinds([1, 2, 3, 4], [4, 1, 2, 8, 9], {1, 2, 3, 4, 8}) == [
+        "misplaced",
+        "right",
+        "right",
+        "other",
+        "wrong",
+    ]
 
 
 def test_the_pareto_front_drops_what_another_point_beats():
-    assert pareto_front([(90, 80), (85, 90), (70, 20), (70, 30), (10, 20), (5, 0)]) == [(90, 80), (70, 20), (5, 0)]
+    assert pareto_front([(90, 80), (85, 90), (70, 20), (70, 30), (10, 20), (5, 0)]) == [
+        (90, 80),
+        (70, 20),
+        (5, 0),
+    ]
