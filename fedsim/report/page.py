@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from fedsim.config.yaml_text import dump_yaml
+from fedsim.errors import RunError
 from fedsim.report import wording
 from fedsim.report.plots import Plot, Series, draw
 from fedsim.store.files import write_text
@@ -53,7 +54,9 @@ def _shown(value: Any) -> Any:
 def _asset(name: str) -> str:
     # A Flower bundle leaves these files out, so under `flwr run` they come from the installed package.
     folders = [Path(__file__).parent, *(Path(entry, "fedsim", "report") for entry in sys.path)]
-    return next(folder / name for folder in folders if (folder / name).exists()).read_text(encoding="utf-8")
+    for file in (folder / name for folder in folders if (folder / name).exists()):
+        return file.read_text(encoding="utf-8")
+    raise RunError(f"The report needs {name}. Install fedsim in the environment that runs the app.")
 
 
 def _hash(source: str) -> str:

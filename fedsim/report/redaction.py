@@ -1,5 +1,6 @@
 """Results without private text. Text is copied only if named here, so a new field starts out withheld."""
 
+import re
 from typing import Any
 
 Row = dict[str, Any]
@@ -122,8 +123,8 @@ def _aliases(results: Row) -> dict[str, str]:
     """A client that `partition` made is named after a value in the data, such as a doctor or a ward."""
     listed = [client["name"] for client in results.get("clients", [])]
     names = dict.fromkeys([*listed, *(name for row in results["attacks"] for name in row["contributors"])])
-    chosen = (results.get("config") or {}).get("clients")
+    chosen = (results.get("config") or {}).get("clients", {})
     return {
-        name: name if chosen is None or name in chosen else f"client {place}"
+        name: name if name in chosen or re.fullmatch(r"node-\d+", name) else f"client {place}"
         for place, name in enumerate(names, 1)
     }

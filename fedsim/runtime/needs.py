@@ -75,11 +75,11 @@ def memory_needed(plan: ServerPlan, size: Footprint, config: Config, asked: Back
     """On this machine. The factors are fitted to the runs in docs/performance.md."""
     clients, update = plan.clients_per_round, size.trained
     # Masked updates are 64-bit, and Flower holds several stages of each.
-    wire, masking = (2 * update, 10 * update) if plan.masking else (update, 0)
+    wire, masking = (2 * update, 4 * update) if plan.masking else (update, 0)
     server = 2 * _LIBRARIES + (2 + _optimiser_copies(plan)) * update + clients * wire + masking
     client = _LIBRARIES + size.model + size.activations + 3 * update + masking
     if config.runtime == "processes":
-        return server + clients * (client + 2 * wire) + (len(plan.clients) + 1) * _FLOWER_DAEMONS
+        return server + clients * client + (len(plan.clients) + 1) * _FLOWER_DAEMONS
     if config.ray.address:
         return server
     backend = backend_for(config, asked, clients, update)

@@ -46,6 +46,8 @@ __all__ = ["client_app", "server_app"]
 
 
 def serve(parent: Parent, scratch: Path, app: str, threads: int, verbose: bool) -> None:
+    # Flower's HTTP client would send even loopback traffic to a proxy.
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*"
     parent.serve(lambda folder: Deployment(scratch, RunFolder(Path(folder)), verbose).run(app, threads))
 
 

@@ -78,9 +78,7 @@ def _verdict(rows: Sequence[Row]) -> Row:
                 row["kind"] == "tokens",
             ),
         )
-        of_text = (
-            [] if leak_in(worst) == "text" else [doubt.reason for doubt in doubts if doubt != _UNDEFENDED]
-        )
+        of_text = [] if leak_in(worst) == "text" else [doubt.reason for doubt in doubts]
         return {
             "verdict": LEAKS,
             "leak": leak_in(worst),

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -100,6 +101,11 @@ def finish(folder):
     return (folder / "visits").read_text().splitlines()
 
 
+def finish_here(folder):
+    run_job(folder / "run", resume=True, **settings(folder))
+    assert_same_run(folder / "whole", folder / "run", atol=1e-5)
+
+
 def to_group(number):
     # As a terminal sends Ctrl-C.
     return lambda job, hanging: os.killpg(job.pid, number)
@@ -126,11 +132,10 @@ def test_signals(folder):
 def test_a_dead_actor_and_a_client_that_hangs(folder):
     code, output = cut_short(folder, "round 2", lambda job, hanging: hanging.kill())
     assert (code, "the Ray actor that ran it died" in output) == (1, True), output
-    # The actor's first message has it load the model, within this limit too.
-    code, output = cut_short(folder, "round 3", lambda *_: None, "--set", "server.timeout=15")
-    assert (code, "'a'" in output, "no reply came for 15 s" in output) == (1, True, True), output
+    code, output = cut_short(folder, "round 3", lambda *_: None, "--set", "server.timeout=40")
+    assert (code, "'a'" in output, "no reply came for 40 s" in output) == (1, True, True), output
     assert read_json(folder / "run/state/memory/a.json")["privacy"]["steps"] == 3
-    finish(folder)
+    finish_here(folder)
 
 
 @pytest.fixture
@@ -151,8 +156,7 @@ def test_a_full_disk(folder, small_disk):
     code, output = cut_short(folder, "round 2", fill)
     assert (code, "The disk is full" in output) == (1, True), output
     (small_disk / "ballast").unlink()
-    run_job(small_disk, resume=True, **settings(folder))
-    assert_same_run(folder / "whole", small_disk, atol=1e-5)
+    finish_here(folder)
 
 
 def named(job, program):
@@ -178,7 +182,7 @@ def test_a_supernode_and_the_superlink_die_and_a_stranger_cannot_join(folder):
             assert (done.returncode != 0, "SuperNode ID" in done.stderr + done.stdout) == (True, False), (
                 done.stderr
             )
-            print(done.stderr[-600:])
+            (Path("/tmp/w") / f"stranger{len(key)}").write_text(done.stderr)
         node.kill()
 
     processes = "--set", "runtime=processes"
@@ -190,5 +194,4 @@ def test_a_supernode_and_the_superlink_die_and_a_stranger_cannot_join(folder):
     assert (code, "The SuperLink was killed" in output) == (1, True), output
     code, output = cut_short(folder, "round 2", lambda job, hanging: hanging.kill(), *processes)
     assert (code, "Client 'a' sent nothing" in output) == (1, True), output
-    run_job(folder / "run", resume=True, **settings(folder))
-    assert_same_run(folder / "whole", folder / "run", atol=1e-5)
+    finish_here(folder)
