@@ -1,82 +1,93 @@
-"""What `audit` adds to a round of Flower's FedAvg on BERT-base, with three clients and no transport.
+"""What `audit` adds to a round of Flower's FedAvg on BERT-base, with three clients on Ray.
 
 python -m benchmarks.capturing
 
-Without transport a round is as short as it can be, so the share is an upper bound.
+Audited and plain rounds take turns in one federation. A second one, never audited, gives the memory to compare.
 """
 
-import multiprocessing
+import contextlib
+import functools
+import itertools
 import statistics
-import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
-from flwr.supercore.task_identity import TaskIdentity
 
 from fedsim.config.schema import DEFAULT_MODELS
+from fedsim.models import Model
+from fedsim.runtime.child import Child, Parent
+from fedsim.runtime.environment import child_environment
 from fedsim.runtime.memory import own_peak_bytes
+from fedsim.runtime.ray_session import start_ray
+from fedsim.runtime.resources import BackendConfig, Machine, share_machine
 from fedsim.store.plans import ModelPlan
 from strategies.audit import audit
 
-_ROUNDS, _CLIENTS, _BATCH, _TOKENS = 4, 3, 4, 80
+_ROUNDS, _CLIENTS, _TOKENS = 7, 3, 80
+_TRAINING: dict[str, Any] = {"batch_size": 4, "steps": 1, "optimizer": "sgd", "lr": 1e-3}
+_PLAN = ModelPlan(name=DEFAULT_MODELS["en"], task="classification", language="en", labels=("a", "b"))
+client_app = ClientApp()
 
 
-class _Nodes:
-    def get_node_ids(self) -> list[int]:
-        return list(range(2, 2 + _CLIENTS))
+@functools.cache
+def _model() -> Model:
+    return _PLAN.build().train()
 
 
-def measure(audited: bool) -> tuple[float, float, int]:
-    """The median seconds of a round and of the server's part in it, and the peak of memory."""
-    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, 1
-    plan = ModelPlan(name=DEFAULT_MODELS["en"], task="classification", language="en", labels=("a", "b"))
-    model, nodes, seconds, server_seconds = plan.build().train(), _Nodes(), [], []
-    strategy: Any = FedAvg()
-    arrays = ArrayRecord(model.state_dict())
+@client_app.train()
+def train(message: Message, context: Context) -> Message:
+    model, size = _model(), _TRAINING["batch_size"]
+    model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    model(torch.randint(1000, 9000, (size, _TOKENS)), labels=torch.zeros(size).long()).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=_TRAINING["lr"]).step()
+    model.zero_grad()
+    arrays, metrics = ArrayRecord(model.state_dict()), MetricRecord({"num-examples": size})
+    return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
-    def client(message: Message) -> Message:
-        model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-        model(torch.randint(1000, 9000, (_BATCH, _TOKENS)), labels=torch.zeros(_BATCH).long()).loss.backward()
-        torch.optim.SGD(model.parameters(), lr=1e-3).step()
-        model.zero_grad()
-        content = {
-            "arrays": ArrayRecord(model.state_dict()),
-            "metrics": MetricRecord({"num-examples": _BATCH}),
-        }
-        return Message(RecordDict(content), reply_to=message)  # type: ignore[arg-type]
 
-    with tempfile.TemporaryDirectory() as scratch:
-        if audited:
-            clients: dict[str, Any] = {"batch_size": _BATCH, "steps": 1, "optimizer": "sgd", "lr": 1e-3}
-            strategy = audit(
-                strategy, model, plan.tokenizer(), Path(scratch), rounds=range(1, _ROUNDS + 1), **clients
+def serve(parent: Parent, scratch: Path) -> None:
+    backend = share_machine(BackendConfig(), Machine.this_one(False), _CLIENTS, 440 << 20)
+    start_ray(backend["init_args"], scratch)
+    from flwr.simulation import run_simulation
+
+    server_app = ServerApp()
+
+    @server_app.main()
+    def main(grid: Grid, context: Context) -> None:
+        def measure(captured: list[int]) -> None:
+            strategy, ends = FedAvg(fraction_evaluate=0, min_train_nodes=_CLIENTS), []
+            if captured:
+                strategy = audit(
+                    strategy, _model(), _PLAN.tokenizer(), scratch / "audit", rounds=captured, **_TRAINING
+                )
+            arrays = ArrayRecord(_model().state_dict())
+            strategy.start(
+                grid, arrays, _ROUNDS if captured else 3, evaluate_fn=lambda *_: ends.append(time.monotonic())
             )
-        for number in range(1, _ROUNDS + 1):
-            start = time.perf_counter()
-            messages = strategy.configure_train(number, arrays, ConfigRecord(), nodes)
-            sent = time.perf_counter()
-            replies = list(map(client, messages))
-            received = time.perf_counter()
-            arrays = strategy.aggregate_train(number, replies)[0]
-            del replies, messages
-            seconds.append(time.perf_counter() - start)
-            server_seconds.append(seconds[-1] - (received - sent))
-    return statistics.median(seconds), statistics.median(server_seconds), own_peak_bytes()
+            parent.report(
+                [[later - earlier for earlier, later in itertools.pairwise(ends)], own_peak_bytes()]
+            )
+
+        parent.serve(measure)
+
+    run_simulation(
+        server_app, client_app, _CLIENTS, backend_config={"client_resources": backend["client_resources"]}
+    )
 
 
 def main() -> None:
-    for audited in (False, True):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            whole, server, peak = pool.submit(measure, audited).result()
-        print(
-            f"{'Audited' if audited else 'Plain'}: round {whole:.1f} s, server {server:.1f} s,"
-            f" {peak / 1e9:.2f} GB"
-        )
+    for captured in ([], list(range(2, _ROUNDS, 2))):
+        with contextlib.closing(Child("benchmarks.capturing", {}, child_environment(None))) as child:
+            ((seconds, peak),) = child.ask(captured)
+        print(f"The server's peak {'with' if captured else 'without'} audit: {peak / 1e9:.2f} GB")
+    audited, plain = statistics.median(seconds[1::2]), statistics.median(seconds[2::2])
+    print(f"A plain round {plain:.1f} s, an audited one {audited:.1f} s: {audited / plain - 1:+.0%}")
 
 
 if __name__ == "__main__":

@@ -178,7 +178,7 @@ def test_strengths_span_their_range():
         [strength_at(Strength("x", *limits), place) for place in (0, 0.5, 1)]
         for limits in ((0.5, 0.999), (1e-6, 1e-2), (64, 1))
     ]
-    assert ends == [[0.5, 0.9693, 0.999], [1e-6, 1e-4, 1e-2], [64, 8, 1]]
+    assert ends == [[0.5, 0.969, 0.999], [1e-6, 1e-4, 1e-2], [64, 8, 1]]
 
 
 def test_cells_stay_text_in_csv_and_markdown():

@@ -4,12 +4,12 @@ import os
 import shutil
 import signal
 import subprocess
-from pathlib import Path
 
 import psutil
 import pytest
 
 from fedsim import InputError, run
+from fedsim.runtime.keys import write_node_key
 from fedsim.store.files import read_json
 from tests.experiments.running import (
     assert_same_run,
@@ -170,8 +170,6 @@ def flag(process, name):
 
 def test_a_supernode_and_the_superlink_die_and_a_stranger_cannot_join(folder):
     def try_to_join_then_kill_a_node(job, hanging):
-        from fedsim.runtime.keys import write_node_key
-
         node = named(job, "flower-supernode")
         assert "FEDSIM_RUN_FOLDER" not in hanging.environ()
         write_node_key(folder / "stranger.key")
@@ -182,7 +180,7 @@ def test_a_supernode_and_the_superlink_die_and_a_stranger_cannot_join(folder):
             assert (done.returncode != 0, "SuperNode ID" in done.stderr + done.stdout) == (True, False), (
                 done.stderr
             )
-            (Path("/tmp/w") / f"stranger{len(key)}").write_text(done.stderr)
+            assert ("Failed to activate" if key else "must be registered") in done.stderr
         node.kill()
 
     processes = "--set", "runtime=processes"
