@@ -2,7 +2,7 @@
 
 python -m benchmarks.capturing
 
-Audited and plain rounds take turns in one federation. A second one, never audited, gives the memory to compare.
+Audited and plain rounds take turns in one federation. Another, never audited, gives the memory to compare.
 """
 
 import contextlib

@@ -3,14 +3,19 @@ question: >-
   Over their whole range of strengths, do optimal noise and optimal pruning give up less utility for the
   same leakage than isotropic noise and pruning by magnitude?
 config:
-  task: ner
+  task: classification
   dropout: false
 defenses:
   - noise
   - optimal_noise
-  - {name: optimal_noise, calibration: private_batch, probes: 4}
+  - {name: optimal_noise, calibration: private_batch, probes: 8}
   - {name: prune, method: magnitude}
   - optimal_prune
+ranges:
+  noise: [3.0e-3, 0.3]
+  optimal_noise: [3.0e-3, 0.3]
+  prune: [0.99, 0.99999]
+  optimal_prune: [0.1, 0.99]
 metrics: [rouge1, rougeL, token_recovery, token_precision]
 plots: [{x: utility, y: rouge1}, {x: utility, y: token_recovery}]
 scales:
@@ -30,18 +35,17 @@ scales:
         - untangle
   cpu:
     reductions: >-
-      A two-layer BERT and one seed, since each strength needs a whole training: 40 rounds of one client
-      each, on 2 records of 24 tokens. Four batches a setting, and LAMP takes 60 of its 5,000 steps.
+      A two-layer BERT and one seed, since each strength needs a whole training: 12 rounds
+      on 2 records of 24 tokens. Six batches a setting, and LAMP takes 60 of its 5,000 steps.
     keep_captures: false
-    sweep: 4
+    sweep: 5
     config:
       model: google/bert_uncased_L-2_H-128_A-2
       max_length: 24
       batch_size: 2
-      rounds: 40
-      capture: {rounds: [2, 4, 6, 8]}
-      server.lr: 2.0e-3
-      server.clients_per_round: 1
+      rounds: 12
+      capture: {rounds: [1, 3]}
+      server.lr: 5.0e-4
       attacks:
         - token_set
         - untangle

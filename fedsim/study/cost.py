@@ -34,7 +34,7 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
             steps, rounds = getattr(planned.attack, "steps", 0), getattr(planned.attack, "rounds", 0)
             once = steps * _MATCHING * max(tokens, _FEWEST_TOKENS) + bool(
                 rounds
-            ) * _UNTANGLING * tokens * max(1, tokens / 400)
+            ) * _UNTANGLING * tokens * _growth(tokens)
             limit = (planned.attack.max_seconds or float("inf")) * speed / size.encoder_weights
             work += captures * min(once, limit)
         seconds += times * (
@@ -49,6 +49,11 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
         f" {timedelta(minutes=max(1, round(seconds / 60)))} here, and"
         f" {amount(sum(disks) if keep_captures else max(disks))} of disk."
     )
+
+
+def _growth(tokens: int) -> float:
+    """Linking costs with the square of the tokens, and is left out where they are too many."""
+    return max(1, tokens / 400) if tokens < 3000 else 0.2
 
 
 def _operations_per_second(device_name: str) -> float:

@@ -6,8 +6,8 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedsim.config.loading import anchored, load_config
@@ -28,6 +28,7 @@ class Cell:
     labels: dict[str, str]
     overrides: list[tuple[str, Any]]
     defenses: tuple[PluginEntry, ...] = ()
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     # How far along its range a swept defense is, from 0 to 1.
     place: float = 0.0
 
@@ -55,12 +56,13 @@ class Cell:
 
     def open_strength(self) -> Strength | None:
         """That of the last defense, if its entry does not set it."""
-        strength = getattr(load_defense(self.defenses[-1]), "strength", None) if self.defenses else None
-        return (
-            strength
-            if isinstance(strength, Strength) and strength.option not in self.defenses[-1].options
-            else None
-        )
+        if not self.defenses:
+            return None
+        entry = self.defenses[-1]
+        strength = getattr(load_defense(entry), "strength", None)
+        if not isinstance(strength, Strength) or strength.option in entry.options:
+            return None
+        return Strength(strength.option, *self.ranges.get(short_name(entry.name), strength[1:]))
 
     def at(self, place: float) -> "Cell":
         strength, entry = self.open_strength(), self.defenses[-1]
@@ -89,7 +91,7 @@ def cells_of(loaded: LoadedStudy) -> Iterator[list[Cell]]:
         overrides = [pair for _, changes in point for pair in changes.items()]
         arms = {NO_DEFENSE: (), **{_name(stack): stack for stack in study.defenses}}
         yield [
-            Cell({**labels, **({"defense": name} if study.defenses else {})}, overrides, stack)
+            Cell({**labels, **({"defense": name} if study.defenses else {})}, overrides, stack, study.ranges)
             for name, stack in arms.items()
         ]
 

@@ -59,6 +59,8 @@ class Study(Options):
     defenses: tuple[Stack, ...] = ()
     # How many strengths to try for a defense whose entry leaves its strength open.
     sweep: int = Field(0, ge=0)
+    # By defense: the weakest and the strongest setting, in place of its own.
+    ranges: dict[str, tuple[int | float, int | float]] = Field(default_factory=dict)
     # Instead of spreading them evenly, search for the strongest that keeps this share of the utility.
     keep_utility: float | None = Field(None, gt=0, lt=1)
     seeds: tuple[Seed, ...] = Field((0,), min_length=1)
