@@ -88,7 +88,7 @@ def draw(plot: Plot, kind: Literal["svg", "pdf"]) -> bytes:
 
 
 def _lines(axes: Any, plot: Plot) -> list[Any]:
-    from matplotlib.ticker import FuncFormatter, NullFormatter
+    from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
     handles = []
     for index, series in enumerate(plot.series):
@@ -108,6 +108,8 @@ def _lines(axes: Any, plot: Plot) -> list[Any]:
             # The default labels are math text.
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axis.set_minor_formatter(NullFormatter())
+    if not plot.log_x and all(float(x).is_integer() for series in plot.series for x in series.x):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if plot.log_x and len(ticks := sorted({x for series in plot.series for x in series.x})) <= 8:
         axes.set_xticks(ticks, [f"{tick:.3g}" if tick < 1000 else f"{tick:,.0f}" for tick in ticks])
     return handles

@@ -86,7 +86,9 @@ class RowMaker:
             "bound": read_json(file) if file.exists() else None,
             "embedding_error": None,
         }
-        if truth is None or attempt.status != "ok" or not truth.records:
+        if truth and not truth.records:
+            return {**blank, "tokens": 0}
+        if truth is None or attempt.status != "ok":
             return blank
         scorer = Scorer(truth, self._tokenizer, attempt.max_length)
         if attempt.token_set is not None:

@@ -13,7 +13,7 @@ LEAKS, NO_LEAK_FOUND, INCONCLUSIVE = "leaks", "no leak found", "inconclusive"
 # In points above chance: what counts as recovered text, and as a sign of it.
 _TEXT_MARGINS = {"rougeL": 20, "nerr": 20, "best_rougeL": 35, "exact": 1}
 _SIGN_SHARE = 0.25
-_TOKEN_MARGIN = 30
+_TOKEN_MARGIN, _CONFIRMING_PRECISION = 30, 90
 _TELLTALE_P, _SIGN_P = 1e-3, 0.05
 # Stands in where the client has no other records to set a chance level.
 _ASSUMED_CHANCE = {"exact": 0, "best_rougeL": 40}
@@ -35,20 +35,23 @@ def margin(row: Row, score: str) -> float:
 
 def leak_in(row: Row) -> str | None:
     """`text`, `tokens` or None."""
-    if row["status"] != "ok":
+    if row["status"] != "ok" or row["tokens"] == 0:
         return None
+    proven = row["kind"] if any(row["certified"] or ()) else None
     if not row["scored"]:
-        proven = "tokens" if row["kind"] == "tokens" else "text"
-        return proven if any(row["certified"] or ()) else None
+        return proven
     if any(margin(row, score) >= least for score, least in _TEXT_MARGINS.items()):
         return "text"
     whole_set = min(margin(row, "token_recovery"), margin(row, "token_precision")) >= _TOKEN_MARGIN
-    return "tokens" if whole_set or row["telltale"]["p"] < _TELLTALE_P else None
+    # On templated text, even the exact set may lie little above chance.
+    confirmed = proven and (row["token_precision"] or 0) >= _CONFIRMING_PRECISION
+    return "tokens" if whole_set or confirmed or row["telltale"]["p"] < _TELLTALE_P else None
 
 
 def judge(clients: Sequence[str], rows: Sequence[Row]) -> list[Row]:
     by_client: dict[str, list[Row]] = {name: [] for name in clients}
-    for row in rows:
+    # Poisson sampling may draw an empty batch, which tests nothing.
+    for row in (row for row in rows if row["tokens"] != 0):
         for name in row["contributors"]:
             by_client.setdefault(name, []).append(row)
     return [{"client": name, **_verdict(own)} for name, own in by_client.items()]
@@ -62,7 +65,7 @@ def _verdict(rows: Sequence[Row]) -> Row:
     if not rows:
         doubts = [
             Doubt(
-                "None of its updates was attacked.",
+                "No update with any of its text was attacked.",
                 "List attacks, and capture a round that it takes part in.",
             )
         ]
@@ -99,34 +102,27 @@ def _finding(row: Row) -> str:
         chance = row["chance"].get(score)
         return f"{row[score]:.0f} (chance {'unknown' if chance is None else f'{chance:.0f}'})"
 
-    if not row["scored"]:
+    if not row["scored"] and row["kind"] == "tokens":
+        what = "read the batch's tokens"
+    elif not row["scored"]:
+        what = "rebuilt records that the update proves"
+    elif leak_in(row) == "tokens":
         what = (
-            "read the batch's tokens off the update"
-            if row["kind"] == "tokens"
-            else "rebuilt records that the update proves"
+            f"named the batch's tokens, with a recovery of {beside_chance('token_recovery')} "
+            f"and a precision of {beside_chance('token_precision')}"
         )
-    elif leak_in(row) == "text":
-        what = f"rebuilt text with a ROUGE-L of {beside_chance('rougeL')}"
-        what += f", and of {beside_chance('best_rougeL')} for the best record" * (
-            margin(row, "rougeL") < _TEXT_MARGINS["rougeL"]
-        )
+    elif margin(row, "best_rougeL") - margin(row, "rougeL") > _TEXT_MARGINS["rougeL"]:
+        what = f"rebuilt a record with a ROUGE-L of {beside_chance('best_rougeL')}"
     else:
-        what = (
-            f"named the batch's tokens, with a recovery of {beside_chance('token_recovery')} and a precision"
-            f" of {beside_chance('token_precision')}"
-        )
-    given = [
-        *["a tampered model, outside the honest-but-curious setting"] * row["tampered"],
-        *(f"the true {each}" for each in row["knowledge"]),
-    ]
-    source = (
-        f"the sum of {len(row['contributors'])} clients' updates"
-        if len(row["contributors"]) > 1
-        else "its update"
-    )
-    return f"From {source} in round {row['round']}, {row['attack']} {what}" + (
-        f", given {' and '.join(given)}." if given else "."
-    )
+        what = f"rebuilt text with a ROUGE-L of {beside_chance('rougeL')}"
+    given = [f"the true {each}" for each in row["knowledge"]]
+    if row["tampered"]:
+        given.append("a tampered model, outside the honest-but-curious setting")
+    if given:
+        what += f", given {' and '.join(given)}"
+    clients = len(row["contributors"])
+    source = f"the sum of {clients} clients' updates" if clients > 1 else "its update"
+    return f"From {source} in round {row['round']}, {row['attack']} {what}."
 
 
 _UNDEFENDED = Doubt(
@@ -139,8 +135,8 @@ def _doubts(rows: Sequence[Row]) -> Iterator[Doubt]:
     """Why the failure of these attacks, all on one capture, would not show that it hides its text."""
     if any(row["status"] == "ok" and not row["scored"] for row in rows):
         yield Doubt(
-            "There is no truth to score the attacks against, or the batch was empty.",
-            "Record the truth on the clients and copy it to truth/, or capture more rounds.",
+            "There is no truth to score the attacks against.",
+            "Record the truth on the clients and copy it to truth/.",
         )
         return
     attacks = {row["attack"]: [each for each in rows if each["attack"] == row["attack"]] for row in rows}

@@ -72,7 +72,9 @@ class _Line:
                 if (row["client"], row["round"]) in captures
             ]
             found |= {each["verdict"] + " tokens" * (each["leak"] == "tokens") for each in judge([], rows)}
-        return min(found, key=[LEAKS, f"{LEAKS} tokens", INCONCLUSIVE, NO_LEAK_FOUND].index)
+        return min(
+            found, key=[LEAKS, f"{LEAKS} tokens", INCONCLUSIVE, NO_LEAK_FOUND].index, default=INCONCLUSIVE
+        )
 
     def remarks(self, study: Study) -> str:
         rows = self.rows

@@ -8,6 +8,8 @@ from fedsim import InputError, Reconstruction
 from fedsim.audit import AttackSettings, attack_stored
 from fedsim.errors import GateTripped
 from fedsim.scoring.gate import Gate
+from fedsim.scoring.verdict import judge
+from fedsim.store.truth import Truth
 from tests.experiments.running import command, results, write_config
 from tests.grid import run_job
 from tests.helpers import RECORDS, capture, entries
@@ -149,3 +151,20 @@ def test_a_gate_that_cannot_work_is_exit_2_before_any_training(tmp_path, flag, m
     config = write_config(tmp_path, clients={"a": "a.csv"}, task="classification", attacks=["token_set"])
     done = command(tmp_path, "fedsim", "run", config, "--fail-above", flag)
     assert (done.returncode, message in done.stderr, (tmp_path / "runs").exists()) == (2, True, False)
+
+
+def test_an_exact_token_set_leaks_even_where_other_records_hold_the_same_words(tmp_path):
+    folder = capture(tmp_path)
+    truth = Truth.load(folder.truth("a", 1))
+    truth.model_copy(update={"decoys": [[truth.records[0].ids]]}).save(folder.truth("a", 1))
+    assert (
+        attack_stored(folder.path, entries(["token_set"]), AttackSettings(), False)["verdicts"][0]["leak"]
+        == "tokens"
+    )
+
+
+def test_an_empty_batch_decides_nothing(tmp_path):
+    rows = audited(tmp_path, defenses=[NOISE])["attacks"]
+    empty = [{**row, "round": 2, "tokens": 0, "scored": False} for row in rows]
+    assert [judge([], each)[0]["verdict"] for each in (rows, rows + empty)] == ["no leak found"] * 2
+    assert judge(["a"], empty)[0]["verdict"] == "inconclusive"
