@@ -49,7 +49,7 @@ def measure_mod(entry: dict[str, Any], shapes: dict[str, torch.Size]) -> str:
 
 
 def measure_dp_sgd() -> str:
-    model = build_model(DEFAULT_MODELS["en"], "classification", ["no", "yes"], [], 0).train()
+    model = build_model(DEFAULT_MODELS["en"], "classification", ["no", "yes"], 0).train()
     batch = Batch.of([Encoded(ids, [0], []) for ids in torch.randint(1000, 30000, (32, 128)).tolist()], model)
     start = time.perf_counter()
     private_gradient(model, batch, 1.0, 1.0, 32, torch.Generator())
@@ -57,7 +57,7 @@ def measure_dp_sgd() -> str:
 
 
 def main() -> None:
-    model = build_model(DEFAULT_MODELS["en"], "classification", ["no", "yes"], [], 0)
+    model = build_model(DEFAULT_MODELS["en"], "classification", ["no", "yes"], 0)
     shapes = {name: tensor.shape for name, tensor in trained_tensors(model).items()}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for entry in DEFENSES:

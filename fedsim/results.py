@@ -55,7 +55,13 @@ def describe_plan(plan: RunPlan, folder: RunFolder) -> dict[str, Any]:
         }
         for client in plan.clients
     }
-    blank = {"synthetic": False, "records": None, "defenses": [], "bytes_sent": 0, "privacy": None}
+    blank: dict[str, Any] = {
+        "synthetic": False,
+        "records": None,
+        "defenses": [],
+        "bytes_sent": 0,
+        "privacy": None,
+    }
     return {
         "path": str(folder.path),
         "config": {key: value for key, value in config_as_data(plan.config).items() if key != "private_seed"},

@@ -72,7 +72,7 @@ class SecureGrid(GridWrapper):
         )
         workflow(self.inner, LegacyContext(Context(0, 0, {}, state, {}), strategy=exchange))
         if exchange.results.keys() != asked.keys():
-            raise RunError(f"Round {round_number} failed: secure aggregation ended without a sum.")
+            raise RunError(f"Round {round_number!s} failed: secure aggregation ended without a sum.")
         return exchange.results
 
     def _mean(self, result: FitRes, sent: ArrayRecord, header: Header, rounding: float) -> ArrayRecord:

@@ -98,8 +98,8 @@ class TwoLayer(Options):
             report = track("trials")
             for count, (name, value) in enumerate(points, 1):
                 if f"{name} {value}" not in done:
-                    value_typed = int(value) if name in ("width", "dimension", "batch", "steps") else value
-                    done[f"{name} {value}"] = _medians(replace(base, **{name: value_typed}), self.trials)
+                    setting: Any = int(value) if name in ("width", "dimension", "batch", "steps") else value
+                    done[f"{name} {value}"] = _medians(replace(base, **{name: setting}), self.trials)
                     write_json(file, done)
                 report(count, len(points))
         return self._summary(

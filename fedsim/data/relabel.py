@@ -20,7 +20,7 @@ def match_labels(
         known = [tag[2:] for tag in wanted if tag.startswith("B-") and f"I-{tag[2:]}" in wanted]
         if not known or OUTSIDE not in wanted:
             raise InputError(
-                f"The model's labels ({listed(wanted)}) are not IOB2 tags such as O, B-PER and I-PER. "
+                f"The model's labels ({listed(list(wanted))}) are not IOB2 tags such as O, B-PER and I-PER. "
                 "Name them in their order under `labels`, or set `head: new`."
             )
     for source, target in given.items():

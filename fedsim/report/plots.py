@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from fedsim.options import Options
 from fedsim.terminal import printable
@@ -63,7 +63,7 @@ def draw(plot: Plot, kind: Literal["svg", "pdf"]) -> bytes:
         labels = [printable(series.label) for series in plot.series]
         if plot.pareto:
             points = [
-                (float(x), y)
+                (cast(float, x), y)
                 for each in plot.series
                 if not each.reference
                 for x, y in zip(each.x, each.y, strict=True)
@@ -110,7 +110,7 @@ def _lines(axes: Any, plot: Plot) -> list[Any]:
             axis.set_minor_formatter(NullFormatter())
     if not plot.log_x and all(float(x).is_integer() for series in plot.series for x in series.x):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if plot.log_x and len(ticks := sorted({x for series in plot.series for x in series.x})) <= 8:
+    if plot.log_x and len(ticks := sorted({cast(float, x) for series in plot.series for x in series.x})) <= 8:
         axes.set_xticks(ticks, [f"{tick:.3g}" if tick < 1000 else f"{tick:,.0f}" for tick in ticks])
     return handles
 

@@ -80,7 +80,7 @@ def assumptions(results: Row) -> list[str]:
         lines.append(
             f"The clients trained {config['model']} for {config['task']} in batches of"
             f" {config['batch_size']}, with dropout {'on' if config['dropout'] else 'off'}, and sent"
-            f" {config['upload']}. Rounds attacked: {rounds}, of {config['rounds']}."
+            f" {config['upload']}. Of {config['rounds']} rounds, these were attacked: {rounds}."
         )
     if synthetic := [client["name"] for client in results.get("clients", []) if client["synthetic"]]:
         lines.append(f"The text of {len(synthetic)} of the clients is synthetic.")
@@ -95,10 +95,8 @@ def cost(results: Row) -> str:
         )
     )
     if utility["value"] is None:
-        return (
-            f"{f'Defenses: {defenses}' if defenses else 'No defense is known to have run'}. Accuracy was not"
-            " measured."
-        )
+        known = f"Defenses: {defenses}" if defenses else "No defense is known to have run"
+        return f"{known}. Accuracy was not measured."
     reached = (
         f"The model reached an {_UTILITY_NAMES[utility['metric']]} of {utility['value']:.1f} on held-out text"
     )
@@ -136,9 +134,8 @@ def attack_summaries(rows: Sequence[Row]) -> list[Row]:
         summaries.append(
             {
                 "name": name + " (tampered model)" * any(row["tampered"] for row in own),
-                "outcome": (
-                    "; ".join(f"{what} {count}" for what, count in outcomes.items() if count)
-                    + f" of {len(own)}"
+                "outcome": ", ".join(
+                    f"{what} {count} of {len(own)}" for what, count in outcomes.items() if count
                 ),
                 "control": (
                     undefended

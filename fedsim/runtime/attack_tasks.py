@@ -36,7 +36,7 @@ def serve(
             scratch,
         )
     # A worker that dies is not tried again: the cause is mostly memory, which a second try would lack too.
-    task = ray.remote(_attack).options(**share, max_retries=0)
+    task: Any = ray.remote(_attack).options(**share, max_retries=0)
 
     def run_all(orders: list[dict[str, Any]]) -> None:
         if cluster:

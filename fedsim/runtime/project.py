@@ -51,7 +51,7 @@ class _Configured:
 
     def __call__(self, message: Any, context: Any) -> Any:
         module, _, attribute = self.reference.partition(":")
-        app = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        app: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
         before, context.run_config = context.run_config, self.run_config
         try:
             return app(message, context)

@@ -70,7 +70,7 @@ def _draws(others: Sequence[Item], count: int, seed: int) -> list[list[Item]]:
     rng = np.random.default_rng(seed)
     # A short pool is repeated: fewer decoys than records would understate chance.
     draws = (np.resize(rng.permutation(len(others)), count) for _ in range(DECOY_DRAWS))
-    return [[others[index] for index in draw] for draw in draws]
+    return [[others[index] for index in draw.tolist()] for draw in draws]
 
 
 def read_truth(folder: RunFolder, contributors: Sequence[str], round_number: int) -> Truth | None:

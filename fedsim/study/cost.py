@@ -26,7 +26,7 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
         tokens = size.tokens * (server.clients_per_round if server.masking else 1)
         messages = server.rounds * server.clients_per_round
         held_out = sum(len(client.data.splits.dev) + len(client.data.splits.test) for client in plan.clients)
-        work = (
+        work: float = (
             messages * _TRAINING * size.tokens
             + len(server.evaluate_rounds) * _SCORING * held_out * size.record_tokens
         )

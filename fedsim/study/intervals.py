@@ -11,7 +11,7 @@ class Estimate(NamedTuple):
     mean: float
     # Half of the interval's width. None for a single value.
     margin: float | None
-    count: int
+    samples: int
 
 
 def estimate(by_seed: Sequence[Sequence[float | None]]) -> Estimate | None:

@@ -106,7 +106,8 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
             {key: line.labels.get(key, "") for key in labels},
             sum(row["scored"] for row in line.rows),
         )
-        cells, numbers = [], {}
+        cells: list[str] = []
+        numbers: Row = {}
         for metric in (*utility, *study.metrics):
             own, paper = line.score(metric), line.published(study, metric)
             chance = None if metric == _UTILITY else line.score(metric, chance=True)
@@ -140,9 +141,11 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
 
 def _lines(study: Study, finished: Finished) -> list[_Line]:
     lines: dict[tuple[str, ...], _Line] = {}
+    own: dict[str, str]
     for seed, results in enumerate(finished.results):
         for row in results["attacks"]:
-            own = {**{key: str(row[key]) for key in study.split_by}, "attack": row["id"]}
+            own = {key: str(row[key]) for key in study.split_by}
+            own["attack"] = row["id"]
             line = lines.setdefault(tuple(own.values()), _Line({**finished.cell.labels, **own}, finished))
             line.by_seed[seed].append(row)
     return list(lines.values())
