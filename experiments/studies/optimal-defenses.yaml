@@ -14,8 +14,8 @@ defenses:
 ranges:
   noise: [3.0e-3, 0.3]
   optimal_noise: [3.0e-3, 0.3]
-  prune: [0.99, 0.99999]
-  optimal_prune: [0.1, 0.99]
+  prune: [0.99, 0.9999]
+  optimal_prune: [0.01, 0.3]
 metrics: [rouge1, rougeL, token_recovery, token_precision]
 plots: [{x: utility, y: rouge1}, {x: utility, y: token_recovery}]
 scales:

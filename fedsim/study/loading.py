@@ -46,7 +46,7 @@ def shipped_studies() -> dict[str, Path]:
 
 def load_study(name: str, scale: str, assignments: Sequence[tuple[str, Any]] = ()) -> LoadedStudy:
     shipped = shipped_studies()
-    if name not in shipped and not name.endswith((".yaml", ".yml")):
+    if name not in shipped and not name.lower().endswith((".yaml", ".yml")):
         raise InputError(f"There is no study '{name}'. {suggest(name, shipped)}")
     path = shipped.get(name) or Path(name).expanduser().absolute()
     settings = read_settings(path)
