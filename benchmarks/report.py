@@ -34,7 +34,8 @@ def main() -> None:
         start = time.perf_counter()
         subprocess.run([Path(sysconfig.get_path("scripts"), "fedsim"), "report", scratch], check=True)
         print(
-            f"{records:,} records: {time.perf_counter() - start:.1f} s, {folder.report.stat().st_size / 1e6:.0f} MB"
+            f"{records:,} records: {time.perf_counter() - start:.1f} s,"
+            f" {folder.report.stat().st_size / 1e6:.0f} MB"
         )
 
 

@@ -10,9 +10,8 @@ from typing import Any
 from fedsim import resuming, terminal
 from fedsim.attack.stage import AttackStage, PlannedAttack
 from fedsim.audit import attack_folder
-from fedsim.config.loading import ConfigSource, config_as_data, load_config
+from fedsim.config.loading import ConfigSource, load_config
 from fedsim.config.schema import CaptureSettings, Config
-from fedsim.config.yaml_text import dump_yaml
 from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_plan, show_results
 from fedsim.errors import InputError, RunError
@@ -22,7 +21,7 @@ from fedsim.report.page import write_report
 from fedsim.results import describe_plan, describe_progress, update_results
 from fedsim.runtime.launch import Runtime
 from fedsim.runtime.needs import Footprint, check_fit
-from fedsim.store.files import FORMAT, remove_partial_files, write_text
+from fedsim.store.files import remove_partial_files
 from fedsim.store.folder import RunFolder, refuse_existing
 from fedsim.store.lock import locked
 from fedsim.store.plans import ServerPlan
@@ -71,7 +70,7 @@ class Job:
             return self._carry_out(folder, plan.attacks, trained=False)
 
     def _begin(self, plan: RunPlan, folder: RunFolder, needs: str) -> None:
-        write_text(folder.config, f"# fedsim format {FORMAT}\n" + dump_yaml(config_as_data(self.config)))
+        resuming.record_start(folder, self.config)
         plan.save(folder)
         if not self.quiet:
             show_plan(plan, folder, needs)
@@ -80,6 +79,7 @@ class Job:
     def _resume(self, folder: RunFolder) -> Results:
         config, launch = self.config, self.runtime.launch
         resuming.require_same_config(folder, config)
+        resuming.require_same_sources(folder, config)
         check_runtime(config, launch)
         attacks, trained = plan_attacks(config), resuming.is_trained(folder)
         plan, done = ServerPlan.load(folder.server_plan), resuming.roll_back(folder, config.server.timeout)

@@ -1,5 +1,7 @@
 """Taking up a run folder again after a run was cut short."""
 
+import hashlib
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -8,15 +10,16 @@ from typing import Any
 
 from fedsim.config.loading import ConfigSource, config_as_data, load_config
 from fedsim.config.schema import Config
+from fedsim.config.yaml_text import dump_yaml
 from fedsim.errors import InputError
-from fedsim.store.files import remove_partial_files
+from fedsim.store.files import FORMAT, read_json, remove_partial_files, write_json, write_text
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
 
 # These say where and how patiently a run goes, and change none of its results.
 _FREE_KEYS = ("runtime", "ray.", "server.timeout", "offline")
 _OF_A_START = re.compile(
-    r"config\.yaml|\.lock|state(/clients)?(/(\d+|server|footprint)\.json)?|(.*/)?\.\w+\.partial(/.*)?"
+    r"config\.yaml|\.lock|state(/clients)?(/(\d+|server|footprint|sources)\.json)?|(.*/)?\.\w+\.partial(/.*)?"
 )
 
 
@@ -41,6 +44,35 @@ def has_begun(folder: RunFolder) -> bool:
         shutil.rmtree(folder.path / "state")
         folder.config.unlink(missing_ok=True)
     return False
+
+
+def record_start(folder: RunFolder, config: Config) -> None:
+    write_json(folder.sources, {"digests": _digests(config)})
+    write_text(folder.config, f"# fedsim format {FORMAT}\n" + dump_yaml(config_as_data(config)))
+
+
+def require_same_sources(folder: RunFolder, config: Config) -> None:
+    """A file that has gone does no harm, since the run keeps its own copy of the records."""
+    stored, now = read_json(folder.sources)["digests"] if folder.sources.exists() else {}, _digests(config)
+    if changed := [file for file in stored if now.get(file, stored[file]) != stored[file]]:
+        raise InputError(f"{changed[0]} has changed since the run in {folder.path} began. Start a new run.")
+
+
+def _digests(config: Config) -> dict[str, str]:
+    """Of the data and the defenses' files. An attack's may be mended after a crash."""
+    defenses = [
+        *config.defenses,
+        *(each for entry in config.clients.values() for each in entry.defenses or ()),
+    ]
+    names = [
+        *(entry.path for entry in config.clients.values()),
+        *(each.name.rpartition(":")[0] for each in defenses),
+    ]
+    digests = {}
+    for name in (name for name in dict.fromkeys(names) if os.path.isfile(name)):  # noqa: PTH113
+        with Path(name).open("rb") as file:
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
 
 
 def require_same_config(folder: RunFolder, config: Config) -> None:

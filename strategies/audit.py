@@ -16,7 +16,7 @@ from fedsim.config.validation import validate
 from fedsim.errors import InputError, RunError
 from fedsim.flower.arrays import only_arrays, views
 from fedsim.foreign.recorder import Declared, Recorder
-from fedsim.foreign.truth import node_name
+from fedsim.foreign.truth import check_rounds, node_name
 from fedsim.models import Model, Tokenizer
 from fedsim.tensors import Tensors
 from strategies.wrapper import Aggregate, Wrapper
@@ -47,10 +47,7 @@ def audit(
         raise InputError(
             f"{type(strategy).__name__} has a `start` of its own, which would pass the audit by."
         )
-    if not rounds or not all(type(number) is int and number > 0 for number in rounds):
-        raise InputError(
-            f"`rounds` takes the numbers of the rounds to capture, from 1 up, and got {rounds!r}."
-        )
+    check_rounds(rounds)
     recorder = Recorder(model, tokenizer, validate(Declared, training, "audit"), names)
     recorder.open(Path(out))
     wrapper = _Audited if isinstance(strategy, Strategy) else _AuditedLegacy

@@ -21,7 +21,7 @@ from fedsim.store import captures
 from fedsim.store.captures import Capture
 from fedsim.store.files import read_tensors
 from fedsim.store.plans import ModelPlan
-from fedsim.tensors import Tensors
+from fedsim.tensors import Tensors, total_norm
 from fedsim.training.local import is_frozen
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
 
@@ -79,6 +79,7 @@ class Observation:
     labels: list[list[int]] | None = None
     lengths: list[int] | None = None
     _allowed_for: list[str] = field(default_factory=list)
+    _is_declared_noise: bool = False
 
     @property
     def client(self) -> str:
@@ -178,11 +179,19 @@ class Observation:
         view, self._allowed_for = adaptive_view(
             received.with_noise(self._capture.rounding), defenses, self._decay(), len(self.contributors)
         )
+        if self._capture.declared:
+            # Otherwise something that nobody declared may be what stops the attacks.
+            noise = sum(view.noise.get(name, 0) ** 2 * tensor.numel() for name, tensor in view.update.items())
+            self._is_declared_noise = total_norm(view.update) ** 2 < 2 * noise
         return view
 
     def _weaknesses(self) -> list[str]:
         """What hinders every attack, and no defense accounts for."""
-        return ["weights that were rounded to half precision"] * self._capture.half_precision
+        unconfirmed = self._capture.declared and self.defenses and not self._is_declared_noise
+        return [
+            *["weights that were rounded to half precision"] * self._capture.half_precision,
+            *["defenses that the update does not confirm"] * bool(unconfirmed),
+        ]
 
     @property
     def model_config(self) -> transformers.PretrainedConfig:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fedsim.defense.base import Client
+from fedsim.errors import RunError
 from fedsim.store.files import read_json, write_json
 
 _LAST = "_last_request"
@@ -16,8 +17,8 @@ def booked_once(client: Client, request: Sequence[bytes] | None) -> Iterator[Cli
     """The client, with the memory that it had before it first answered this very request.
 
     The same seed and weights give the same reply, which tells the server nothing new, so a privacy
-    budget pays for it once. Any other request is booked anew. None is for clients that remember nothing.
-    A repeat that fails must raise.
+    budget pays for it once. Another request for a round that is answered would get the same noise, and is
+    refused. None is for clients that remember nothing. A repeat that fails must raise.
     """
     file = client.memory_file
     if request is None or file is None:
@@ -28,8 +29,12 @@ def booked_once(client: Client, request: Sequence[bytes] | None) -> Iterator[Cli
         digest.update(part)
     stored = read_json(file) if file.exists() else {}
     last = stored.pop(_LAST, None)
-    if not last or last["digest"] != digest.hexdigest():
-        write_json(file, {**stored, _LAST: {"digest": digest.hexdigest(), "before": stored}})
+    now = {"run": client.model and client.model.run_id, "round": client.round, "digest": digest.hexdigest()}
+    is_new = not last or last["run"] != now["run"] or last["round"] < client.round
+    if not is_new and last["digest"] != now["digest"]:
+        raise RunError(f"the server asked for round {client.round} again, in another way than before.")
+    if is_new:
+        write_json(file, {**stored, _LAST: {**now, "before": stored}})
         yield client
         return
     # The file keeps the first answer's bookings until the repeat is over, so a crash never lowers them.

@@ -50,6 +50,8 @@ def _bound(
         each.undefended != truths[0].undefended for each in truths
     ):
         raise NotApplicable("the clients in this sum trained with different settings or defenses.")
+    if not all(record.labels for each in truths for record in each.records):
+        raise NotApplicable("the truth holds no labels.")
     model = observation.model().to(choose_device(device))
     rounds = [
         [Batch.of([record.encoded() for record in batch], model) for batch in each.batches] for each in truths

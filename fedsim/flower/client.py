@@ -9,6 +9,7 @@ from flwr.app import Context, Message, MetricRecord, RecordDict
 from fedsim.defense.base import Masking, configure_training, overrides
 from fedsim.defense.loading import Mod, load_defense
 from fedsim.defense.replay import booked_once
+from fedsim.errors import RunError
 from fedsim.flower.arrays import only_arrays, to_record, views
 from fedsim.flower.header import Header
 from fedsim.flower.masking import answer_masked
@@ -34,7 +35,7 @@ def defenses_mod(message: Message, context: Context, call_next: Next) -> Message
     masked = any(isinstance(mod, Masking) for _, mod in mods)
     try:
         return answer_masked(message, context, defended) if masked else defended(message, context)
-    except (Withheld, OSError) as reason:
+    except (Withheld, RunError, OSError) as reason:
         return refusal(message, context, str(reason))
 
 
@@ -46,7 +47,8 @@ def _train_defended(mods: list[tuple[str, Mod]], message: Message, context: Cont
     np.random.seed(divmod(seed, 2**32))
     remembers = any(overrides(mod, "configure") for _, mod in mods)
     sent = [array.data for array in only_arrays(message)[1].values()]
-    request = [f"{plan.model.run_id} {seed}".encode(), *sent] if remembers else None
+    asked = repr([seed, list(only_arrays(message)[1]), sorted(message.content["config"].items())])
+    request = [asked.encode(), *sent] if remembers else None
     with booked_once(participant.in_round(round_number), request) as client, seeded(seed):
         exchange = Exchange(plan.training, seed, client, participant.agreed_shapes)
         reply = run_chain(mods, exchange, message, context, train)

@@ -27,6 +27,8 @@ class PairSettings(Declared):
 
 
 def import_pair(before: Path, after: Path, model_name: str, out: Path, options: dict[str, Any]) -> None:
+    if "epochs" in options:
+        raise InputError("Two files do not say how many examples an epoch has. Give `steps`.")
     settings = validate(PairSettings, {"steps": 1, **options}, "--set")
     refuse_existing(out)
     sent, reply = _read(before), _read(after)
@@ -58,7 +60,7 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
         fresh := [name for name in own if name not in sent and is_in_head(name) and "pooler" not in name]
     ):
         raise InputError(f"Neither {before} nor '{model_name}' holds {fresh[0]}.")
-    recorder.naming.named(sent)
+    recorder.refuse_other_upload(recorder.naming.named(sent), reply, str(after))
     folder = recorder.open(out)
     recorder.received({"client": None}, 1, recorder.sent("r1", sent), reply)
     terminal.say(f"Captured. Now run: fedsim attack {shlex.quote(str(folder.path))}")

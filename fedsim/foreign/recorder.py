@@ -78,7 +78,7 @@ class Recorder:
         return folder
 
     def sent(self, stem: str, arrays: Mapping[str, torch.Tensor]) -> tuple[str, Tensors]:
-        """Returns the name of the weights' file, and the trained tensors among them."""
+        """Returns the name of the weights' file, and the tensors by their names."""
         named = self.naming.named(arrays)
         trained = {name: named[name] for name in self.naming.trained if name in named}
         if not trained:
@@ -92,7 +92,7 @@ class Recorder:
             frozen = {name: tensor for name, tensor in rest.items() if name not in trained}
             self._writer.write_parts(self.plan, self._core.config, self.tokenizer, frozen)
             self._described = True
-        return self._writer.write_weights(stem, trained), trained
+        return self._writer.write_weights(stem, trained), named
 
     def received(
         self,
@@ -102,15 +102,22 @@ class Recorder:
         arrays: Mapping[str, torch.Tensor],
     ) -> None:
         """`examples` has what each contributor states of its number of examples."""
-        (file, weights), named, who = sent, self.naming.named(arrays), ", ".join(examples)
+        (file, whole), named, who = sent, self.naming.named(arrays), ", ".join(examples)
+        weights = {name: whole[name] for name in self.naming.trained if name in whole}
         if missing := [name for name in weights if name not in named]:
             raise RunError(f"The reply of {who} lacks {missing[0]}, which it was sent.")
-        reply, trainings = (
-            {name: named[name] for name in weights},
-            list(map(self._training, examples.values())),
-        )
+        reply = {name: named[name] for name in weights}
+        trainings = list(map(self._training, examples.values()))
+        self.refuse_other_upload(weights, reply, who)
+        for name in named.keys() - weights.keys():
+            before = whole.get(name, self.naming.state[name])
+            # A mean of equal numbers, as under secure aggregation, may differ from them a little.
+            if len(examples) == 1 and self.declared.upload == "weights" and not _same(named[name], before):
+                raise InputError(
+                    f"{who} trained {name}, which is frozen in the model that was passed, or was not sent."
+                )
         # A client may have frozen what the server's copy of the model has not.
-        still = [glob.escape(name) for name in reply if torch.equal(reply[name], weights[name])]
+        still = [glob.escape(name) for name in reply if _same(reply[name], weights[name])]
         capture = Capture(
             contributors=tuple(examples),
             round=round_number,
@@ -121,9 +128,28 @@ class Recorder:
             tensors=tuple(reply),
             weights=file,
             records=sum(map(self._records, trainings, examples.values())),
+            declared=True,
             half_precision=any(tensor.element_size() < 4 for tensor in (*reply.values(), *weights.values())),
         )
         self._writer.write_reply(capture, reply)
+
+    def refuse_other_upload(self, weights: Tensors, reply: Tensors, who: str) -> None:
+        """Read as the wrong kind, an update would look like noise. The largest matrix tells."""
+        name = max(
+            weights,
+            key=lambda name: float(weights[name][..., :64].float().norm()) * (weights[name].dim() == 2),
+        )
+        before, after = (tensors[name][..., :64].float().flatten() for tensors in (weights, reply))
+        # However much noise is added to weights, they still hold what was sent.
+        held = float(after @ before / (before @ before))
+        doubt = 5 * float((after - held * before).std() / before.norm())
+        if self.declared.upload == "weights" and held + doubt < 0.5:
+            raise InputError(
+                f"The reply of {who} does not hold weights. Send the weights after training, or gradients"
+                " with upload='gradients'."
+            )
+        if self.declared.upload == "gradients" and abs(held - 1) + doubt < 0.1:
+            raise InputError(f"The reply of {who} holds weights, but upload is 'gradients'.")
 
     def _records(self, training: Training, examples: int | None) -> int:
         epochs = self.declared.epochs
@@ -159,6 +185,10 @@ class Recorder:
                 f"Attacks rebuild the model from its config, and that differs from yours in {differing[0]}. "
                 "Only transformers' own encoders, with or without one LoRA adapter, can be audited."
             )
+
+
+def _same(reply: torch.Tensor, sent: torch.Tensor) -> bool:
+    return torch.equal(reply, sent.to(reply))
 
 
 def _plan_of(model: Model, core: Model, language: Language) -> ModelPlan:

@@ -11,6 +11,7 @@ import transformers
 
 from fedsim.data.encoding import IGNORED
 from fedsim.data.tags import OUTSIDE, spans_from_tags
+from fedsim.errors import InputError
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import Seen, TrueRecord, Truth
 
@@ -22,6 +23,12 @@ def node_name(node_id: int | str) -> str:
     return f"node-{node_id}"
 
 
+def check_rounds(rounds: Any) -> None:
+    listed = isinstance(rounds, Collection) and rounds
+    if not listed or not all(type(number) is int and number > 0 for number in rounds):
+        raise InputError(f"`rounds` takes a list of the rounds to capture, such as [1], and got {rounds!r}.")
+
+
 class RecordTruth:
     """Watches the batches that a transformers model is given, and writes those of `rounds` to `out`/truth.
 
@@ -29,6 +36,7 @@ class RecordTruth:
     """
 
     def __init__(self, out: str | Path | None = None, rounds: Collection[int] = (1,)) -> None:
+        check_rounds(rounds)
         self.out, self.rounds = out, rounds
 
     def __call__(self, message: Any, context: Any, call_next: Callable[[Any, Any], Any]) -> Any:

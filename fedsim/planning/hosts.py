@@ -6,6 +6,7 @@ from fedsim.config.loading import load_config
 from fedsim.errors import InputError, suggest
 from fedsim.models import hub_access
 from fedsim.planning.run import plan_run
+from fedsim.resuming import record_start, require_same_config, require_same_sources
 from fedsim.runtime.launch import Launch
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ModelPlan
@@ -17,9 +18,12 @@ _OWN = {"name", "adapter_folder", "run_id"}
 def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) -> RunFolder:
     """The node's folder for this run, under `out`. Of the server's offer, only the run's id is taken over."""
     folder = RunFolder(out.absolute() / str(offered.run_id))
-    if folder.client_plan(0).exists():
-        return folder
     config = load_config(config_file, [("attacks", [])])
+    if folder.config.exists():
+        # The server picks the id, and must not bring back the defenses of an earlier config with it.
+        require_same_config(folder, config)
+        require_same_sources(folder, config)
+        return folder
     if client not in config.clients:
         raise InputError(f"{config_file} has no client '{client}'. {suggest(client, config.clients)}")
     if config.clients[client].partition:
@@ -33,4 +37,5 @@ def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) 
         print(f"fedsim: {warning}", flush=True)
     folder.path.mkdir(parents=True, exist_ok=True, mode=0o700)
     plan.with_run_id(offered.run_id).save(folder)
+    record_start(folder, config)
     return folder

@@ -66,10 +66,13 @@ def redacted(results: Row) -> Row:
 
     kept: Row = {key: results[key] for key in _TOP if key in results}
     if "study" in kept:
-        table = kept["study"]["table"]
+        table, sums = (
+            kept["study"]["table"],
+            {own["client"]: row(own)["client"] for own in results["attacks"]},
+        )
         cells = [
             [
-                names.get(cell, cell) if heading == "client" else cell
+                sums.get(cell, "") if heading == "client" else cell
                 for heading, cell in zip(table["headings"], line, strict=True)
             ]
             for line in table["rows"]

@@ -38,7 +38,7 @@ class Gate:
                 limits[metric] = float(value)
             except ValueError:
                 limits[metric] = math.nan
-            if not 0 <= limits[metric] <= 100:
+            if not 0 <= limits[metric] < math.inf:
                 raise InputError(
                     f"--fail-above takes a score from 0 to 100, as in nerr=5, but got '{assignment}'."
                 )
@@ -63,10 +63,12 @@ class Gate:
         if not self.limits:
             return
         faults = [fault for metric in self.limits for fault in self._excesses(metric, results["attacks"])]
-        on_text = any(map(_NEEDS_TEXT.get, self.limits))
+        # A client that leaks has a verdict, but a stronger attack might still raise its score past the limit.
+        could_rise = not faults and any(
+            self._could_rise(metric, results["attacks"]) for metric in self.limits
+        )
         for each in results["verdicts"]:
-            # A client whose tokens leak has a verdict, but its text may not have had a fair test.
-            if each["verdict"] == INCONCLUSIVE or (on_text and each["doubts"]):
+            if each["verdict"] == INCONCLUSIVE or (could_rise and each["doubts"]):
                 faults.append(f"The result for {each['client']} is inconclusive: {each['doubts'][0]}")
         if faults:
             raise GateTripped("\n".join(["The run does not pass --fail-above.", *faults]))
@@ -83,6 +85,16 @@ class Gate:
                     f"{what} is undefined on the captured batches of {lacking[0]}. Gate on another score."
                 )
         terminal.say("The run passes --fail-above.")
+
+    def _could_rise(self, metric: str, rows: Sequence[dict[str, Any]]) -> bool:
+        """No attack finds more tokens than a certified token set holds."""
+        captures = {(row["client"], row["round"]) for row in rows}
+        whole = {
+            (row["client"], row["round"])
+            for row in rows
+            if row["kind"] == "tokens" and any(row["certified"] or ())
+        }
+        return self.limits[metric] < 100 and (_NEEDS_TEXT[metric] or whole != captures)
 
     def _value(self, row: dict[str, Any], metric: str) -> float | None:
         value, chance = row[metric], row["chance"][metric] if self.over_chance else 0

@@ -81,12 +81,12 @@ def _verdict(rows: Sequence[Row]) -> Row:
                 row["kind"] == "tokens",
             ),
         )
-        of_text = [] if leak_in(worst) == "text" else [doubt.reason for doubt in doubts]
         return {
             "verdict": LEAKS,
             "leak": leak_in(worst),
             "reasons": [_finding(worst)],
-            "doubts": of_text,
+            # Why the leak may be larger than its scores say.
+            "doubts": [doubt.reason for doubt in doubts],
             "try": [],
         }
     if doubts:
@@ -144,7 +144,12 @@ def _doubts(rows: Sequence[Row]) -> Iterator[Doubt]:
         if all(row["status"] == "failed" for row in tries):
             yield Doubt(f"{name} crashed.", "Mend the cause, and attack again.")
         elif all(row["cut_short"] for row in tries if row["status"] != "failed"):
-            yield Doubt(f"{name} had too small a budget.", f"Give {name} its default budget or more.")
+            yield _starved(name)
+        if any(row["scored"] and any(row["certified"] or ()) and not leak_in(row) for row in tries):
+            yield Doubt(
+                f"The update proves what {name} found, but the truth does not hold it.",
+                "Check that truth/ is that of these captures.",
+            )
         if any(map(_shows_signs, tries)):
             yield Doubt(
                 f"{name} rose a little above chance.", "Capture more rounds, or give the attack more."
@@ -159,6 +164,10 @@ def _doubts(rows: Sequence[Row]) -> Iterator[Doubt]:
         yield from (doubt for own in on_text for doubt in own)
 
 
+def _starved(name: str) -> Doubt:
+    return Doubt(f"{name} had too small a budget.", f"Give {name} its default budget or more.")
+
+
 def _shows_signs(row: Row) -> bool:
     if not row["scored"]:
         return False
@@ -167,17 +176,16 @@ def _shows_signs(row: Row) -> bool:
 
 
 def _doubts_of(row: Row) -> Iterator[Doubt]:
-    name, reach, smaller = (
-        row["attack"],
-        row["reach"],
-        "Audit a smaller update, from one step, to test the defense itself.",
-    )
+    name, reach = row["attack"], row["reach"]
+    smaller = "Audit a smaller update, from one step, to test the defense itself."
     if row["status"] != "ok":
         yield Doubt(
             f"{name} gave no result on this model and update.",
             "See its reason. A later round or another attack may apply.",
         )
         return
+    if row["cut_short"]:
+        yield _starved(name)
     if reach is None:
         yield Doubt(f"{name} does not state where it is known to work.", f"Give {name} a `reach`.")
     elif row["tokens"] > reach["tokens"]:
@@ -206,6 +214,8 @@ def _doubts_of(row: Row) -> Iterator[Doubt]:
             f"{name} did not allow for every defense.",
             "Give each defense an `allow_for`, and leave `adaptive` on.",
         )
+    if leak_in(row) == "text":
+        return
     if not row["defenses"]:
         yield _UNDEFENDED
     elif row["control"] is None:

@@ -48,6 +48,8 @@ class Capture(Stored):
     rounding: float = 0.0
     uneven_defenses: tuple[str, ...] = ()
     half_precision: bool = False
+    # Whether the settings are someone's word, and not what a client of fedsim's stated.
+    declared: bool = False
 
     @property
     def client(self) -> str:

@@ -71,6 +71,10 @@ class RunFolder:
     def footprint(self) -> Path:
         return self.path / "state" / "footprint.json"
 
+    @property
+    def sources(self) -> Path:
+        return self.path / "state" / "sources.json"
+
     def server_state(self, round_number: int) -> Path:
         return self.path / "state" / "server" / f"r{round_number}.safetensors"
 

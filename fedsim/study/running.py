@@ -12,6 +12,7 @@ from fedsim.job import Job
 from fedsim.models import hub_access
 from fedsim.planning.run import RunPlan, plan_run
 from fedsim.plugins import find
+from fedsim.resuming import require_same_sources
 from fedsim.runtime.launch import Launch, Runtime
 from fedsim.runtime.needs import check_fit
 from fedsim.store.files import read_json, write_json
@@ -147,6 +148,7 @@ class _Progress:
         self.finished.append(finished := Finished(cell, []))
         for seed in self.loaded.study.seeds:
             run = RunFolder(self.folder.path / "runs" / cell.folder_name(seed))
+            require_same_sources(run, cell.config(self.loaded, seed))
             if not run.results.exists() or read_json(run.results)["status"] != "complete":
                 terminal.say(f"{cell.title or 'The run'}, seed {seed}", "bold")
                 try:

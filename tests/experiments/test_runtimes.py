@@ -13,8 +13,10 @@ import yaml
 from flwr.app import Context, RecordDict
 
 from experiments.fedattack import standalone
-from fedsim import RunError
+from fedsim import InputError, RunError
+from fedsim.planning.hosts import prepare_node
 from fedsim.report.command import report_on
+from fedsim.store.plans import ServerPlan
 from tests.experiments.running import (
     SCRIPTS,
     assert_same_run,
@@ -187,3 +189,11 @@ def test_sampling_takes_that_many_and_follows_the_seed(tmp_path):
     first = samples("first", 0)
     assert ([len(each) for each in first], len(set(first)) > 1) == ([2] * 4, True)
     assert samples("again", 0) == first != samples("other", 1)
+
+
+def test_an_old_run_id_does_not_bring_a_nodes_old_defenses_back(tmp_path):
+    offered = ServerPlan.load(across_hosts(tmp_path) / "state/server.json").model
+    assert prepare_node(tmp_path / "a.yaml", "a", tmp_path / "a", offered).client_plan(0).exists()
+    (tmp_path / "a.yaml").write_text((tmp_path / "a.yaml").read_text().replace("clip", "dp_sgd"))
+    with pytest.raises(InputError, match="another defenses"):
+        prepare_node(tmp_path / "a.yaml", "a", tmp_path / "a", offered)

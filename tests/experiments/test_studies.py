@@ -206,3 +206,24 @@ def test_cells_stay_text_in_latex(tmp_path):
         ["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
+
+
+def test_a_redacted_study_names_no_client_that_the_data_named(tmp_path, in_process):
+    (tmp_path / "a.csv").write_text(
+        "text,label,doctor\nthe food was cold,bad,Wetherby\na lovely evening,good,Quill\n"
+    )
+    config = {
+        **DEFAULTS,
+        "task": "classification",
+        "attacks": ["token_set"],
+        "defenses": ["secure_aggregation"],
+    }
+    config["clients"] = {"a": {"path": "a.csv", "partition": {"by": "doctor"}}}
+    plots = [{"x": "client", "y": "token_recovery"}]
+    running.run_study(
+        own_study(tmp_path, config=config, split_by=["client"], metrics=["token_recovery"], plots=plots),
+        tmp_path / "out",
+    )
+    report_on(tmp_path / "out", redact=True)
+    assert "Wetherby" in (tmp_path / "out/results.json").read_text()
+    assert not any("Wetherby" in path.read_text() for path in (tmp_path / "out/redacted").iterdir())

@@ -20,6 +20,7 @@ from fedsim.audit import AttackSettings, attack_stored
 from fedsim.config.loading import load_config
 from fedsim.foreign.names import Naming
 from fedsim.foreign.pair import import_pair
+from fedsim.foreign.recorder import Declared, Recorder
 from fedsim.models import load_tokenizer
 from fedsim.planning.run import plan_run
 from fedsim.runtime.launch import Launch
@@ -249,3 +250,28 @@ def test_a_bad_pair_is_refused_and_nothing_is_written(tmp_path, checkpoint, befo
     with pytest.raises(InputError, match=message):
         pair(tmp_path, before, after, checkpoint)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_update_of_another_kind_than_declared_is_refused(tmp_path, checkpoint):
+    before, after = classifier().state_dict(), stepped(classifier()).state_dict()
+    with pytest.raises(InputError, match="does not hold weights"):
+        pair(tmp_path, before, {name: after[name] - before[name] for name in before}, checkpoint)
+    with pytest.raises(InputError, match="holds weights, but upload"):
+        pair(tmp_path, before, after, checkpoint, upload="gradients")
+
+
+@pytest.mark.parametrize(("declared", "confirmed"), [({"name": "noise", "sigma": 1}, True), ("clip", False)])
+def test_only_declared_noise_explains_a_failed_attack(tmp_path, checkpoint, declared, confirmed):
+    before = classifier().state_dict()
+    after = {name: tensor + torch.randn_like(tensor) for name, tensor in before.items()}
+    row = pair(tmp_path, before, after, checkpoint, defenses=[declared])["attacks"][1]
+    assert (not row["weaknesses"]) == confirmed
+
+
+def test_a_client_that_trains_what_the_servers_model_has_frozen_is_refused(tmp_path):
+    model, after = classifier(), stepped(classifier()).state_dict()
+    model.bert.embeddings.requires_grad_(False)
+    recorder = Recorder(model, load_tokenizer(TINY), Declared(**SGD))
+    recorder.open(tmp_path / "audit")
+    with pytest.raises(InputError, match=r"trained bert\.embeddings"):
+        recorder.received({"a": 1}, 1, recorder.sent("r1", model.state_dict()), after)

@@ -10,7 +10,7 @@ from fedsim.defense.replay import booked_once
 from fedsim.report.command import report_on
 from tests.experiments.running import assert_same_run, results
 from tests.grid import InProcessGrid, run_job
-from tests.helpers import ROOT, entries
+from tests.helpers import RECORDS, ROOT, entries, write_records
 
 
 def failing(kind, after):
@@ -49,18 +49,29 @@ def test_a_resumed_run_equals_an_undisturbed_one_to_the_bit(tmp_path, server):
     assert_same_run(tmp_path / "whole", tmp_path / "run")
 
 
-def test_only_the_very_same_request_is_not_booked_again(tmp_path):
-    def spend(request, fail=False):
-        with booked_once(Client("a", 1, memory_file=tmp_path / "a.json"), [request]) as client:
+def test_only_the_very_same_request_may_be_repeated_and_is_booked_once(tmp_path):
+    def spend(round_number, request, fail=False):
+        with booked_once(Client("a", 1, round_number, memory_file=tmp_path / "a.json"), [request]) as client:
             if fail:
                 raise KeyError
             client.remember("steps", (client.recall("steps") or 0) + 1)
         return Client("a", 1, memory_file=tmp_path / "a.json").recall("steps")
 
-    assert [spend(request) for request in (b"1", b"1", b"2", b"1")] == [1, 1, 2, 3]
+    assert [spend(1, b"1"), spend(1, b"1"), spend(2, b"2")] == [1, 1, 2]
     with pytest.raises(KeyError):
-        spend(b"1", fail=True)
-    assert Client("a", 1, memory_file=tmp_path / "a.json").recall("steps") == 3
+        spend(2, b"2", fail=True)
+    assert Client("a", 1, memory_file=tmp_path / "a.json").recall("steps") == 2
+    for earlier in ((2, b"other weights"), (1, b"1")):
+        with pytest.raises(RunError, match="again, in another way"):
+            spend(*earlier)
+
+
+def test_a_run_whose_data_has_changed_is_not_resumed(tmp_path):
+    job = {"clients": {"a": write_records(tmp_path / "a.jsonl", RECORDS)}, "defenses": ["lora"]}
+    run_job(tmp_path / "run", **job)
+    write_records(tmp_path / "a.jsonl", RECORDS[:3])
+    with pytest.raises(InputError, match=r"a\.jsonl has changed"):
+        run_job(tmp_path / "run", resume=True, **job)
 
 
 @pytest.fixture(scope="module")

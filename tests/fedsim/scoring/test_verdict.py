@@ -168,3 +168,23 @@ def test_an_empty_batch_decides_nothing(tmp_path):
     empty = [{**row, "round": 2, "tokens": 0, "scored": False} for row in rows]
     assert [judge([], each)[0]["verdict"] for each in (rows, rows + empty)] == ["no leak found"] * 2
     assert judge(["a"], empty)[0]["verdict"] == "inconclusive"
+
+
+def test_two_unfair_tries_do_not_add_up_to_a_fair_one(tmp_path):
+    tries = [{"name": "untangle", "rounds": 1}, {"name": "untangle", "adaptive": False}]
+    assert verdict(tmp_path, tries, defenses=[NOISE])["verdict"] == "inconclusive"
+
+
+def test_a_starved_attack_does_not_pass_the_gate_by_leaking_a_little(tmp_path):
+    found = audited(tmp_path, [{"name": "untangle", "max_seconds": 1e-6}], records=RECORDS[:2])
+    assert (found["verdicts"][0]["leak"], found["attacks"][0]["exact"] < 99) == ("text", True)
+    with pytest.raises(GateTripped, match="too small a budget"):
+        Gate.parse(["exact=99"], False).apply(found)
+
+
+def test_a_proof_that_the_truth_contradicts_is_inconclusive(tmp_path):
+    folder, other = capture(tmp_path / "run", defenses=["clip"]), capture(tmp_path / "other", RECORDS[1:2])
+    truth = Truth.load(other.truth("a", 1))
+    truth.model_copy(update={"decoys": truth.decoys[:1]}).save(folder.truth("a", 1))
+    (only,) = attack_stored(folder.path, entries(BOTH), AttackSettings(), False)["verdicts"]
+    assert (only["verdict"], "the truth does not hold it" in only["reasons"][0]) == ("inconclusive", True)
