@@ -29,7 +29,7 @@ class ShapedNoise(Calibrated):
     def allow_for(self, view: View) -> View | None:
         mean_of = view.training.steps**0.5
         if self.calibration == "private_batch":
-            # The scales are secret, and no attack here reads the batch from them.
+            # The scales are secret. They still show in the noise, and `token_set` reads the batch from that.
             return view.with_noise(self.sigma / mean_of).replace(noise_shape=lambda name: torch.ones(()))
         if (moments := self.public_moments(view.model)) is None:
             return None

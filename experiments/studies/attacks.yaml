@@ -37,38 +37,33 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 24 tokens and two batches a setting (one at batch 32). DLG, TAG and LAMP
-      take 40 of their 5,000 steps at batch 1 and 6 at batch 8, and are left out at batch 32.
+      BERT-base, with records cut to 24 tokens and one batch from each client (from two at batch 32). DLG, TAG and
+      LAMP take 30 of their 5,000 steps at batch 1 and 4 at batch 8, and are left out at batch 32.
     keep_captures: false
     axes:
       batch:
         1:
           batch_size: 1
-          rounds: 2
-          capture: {rounds: [1, 2]}
           attacks:
             - untangle
-            - {name: dlg, decay: linear, steps: 40, knowledge: [labels, lengths]}
-            - {name: tag, decay: linear, l1_by_layer: true, steps: 40, knowledge: [labels, lengths]}
-            - {name: lamp, decay: linear, steps: 40, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: dlg, decay: linear, steps: 30, knowledge: [labels, lengths]}
+            - {name: tag, decay: linear, l1_by_layer: true, steps: 30, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 30, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
         8:
           batch_size: 8
-          rounds: 2
-          capture: {rounds: [1, 2]}
           attacks:
             - untangle
-            - {name: dlg, decay: linear, steps: 6, knowledge: [labels, lengths]}
-            - {name: tag, decay: linear, l1_by_layer: true, steps: 6, knowledge: [labels, lengths]}
-            - {name: lamp, decay: linear, steps: 6, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: dlg, decay: linear, steps: 4, knowledge: [labels, lengths]}
+            - {name: tag, decay: linear, l1_by_layer: true, steps: 4, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 4, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
         32:
           batch_size: 32
-          rounds: 1
-          capture: {rounds: [1]}
+          server.clients_per_round: 2
           attacks:
             - {name: untangle, rounds: 10}
     config:
       max_length: 24
-      server.clients_per_round: 1
+      rounds: 1
   paper:
     reductions: None, apart from the corpus, which is synthetic.
     seeds: [0, 1, 2]

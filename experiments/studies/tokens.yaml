@@ -34,38 +34,32 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 24 tokens and three batches a setting (two at batch 32). LAMP takes 60,
-      20 and 6 of its 5,000 steps at batch 1, 8 and 32.
+      BERT-base, with records cut to 24 tokens and one batch from each client. LAMP takes 30,
+      8 and 2 of its 5,000 steps at batch 1, 8 and 32.
     keep_captures: false
     axes:
       batch:
         1:
           batch_size: 1
-          rounds: 3
-          capture: {rounds: [1, 2, 3]}
           attacks:
             - token_set
             - untangle
-            - {name: lamp, decay: linear, steps: 60, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 30, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
         8:
           batch_size: 8
-          rounds: 3
-          capture: {rounds: [1, 2, 3]}
           attacks:
             - token_set
             - untangle
-            - {name: lamp, decay: linear, steps: 20, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 8, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
         32:
           batch_size: 32
-          rounds: 2
-          capture: {rounds: [1, 2]}
           attacks:
             - token_set
             - {name: untangle, rounds: 10}
-            - {name: lamp, decay: linear, steps: 6, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 2, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
     config:
       max_length: 24
-      server.clients_per_round: 1
+      rounds: 1
   paper:
     reductions: None, apart from the corpus, which is synthetic.
     seeds: [0, 1, 2]

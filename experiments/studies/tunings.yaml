@@ -28,7 +28,7 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 32 tokens and three batches, from rounds 2 to 4. DLG, TAG and LAMP take 12
+      BERT-base, with records cut to 32 tokens and three batches, from rounds 2 to 4. DLG, TAG and LAMP take 6
       of their 5,000 steps.
     keep_captures: false
     config:
@@ -38,9 +38,9 @@ scales:
       server.clients_per_round: 1
       attacks:
         - untangle
-        - {name: dlg, decay: linear, steps: 12, knowledge: [labels, lengths]}
-        - {name: tag, decay: linear, l1_by_layer: true, steps: 12, knowledge: [labels, lengths]}
-        - {name: lamp, decay: linear, steps: 12, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+        - {name: dlg, decay: linear, steps: 6, knowledge: [labels, lengths]}
+        - {name: tag, decay: linear, l1_by_layer: true, steps: 6, knowledge: [labels, lengths]}
+        - {name: lamp, decay: linear, steps: 6, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
   paper:
     reductions: None, apart from the corpus, which is synthetic.
     seeds: [0, 1, 2]
