@@ -31,21 +31,20 @@ scales:
         - untangle
   cpu:
     reductions: >-
-      A two-layer BERT, since each strength needs a whole training: 120 rounds of one client each, with
-      records cut to 48 tokens. Three batches a setting, and LAMP takes 100 of its 5,000 steps.
+      A six-layer BERT (MiniLM), one client and one seed, since each strength needs a whole training: 60 rounds,
+      with records cut to 48 tokens. Three batches a setting, and LAMP takes 20 of its 5,000 steps.
     keep_captures: false
     sweep: 4
-    seeds: [0, 1]
     config:
-      model: google/bert_uncased_L-2_H-128_A-2
+      model: sentence-transformers/all-MiniLM-L6-v2
       max_length: 48
-      rounds: 120
-      capture: {rounds: [10, 60, 120]}
-      server.lr: 2.0e-3
-      server.clients_per_round: 1
+      clients: {legal: "builtin:legal"}
+      rounds: 60
+      capture: {rounds: [10, 30, 60]}
+      server.lr: 5.0e-4
       attacks:
         - untangle
-        - {name: lamp, decay: linear, steps: 100, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+        - {name: lamp, decay: linear, steps: 20, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
   paper:
     reductions: None, apart from the corpus, which is synthetic.
     sweep: 6
