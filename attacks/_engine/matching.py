@@ -122,7 +122,8 @@ class GradientMatching(Attack):
                 search.check_decoded()
             if checkpoint:
                 search.save(checkpoint, only_if_due=True)
-            context.progress(search.steps, self.steps)
+            # The last reordering is still to come, and counts as a step.
+            context.progress(search.steps, self.steps + 1)
         cut_short = search.steps < self.steps and bool(search.unsolved_rows())
         if checkpoint and cut_short and search.steps:
             search.save(checkpoint)

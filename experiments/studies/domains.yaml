@@ -28,7 +28,8 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 64 tokens and three batches a client. LAMP takes 2 of its 5,000 steps.
+      BERT-base, with records cut to 64 tokens and three batches a client. LAMP takes 2 of its 5,000 steps,
+      and does not reorder.
     keep_captures: false
     config:
       max_length: 64
@@ -36,7 +37,7 @@ scales:
       capture: {rounds: [1, 2, 3]}
       attacks:
         - untangle
-        - {name: lamp, decay: linear, steps: 2, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+        - {name: lamp, decay: linear, steps: 2, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
   paper:
     reductions: None, apart from the corpus, which is synthetic.
     seeds: [0, 1, 2]

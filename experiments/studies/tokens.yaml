@@ -35,7 +35,7 @@ scales:
   cpu:
     reductions: >-
       BERT-base, with records cut to 24 tokens and one batch from each client. LAMP takes 30,
-      8 and 2 of its 5,000 steps at batch 1, 8 and 32.
+      8 and 2 of its 5,000 steps at batch 1, 8 and 32, and reorders only at batch 1.
     keep_captures: false
     axes:
       batch:
@@ -50,13 +50,13 @@ scales:
           attacks:
             - token_set
             - untangle
-            - {name: lamp, decay: linear, steps: 8, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 8, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
         32:
           batch_size: 32
           attacks:
             - token_set
             - {name: untangle, rounds: 10}
-            - {name: lamp, decay: linear, steps: 2, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 2, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
     config:
       max_length: 24
       rounds: 1

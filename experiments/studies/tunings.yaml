@@ -29,7 +29,7 @@ scales:
   cpu:
     reductions: >-
       BERT-base, with records cut to 32 tokens and three batches, from rounds 2 to 4. DLG, TAG and LAMP take 6
-      of their 5,000 steps.
+      of their 5,000 steps, and LAMP does not reorder.
     keep_captures: false
     config:
       max_length: 32
@@ -40,7 +40,7 @@ scales:
         - untangle
         - {name: dlg, decay: linear, steps: 6, knowledge: [labels, lengths]}
         - {name: tag, decay: linear, l1_by_layer: true, steps: 6, knowledge: [labels, lengths]}
-        - {name: lamp, decay: linear, steps: 6, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+        - {name: lamp, decay: linear, steps: 6, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
   paper:
     reductions: None, apart from the corpus, which is synthetic.
     seeds: [0, 1, 2]

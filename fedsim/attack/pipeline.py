@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction
+from fedsim.attack.cleanup import memory_returned
 from fedsim.attack.observation import CaptureFolder, Observation
 from fedsim.errors import InputError
 from fedsim.plugins import short_name
@@ -58,7 +59,8 @@ class AttackRun:
         return [[each._file.stem for each in group] for group in self.attack.group(self._observe(stems))]
 
     def attempt(self, stems: Sequence[str], track: Tracker) -> list[Attempt]:
-        return self._attack(self._observe(stems), track)
+        with memory_returned(self.device):
+            return self._attack(self._observe(stems), track)
 
     def _observe(self, stems: Sequence[str]) -> list[Observation]:
         stored = {each._file.stem: each for each in self.captures.observations(self.attack.adaptive)}

@@ -45,7 +45,8 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
         attacks += times * captures * len(plan.attacks)
         disks += [disk_needed(server, size)] * times
     return (
-        f"{len(disks)} federations and {attacks} attacks on their captures: very roughly"
+        f"{len(disks)} federation{'s' * (len(disks) != 1)} and {attacks} attack{'s' * (attacks != 1)}:"
+        " very roughly"
         f" {timedelta(minutes=max(1, round(seconds / 60)))} here, and"
         f" {amount(sum(disks) if keep_captures else max(disks))} of disk."
     )
