@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from fedsim.config.schema import PluginEntry
 from tests.helpers import attack, capture, observe
 
 PLUGINS = """
+import weakref
 from pathlib import Path
 from fedsim import Attack, Defense, Reconstruction
 
@@ -21,6 +23,13 @@ class Crashes(Attack):
 class Echo(Attack):
     def reconstruct(self, observation, context):
         return Reconstruction(texts=[f"\\x1b[2J[red]{observation.labels} {observation.lengths}"])
+
+class Hoards(Attack):
+    def reconstruct(self, observation, context):
+        model = observation.model()
+        model.kept = [model, b"x" * (100 << 20)]
+        weakref.finalize(model, Path(__file__).with_name("freed").touch)
+        return Reconstruction(texts=["a"])
 
 class Flip(Defense):
     def protect(self, update, generator):
@@ -54,6 +63,16 @@ def test_a_crash_is_stored_as_failed_and_fails_the_command(tmp_path, plugins):
     (row,) = results["attacks"]
     assert results["status"] == "failed"
     assert (row["status"], row["rougeL"], row["token_recovery"]) == ("failed", None, None)
+
+
+def test_an_attack_leaves_no_model_in_memory(tmp_path, plugins):
+    folder = capture(tmp_path / "run")
+    gc.disable()
+    try:
+        assert attack(folder, f"{plugins}:Hoards")["status"] == "ok"
+        assert (tmp_path / "freed").exists()
+    finally:
+        gc.enable()
 
 
 def test_knowledge_is_granted_only_by_name(tmp_path, plugins):
