@@ -38,7 +38,7 @@ scales:
       A two-layer BERT and one seed, since each strength needs a whole training: 12 rounds
       on 2 records of 24 tokens. Six batches a setting, and LAMP takes 60 of its 5,000 steps.
     keep_captures: false
-    sweep: 5
+    sweep: 4
     config:
       model: google/bert_uncased_L-2_H-128_A-2
       max_length: 24

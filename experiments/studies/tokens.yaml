@@ -34,7 +34,7 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 24 tokens and one batch from each client. LAMP takes 30,
+      BERT-base, with records cut to 24 tokens and one batch from each client (from two at batch 32). LAMP takes 30,
       8 and 2 of its 5,000 steps at batch 1, 8 and 32, and reorders only at batch 1.
     keep_captures: false
     axes:
@@ -53,6 +53,7 @@ scales:
             - {name: lamp, decay: linear, steps: 8, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
         32:
           batch_size: 32
+          server.clients_per_round: 2
           attacks:
             - token_set
             - {name: untangle, rounds: 10}
