@@ -37,8 +37,8 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 24 tokens and one batch from each client (from two at batch 32). DLG, TAG and
-      LAMP take 30 of their 5,000 steps at batch 1 and 4 at batch 8, and are left out at batch 32.
+      BERT-base, with records cut to 24 tokens and three batches of 1, two of 8 and one of 32. DLG, TAG and LAMP take 15
+      of their 5,000 steps at batch 1 and 2 at batch 8, where LAMP does not reorder. They are left out at batch 32.
     keep_captures: false
     axes:
       batch:
@@ -46,19 +46,20 @@ scales:
           batch_size: 1
           attacks:
             - untangle
-            - {name: dlg, decay: linear, steps: 30, knowledge: [labels, lengths]}
-            - {name: tag, decay: linear, l1_by_layer: true, steps: 30, knowledge: [labels, lengths]}
-            - {name: lamp, decay: linear, steps: 30, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: dlg, decay: linear, steps: 15, knowledge: [labels, lengths]}
+            - {name: tag, decay: linear, l1_by_layer: true, steps: 15, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 15, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
         8:
           batch_size: 8
+          server.clients_per_round: 2
           attacks:
             - untangle
-            - {name: dlg, decay: linear, steps: 4, knowledge: [labels, lengths]}
-            - {name: tag, decay: linear, l1_by_layer: true, steps: 4, knowledge: [labels, lengths]}
-            - {name: lamp, decay: linear, steps: 4, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: dlg, decay: linear, steps: 2, knowledge: [labels, lengths]}
+            - {name: tag, decay: linear, l1_by_layer: true, steps: 2, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 2, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
         32:
           batch_size: 32
-          server.clients_per_round: 2
+          server.clients_per_round: 1
           attacks:
             - {name: untangle, rounds: 10}
     config:

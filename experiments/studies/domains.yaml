@@ -28,11 +28,11 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 64 tokens and two batches a client. LAMP takes 2 of its 5,000 steps,
+      BERT-base, with records cut to 40 tokens and two batches a client. LAMP takes 2 of its 5,000 steps,
       and does not reorder.
     keep_captures: false
     config:
-      max_length: 64
+      max_length: 40
       rounds: 2
       capture: {rounds: [1, 2]}
       attacks:

@@ -27,17 +27,17 @@ scales:
         - {name: lamp, decay: linear, leaked_tokens_only: false, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 64 tokens and two batches a client. LAMP takes 8 of its 5,000 steps,
+      BERT-base, with records cut to 40 tokens and two batches a client. LAMP takes 6 of its 5,000 steps,
       and does not reorder.
     keep_captures: false
     config:
-      max_length: 64
+      max_length: 40
       rounds: 2
       capture: {rounds: [1, 2]}
       attacks:
         - untangle
-        - {name: lamp, decay: linear, steps: 8, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
-        - {name: lamp, decay: linear, leaked_tokens_only: false, steps: 8, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
+        - {name: lamp, decay: linear, steps: 6, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
+        - {name: lamp, decay: linear, leaked_tokens_only: false, steps: 6, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
   paper:
     reductions: None, apart from the corpus, which is synthetic.
     seeds: [0, 1, 2]

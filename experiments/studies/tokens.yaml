@@ -34,8 +34,8 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 24 tokens and one batch from each client (from two at batch 32). LAMP takes 30,
-      8 and 2 of its 5,000 steps at batch 1, 8 and 32, and reorders only at batch 1.
+      BERT-base, with records cut to 24 tokens and three batches of 1, two of 8 and one of 32. LAMP takes 15,
+      4 and 2 of its 5,000 steps at batch 1, 8 and 32, and reorders only at batch 1.
     keep_captures: false
     axes:
       batch:
@@ -44,16 +44,17 @@ scales:
           attacks:
             - token_set
             - untangle
-            - {name: lamp, decay: linear, steps: 30, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 15, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
         8:
           batch_size: 8
+          server.clients_per_round: 2
           attacks:
             - token_set
             - untangle
-            - {name: lamp, decay: linear, steps: 8, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
+            - {name: lamp, decay: linear, steps: 4, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
         32:
           batch_size: 32
-          server.clients_per_round: 2
+          server.clients_per_round: 1
           attacks:
             - token_set
             - {name: untangle, rounds: 10}

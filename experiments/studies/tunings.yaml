@@ -28,19 +28,19 @@ scales:
         - {name: lamp, decay: linear, steps: 2, init_draws: 1, move_candidates: 0, knowledge: [labels, lengths]}
   cpu:
     reductions: >-
-      BERT-base, with records cut to 32 tokens and three batches, from rounds 2 to 4. DLG, TAG and LAMP take 6
+      BERT-base, with records cut to 32 tokens and two batches, from rounds 2 and 3. DLG, TAG and LAMP take 4
       of their 5,000 steps, and LAMP does not reorder.
     keep_captures: false
     config:
       max_length: 32
-      rounds: 4
-      capture: {rounds: [2, 3, 4]}
+      rounds: 3
+      capture: {rounds: [2, 3]}
       server.clients_per_round: 1
       attacks:
         - untangle
-        - {name: dlg, decay: linear, steps: 6, knowledge: [labels, lengths]}
-        - {name: tag, decay: linear, l1_by_layer: true, steps: 6, knowledge: [labels, lengths]}
-        - {name: lamp, decay: linear, steps: 6, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
+        - {name: dlg, decay: linear, steps: 4, knowledge: [labels, lengths]}
+        - {name: tag, decay: linear, l1_by_layer: true, steps: 4, knowledge: [labels, lengths]}
+        - {name: lamp, decay: linear, steps: 4, init_draws: 4, move_candidates: 0, knowledge: [labels, lengths]}
   paper:
     reductions: None, apart from the corpus, which is synthetic.
     seeds: [0, 1, 2]
