@@ -80,9 +80,9 @@ def assumptions(results: Row) -> list[str]:
         lines.append(
             f"The clients trained {config['model']} for {config['task']} in batches of"
             f" {config['batch_size']}, with dropout {'on' if config['dropout'] else 'off'}, and sent"
-            f" {config['upload']}. Of {config['rounds']} rounds, these were attacked: {rounds}."
+            f" {config['upload']}. Rounds trained: {config['rounds']}. Rounds attacked: {rounds}."
         )
-    if synthetic := [client["name"] for client in results.get("clients", []) if client["synthetic"]]:
+    if synthetic := {client["name"] for client in results.get("clients", []) if client["synthetic"]}:
         lines.append(f"The text of {len(synthetic)} of the clients is synthetic.")
     return lines
 

@@ -78,6 +78,7 @@ def test_a_shipped_study_runs(tmp_path, in_process, name):
     )
     published = any(row[key] for row in rows for key in row if key.endswith("_published"))
     assert published == (name not in ("sensitive", "optimal-defenses", "fedavg"))
+    assert "The text of 3 of the clients is synthetic." in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("scale", SCALES)
