@@ -113,6 +113,8 @@ def _finding(row: Row) -> str:
         )
     elif margin(row, "best_rougeL") - margin(row, "rougeL") > _TEXT_MARGINS["rougeL"]:
         what = f"rebuilt a record with a ROUGE-L of {beside_chance('best_rougeL')}"
+    elif margin(row, "rougeL") < _TEXT_MARGINS["rougeL"] and margin(row, "nerr") >= _TEXT_MARGINS["nerr"]:
+        what = f"rebuilt sensitive entities, with an NERR of {beside_chance('nerr')}"
     else:
         what = f"rebuilt text with a ROUGE-L of {beside_chance('rougeL')}"
     given = [f"the true {each}" for each in row["knowledge"]]

@@ -43,6 +43,12 @@ def test_an_undefended_update_leaks_and_needs_no_control(tmp_path):
         Gate.parse(["rougeL=80"], False).apply(found)
 
 
+def test_a_finding_names_the_score_that_it_rests_on(tmp_path):
+    row = {**audited(tmp_path)["attacks"][1], "rougeL": 5, "best_rougeL": 5, "exact": 0}
+    (only,) = judge(row["contributors"], [row])
+    assert (only["leak"], "an NERR of 100" in only["reasons"][0]) == ("text", True)
+
+
 def test_no_leak_is_found_only_beside_a_control_that_leaks(tmp_path):
     found = audited(tmp_path, defenses=[NOISE])
     assert found["verdicts"][0]["verdict"] == "no leak found"
