@@ -2,7 +2,7 @@
 
 python -m benchmarks.capturing
 
-Audited and plain rounds take turns in one federation. Another, never audited, gives the memory to compare.
+Audited and plain rounds take turns in one federation.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import functools
 import itertools
 import statistics
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvg, Strategy
 
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.models import Model
@@ -28,6 +29,7 @@ from fedsim.runtime.ray_session import start_ray
 from fedsim.runtime.resources import BackendConfig, Machine, share_machine
 from fedsim.store.plans import ModelPlan
 from strategies.audit import audit
+from strategies.wrapper import Aggregate, Wrapper
 
 _ROUNDS, _CLIENTS, _TOKENS = 7, 3, 80
 _TRAINING: dict[str, Any] = {"batch_size": 4, "steps": 1, "optimizer": "sgd", "lr": 1e-3}
@@ -51,6 +53,28 @@ def train(message: Message, context: Context) -> Message:
     return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
 
+class _BeforeAudit(Wrapper):
+    def __init__(self, inner: Strategy) -> None:
+        super().__init__(inner)
+        self.held: list[int] = []
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        # Flower's own peak varies by more than an update, so Linux is told to forget it.
+        Path("/proc/self/clear_refs").write_text("5")
+        self.held.append(own_peak_bytes())
+        return super().aggregate_train(server_round, replies)
+
+
+class _AfterAudit(Wrapper):
+    def __init__(self, inner: Strategy) -> None:
+        super().__init__(inner)
+        self.peaks: list[int] = []
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        self.peaks.append(own_peak_bytes())
+        return super().aggregate_train(server_round, replies)
+
+
 def serve(parent: Parent, scratch: Path) -> None:
     backend = share_machine(BackendConfig(), Machine.this_one(False), _CLIENTS, 440 << 20)
     start_ray(backend["init_args"], scratch)
@@ -61,18 +85,15 @@ def serve(parent: Parent, scratch: Path) -> None:
     @server_app.main()
     def main(grid: Grid, context: Context) -> None:
         def measure(captured: list[int]) -> None:
-            strategy, ends = FedAvg(fraction_evaluate=0, min_train_nodes=_CLIENTS), []
-            if captured:
-                strategy = audit(
-                    strategy, _model(), _PLAN.tokenizer(), scratch / "audit", rounds=captured, **_TRAINING
-                )
+            inner, ends = _AfterAudit(FedAvg(fraction_evaluate=0, min_train_nodes=_CLIENTS)), []
+            outer = _BeforeAudit(
+                audit(inner, _model(), _PLAN.tokenizer(), scratch / "audit", rounds=captured, **_TRAINING)
+            )
             arrays = ArrayRecord(_model().state_dict())
-            strategy.start(
-                grid, arrays, _ROUNDS if captured else 3, evaluate_fn=lambda *_: ends.append(time.monotonic())
-            )
-            parent.report(
-                [[later - earlier for earlier, later in itertools.pairwise(ends)], own_peak_bytes()]
-            )
+            outer.start(grid, arrays, _ROUNDS, evaluate_fn=lambda *_: ends.append(time.monotonic()))
+            seconds = [later - earlier for earlier, later in itertools.pairwise(ends)]
+            added = max(after - before for before, after in zip(outer.held, inner.peaks, strict=True))
+            parent.report([seconds, added])
 
         parent.serve(measure)
 
@@ -82,10 +103,9 @@ def serve(parent: Parent, scratch: Path) -> None:
 
 
 def main() -> None:
-    for captured in ([], list(range(2, _ROUNDS, 2))):
-        with contextlib.closing(Child("benchmarks.capturing", {}, child_environment(None))) as child:
-            ((seconds, peak),) = child.ask(captured)
-        print(f"The server's peak {'with' if captured else 'without'} audit: {peak / 1e9:.2f} GB")
+    with contextlib.closing(Child("benchmarks.capturing", {}, child_environment(None))) as child:
+        ((seconds, added),) = child.ask(list(range(2, _ROUNDS, 2)))
+    print(f"Keeping the replies adds at most {added / 1e6:.0f} MB to the server")
     audited, plain = statistics.median(seconds[1::2]), statistics.median(seconds[2::2])
     print(f"A plain round {plain:.1f} s, an audited one {audited:.1f} s: {audited / plain - 1:+.0%}")
 

@@ -79,13 +79,16 @@ class _Tap:
         groups: dict[int, list[tuple[str, ArrayRecord | Parameters, Any]]] = {}
         for node, arrays, examples in incoming:
             groups.setdefault(id(arrays), []).append((node_name(node), arrays, examples))
+        replies = []
+        for group in groups.values():
+            counts = {
+                name: examples and int(examples)
+                for name, _, examples in sorted(group, key=lambda each: each[0])
+            }
+            sent, reply = self._sent[group[0][0]], _tensors(group[0][1])
+            replies.append(self.recorder.describe(counts, round_number, sent, reply))
         with _loudly(round_number):
-            for group in groups.values():
-                counts = {
-                    name: examples and int(examples)
-                    for name, _, examples in sorted(group, key=lambda each: each[0])
-                }
-                self.recorder.received(counts, round_number, self._sent[group[0][0]], _tensors(group[0][1]))
+            self.recorder.keep(replies)
         self._sent.clear()
 
 

@@ -5,6 +5,7 @@ import glob
 import math
 import secrets
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -26,6 +27,8 @@ from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ModelPlan
 from fedsim.tensors import Tensors
 from fedsim.training.settings import Training
+
+_WRITERS = 4
 
 
 class Declared(Options):
@@ -94,14 +97,14 @@ class Recorder:
             self._described = True
         return self._writer.write_weights(stem, trained), named
 
-    def received(
+    def describe(
         self,
         examples: Mapping[str, int | None],
         round_number: int,
         sent: tuple[str, Tensors],
         arrays: Mapping[str, torch.Tensor],
-    ) -> None:
-        """`examples` has what each contributor states of its number of examples."""
+    ) -> tuple[Capture, Tensors]:
+        """A checked reply, for `keep`. `examples` has the number that each contributor states."""
         (file, whole), named, who = sent, self.naming.named(arrays), ", ".join(examples)
         weights = {name: whole[name] for name in self.naming.trained if name in whole}
         if missing := [name for name in weights if name not in named]:
@@ -131,7 +134,12 @@ class Recorder:
             declared=True,
             half_precision=any(tensor.element_size() < 4 for tensor in (*reply.values(), *weights.values())),
         )
-        self._writer.write_reply(capture, reply)
+        return capture, reply
+
+    def keep(self, replies: Sequence[tuple[Capture, Tensors]]) -> None:
+        # Side by side, since writing is nearly all that an audit adds to a round.
+        with ThreadPoolExecutor(_WRITERS) as writers:
+            list(writers.map(lambda reply: self._writer.write_reply(*reply), replies))
 
     def refuse_other_upload(self, weights: Tensors, reply: Tensors, who: str) -> None:
         """Read as the wrong kind, an update would look like noise. The largest matrix tells."""
