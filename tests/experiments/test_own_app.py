@@ -11,7 +11,7 @@ from tests.experiments.running import command
 from tests.helpers import ROOT, entries
 
 
-@pytest.mark.parametrize("example", ["message_api", "numpy_client"])
+@pytest.mark.parametrize("example", ["message_api", pytest.param("numpy_client", marks=pytest.mark.slow)])
 def test_an_app_is_audited_and_trains_to_the_same_weights(tmp_path, example):
     for name in ("audited", "plain"):
         app = shutil.copytree(ROOT / "examples" / example, tmp_path / name / "app")

@@ -101,6 +101,7 @@ def cluster():
             yield (scratch / "address").read_text(), shared
 
 
+@pytest.mark.slow
 def test_a_run_spreads_over_a_cluster(tmp_path, cluster):
     (tmp_path / "where.py").write_text(WHERE)
     job = {"defenses": ["where.py:mod"], "attacks": ["token_set", "where.py:Where"], "control": False}
@@ -109,6 +110,7 @@ def test_a_run_spreads_over_a_cluster(tmp_path, cluster):
     assert [row["token_recovery"] for row in results(folder)["attacks"][:3]] == [100] * 3
 
 
+@pytest.mark.slow
 def test_plain_flwr_run(tmp_path):
     port = free_port()
     env = {

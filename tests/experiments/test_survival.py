@@ -129,6 +129,7 @@ def test_signals(folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_dead_actor_and_a_client_that_hangs(folder):
     code, output = cut_short(folder, "round 2", lambda job, hanging: hanging.kill())
     assert (code, "the Ray actor that ran it died" in output) == (1, True), output
@@ -147,6 +148,7 @@ def small_disk(folder):
     subprocess.run(["umount", "--lazy", folder / "run"], check=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk(folder, small_disk):
     def fill(job, hanging):
         with (small_disk / "ballast").open("wb") as ballast:
@@ -168,6 +170,7 @@ def flag(process, name):
     return next(part.partition("=")[2] for part in process.cmdline() if part.startswith(f"--{name}="))
 
 
+@pytest.mark.slow
 def test_a_supernode_and_the_superlink_die_and_a_stranger_cannot_join(folder):
     def try_to_join_then_kill_a_node(job, hanging):
         node = named(job, "flower-supernode")
