@@ -10,6 +10,7 @@ from fedsim.config.schema import PluginEntry
 from tests.helpers import attack, capture, observe
 
 PLUGINS = """
+import mmap
 import weakref
 from pathlib import Path
 from fedsim import Attack, Defense, Reconstruction
@@ -27,7 +28,10 @@ class Echo(Attack):
 class Hoards(Attack):
     def reconstruct(self, observation, context):
         model = observation.model()
-        model.kept = [model, b"x" * (100 << 20)]
+        # New pages, since an old process may find room in its heap and not grow at all.
+        model.kept = [model, mmap.mmap(-1, 400 << 20)]
+        for _ in range(400):
+            model.kept[1].write(bytes(1 << 20))
         weakref.finalize(model, Path(__file__).with_name("freed").touch)
         return Reconstruction(texts=["a"])
 
