@@ -14,7 +14,7 @@ from pydantic import Field
 from attacks._head import Head
 from attacks.untangle import Untangle
 from fedsim import AttackContext, NotApplicable, Observation, Reconstruction, Tensors
-from fedsim.tensors import total_norm
+from fedsim.base.tensors import total_norm
 
 # In float32, tanh has no slope beyond this.
 _WINDOW = 9.0

@@ -14,13 +14,14 @@ from fedsim.attack.loading import load_attack
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
+from fedsim.base.progress import untracked
+from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
 from fedsim.config.yaml_text import parse_yaml
 from fedsim.data.clients import load_clients
 from fedsim.data.source import DataSource
-from fedsim.results import update_results
-from fedsim.store.plans import ModelPlan
-from fedsim.tensors import choose_device
+from fedsim.defense.agreed import AgreedModel
+from fedsim.workflow.results import update_results
 
 SHOWN = ("rouge1", "rouge2", "rougeL", "token_recovery", "token_precision")
 
@@ -50,7 +51,7 @@ def one_seed(args: argparse.Namespace, seed: int, path: Path) -> list[dict[str, 
     sources = {"all": DataSource(path=args.file)}
     data = load_clients(sources, task=args.task, language=args.language, split=(1, 0, 0), seed=0)
     records, size = data.clients[0].splits.train[args.skip :], args.batch_size
-    plan = ModelPlan(
+    plan = AgreedModel(
         name=args.model, task=args.task, language=args.language, labels=tuple(data.labels), seed=seed
     )
     rehearsal = Rehearsal(path, plan, args.defense)
@@ -69,7 +70,7 @@ def one_seed(args: argparse.Namespace, seed: int, path: Path) -> list[dict[str, 
             seed,
             choose_device("auto"),
         )
-        work.run(lambda _: lambda done, total: None)
+        work.run(untracked)
     return update_results(folder)["attacks"]
 
 

@@ -6,6 +6,7 @@ from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
+from fedsim.defense.agreed import AgreedModel
 from fedsim.flower.arrays import to_record
 from fedsim.models import trained_tensors
 from fedsim.runtime.environment import active_run_folder
@@ -23,7 +24,7 @@ def echo(message: Message, context: Context) -> Message:
 def carry(grid: Grid, context: Context) -> None:
     folder, progress = active_run_folder(), Progress()
     plan = ServerPlan.load(folder.server_plan)
-    content = RecordDict({"arrays": to_record(trained_tensors(plan.model.build()))})
+    content = RecordDict({"arrays": to_record(trained_tensors(AgreedModel.of(plan.model).build()))})
     while len(list(grid.get_node_ids())) < len(plan.clients):
         time.sleep(0.1)
     for number in range(1, plan.rounds + 1):

@@ -21,19 +21,19 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg, Strategy
 
 from fedsim.config.schema import DEFAULT_MODELS
+from fedsim.defense.agreed import AgreedModel
 from fedsim.models import Model
+from fedsim.planning.resources import BackendConfig, Machine, share_machine
 from fedsim.runtime.child import Child, Parent
 from fedsim.runtime.environment import child_environment
 from fedsim.runtime.memory import own_peak_bytes
 from fedsim.runtime.ray_session import start_ray
-from fedsim.runtime.resources import BackendConfig, Machine, share_machine
-from fedsim.store.plans import ModelPlan
 from strategies.audit import audit
 from strategies.wrapper import Aggregate, Wrapper
 
 _ROUNDS, _CLIENTS, _TOKENS = 7, 3, 80
 _TRAINING: dict[str, Any] = {"batch_size": 4, "steps": 1, "optimizer": "sgd", "lr": 1e-3}
-_PLAN = ModelPlan(name=DEFAULT_MODELS["en"], task="classification", language="en", labels=("a", "b"))
+_PLAN = AgreedModel(name=DEFAULT_MODELS["en"], task="classification", language="en", labels=("a", "b"))
 client_app = ClientApp()
 
 

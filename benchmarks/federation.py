@@ -15,9 +15,11 @@ import psutil
 
 from fedsim.config.loading import load_config
 from fedsim.data.encoding import encode
+from fedsim.defense.agreed import AgreedModel
 from fedsim.models import load_tokenizer
+from fedsim.planning.launch import Launch
 from fedsim.planning.run import RunPlan, plan_run
-from fedsim.runtime.launch import Launch, Runtime
+from fedsim.runtime.launch import Runtime
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
 from fedsim.training.batches import Batch
@@ -65,7 +67,7 @@ def warm_round(ends: list[float]) -> float:
 def bare_compute(plan: RunPlan) -> float:
     """Forward and backward passes on one batch of each client."""
     agreed, size = plan.server.model, plan.config.batch_size
-    model, tokenizer, seconds = agreed.build().train(), load_tokenizer(agreed.name), []
+    model, tokenizer, seconds = AgreedModel.of(agreed).build().train(), load_tokenizer(agreed.name), []
     for step in range(_BARE_ROUNDS):
         start = time.perf_counter()
         for client in plan.clients:

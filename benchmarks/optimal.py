@@ -21,17 +21,17 @@ from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.data.clients import load_clients
 from fedsim.data.encoding import encode
 from fedsim.data.source import DataSource
+from fedsim.defense.agreed import AgreedModel
 from fedsim.fisher.probes import Linearised, draw_probe
 from fedsim.models import Model, trained_tensors
 from fedsim.runtime.memory import own_peak_bytes
-from fedsim.store.plans import ModelPlan
 from fedsim.training.batches import Batch
 
 _PRUNING_COST = 0.1
 
 
 def traces_at_equal_cost(
-    plan: ModelPlan, model: Model, batches: Sequence[Batch], probes: int
+    plan: AgreedModel, model: Model, batches: Sequence[Batch], probes: int
 ) -> dict[str, float]:
     """Summed over the batches, as shares of the trace under isotropic noise.
 
@@ -78,7 +78,7 @@ def main() -> None:
     data = load_clients(
         {"a": DataSource(path=args.file)}, task="classification", language="en", split=(1, 0, 0), seed=0
     )
-    plan = ModelPlan(name=args.model, task="classification", language="en", labels=tuple(data.labels))
+    plan = AgreedModel(name=args.model, task="classification", language="en", labels=tuple(data.labels))
     if args.part == "calibration":
         with tempfile.TemporaryDirectory() as os.environ["FEDSIM_CACHE"]:
             start = time.perf_counter()

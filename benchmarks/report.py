@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fedsim.store.files import read_json, write_json
+from fedsim.base.files import read_json, write_json
 from fedsim.store.folder import RunFolder
 
 _RECORDS = 10_000

@@ -8,9 +8,9 @@ import argparse
 from benchmarks.federation import run
 from fedsim.config.loading import load_config
 from fedsim.config.overrides import parse_assignments
+from fedsim.planning.launch import Launch
+from fedsim.planning.needs import memory_needed
 from fedsim.planning.run import plan_run
-from fedsim.runtime.launch import Launch
-from fedsim.runtime.needs import memory_needed
 
 
 def main() -> None:

@@ -27,17 +27,18 @@ from fedsim import Attack, Observation, Training
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
+from fedsim.base.progress import untracked
+from fedsim.base.tensors import total_norm
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.data.clients import load_clients
 from fedsim.data.records import Record
 from fedsim.data.source import DataSource
+from fedsim.defense.agreed import AgreedModel
 from fedsim.models import trained_tensors
-from fedsim.results import update_results
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import ModelPlan
 from fedsim.store.truth import read_truth
-from fedsim.tensors import total_norm
 from fedsim.training.batches import Batch
+from fedsim.workflow.results import update_results
 
 
 def true_batch(folder: RunFolder, observation: Observation, model: Any) -> Batch:
@@ -73,7 +74,7 @@ def isolation(folder: RunFolder, observation: Observation) -> float:
 
 @contextmanager
 def captured(
-    plan: ModelPlan,
+    plan: AgreedModel,
     attack: Attack,
     batch: Sequence[Record],
     others: Sequence[Record],
@@ -92,7 +93,7 @@ def scores(folder: RunFolder, attack: Attack) -> dict[str, Any]:
     work = AttackRun(
         type(attack).__name__, attack, folder, CaptureFolder(folder.captures), 0, torch.device("cpu")
     )
-    work.run(lambda _: lambda done, total: None)
+    work.run(untracked)
     return update_results(folder)["attacks"][-1]
 
 
@@ -111,7 +112,7 @@ def main() -> None:
     )
     records = data.clients[0].splits.train
     pool = records[: len(records) // 4] if args.tuning else records[len(records) // 4 :]
-    plan = ModelPlan(name=args.model, task="classification", language="en", labels=tuple(data.labels))
+    plan = AgreedModel(name=args.model, task="classification", language="en", labels=tuple(data.labels))
 
     def trials(attack: Attack, size: int) -> Iterator[tuple[RunFolder, Observation]]:
         for trial in range(args.trials):

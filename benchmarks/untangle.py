@@ -21,17 +21,18 @@ from fedsim import Training
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
+from fedsim.base.progress import untracked
+from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
 from fedsim.data.clients import load_clients
 from fedsim.data.records import Language, Record, Task
 from fedsim.data.source import DataSource
+from fedsim.defense.agreed import AgreedModel
 from fedsim.models import load_tokenizer
-from fedsim.results import update_results
 from fedsim.runtime.memory import own_peak_bytes
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import ModelPlan
 from fedsim.store.truth import read_truth
-from fedsim.tensors import choose_device
+from fedsim.workflow.results import update_results
 
 SOURCES = {
     "legal": "indian_legal_ner/NER_DEV_JUDGEMENT.json",
@@ -141,7 +142,7 @@ def with_conll_types(record: Record) -> Record:
 def capture(setting: Setting, data: Path, path: Path, tuning: bool) -> None:
     model = setting.model or DEFAULT_MODELS[setting.language]
     pools, labels = load_pools(setting, data, model, tuning)
-    plan = ModelPlan(name=model, task=setting.task, language=setting.language, labels=tuple(labels))
+    plan = AgreedModel(name=model, task=setting.task, language=setting.language, labels=tuple(labels))
     rehearsal = Rehearsal(path, plan, [PluginEntry(**each) for each in setting.defenses])
     training = Training(**{"batch_size": setting.size, "dropout": 0, **setting.training})
     count = setting.size * training.steps
@@ -161,7 +162,7 @@ def attack(path: Path, rounds: int) -> int:
     work = AttackRun(
         "untangle", Untangle(rounds=rounds), folder, CaptureFolder(folder.captures), 0, choose_device("auto")
     )
-    work.run(lambda _: lambda done, total: None)
+    work.run(untracked)
     return own_peak_bytes()
 
 

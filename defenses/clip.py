@@ -4,7 +4,7 @@ import torch
 from pydantic import Field
 
 from fedsim import Defense, Signal, Strength, Tensors, View
-from fedsim.tensors import total_norm
+from fedsim.base.tensors import total_norm
 
 
 class Clip(Defense):

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from fedsim import Strength, Tuning
-from fedsim.errors import suggest
+from fedsim.base.errors import suggest
 from fedsim.models import Model
 
 

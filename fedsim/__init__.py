@@ -8,16 +8,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-# Flower, Ray and the model hub read these when they are imported, and report home without them.
-NO_TELEMETRY = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # A head from `ray start` reports once even so, to say that statistics are off.
-    "RAY_USAGE_STATS_REPORT_URL": "",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
+from fedsim.base.telemetry import NO_TELEMETRY
+
 for _name, _value in NO_TELEMETRY.items():
     os.environ.setdefault(_name, _value)
 # torch's threads spin for milliseconds between operations. When another program takes one of two cores, they
@@ -30,15 +22,15 @@ if TYPE_CHECKING:
     from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reach, Reconstruction
     from fedsim.attack.contract import check_attack
     from fedsim.attack.observation import Observation
+    from fedsim.base.errors import InputError, RunError
+    from fedsim.base.tensors import Tensors
     from fedsim.defense.base import Client, Defense, Strength, Tuning
-    from fedsim.defense.contract import check_defense
+    from fedsim.defense.signal import Signal
     from fedsim.defense.view import View
-    from fedsim.errors import InputError, RunError
-    from fedsim.fisher.signal import Signal
+    from fedsim.flower.contract import check_defense
     from fedsim.foreign.truth import RecordTruth
-    from fedsim.job import run
-    from fedsim.tensors import Tensors
     from fedsim.training.settings import Training
+    from fedsim.workflow.job import run
 
 __all__ = [
     "Attack",
@@ -68,13 +60,13 @@ _EXPORTS = {
     "attack.contract": ("check_attack",),
     "attack.observation": ("Observation",),
     "defense.base": ("Client", "Defense", "Strength", "Tuning"),
-    "defense.contract": ("check_defense",),
+    "flower.contract": ("check_defense",),
     "defense.view": ("View",),
-    "errors": ("InputError", "RunError"),
-    "fisher.signal": ("Signal",),
+    "base.errors": ("InputError", "RunError"),
+    "defense.signal": ("Signal",),
     "foreign.truth": ("RecordTruth",),
-    "job": ("run",),
-    "tensors": ("Tensors",),
+    "workflow.job": ("run",),
+    "base.tensors": ("Tensors",),
     "training.settings": ("Training",),
 }
 

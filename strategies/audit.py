@@ -12,13 +12,13 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.tensors import Tensors
 from fedsim.config.validation import validate
-from fedsim.errors import InputError, RunError
 from fedsim.flower.arrays import only_arrays, views
 from fedsim.foreign.recorder import Declared, Recorder
 from fedsim.foreign.truth import check_rounds, node_name
 from fedsim.models import Model, Tokenizer
-from fedsim.tensors import Tensors
 from strategies.wrapper import Aggregate, Wrapper
 
 __all__ = ["audit"]

@@ -7,11 +7,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedsim.base.plugins import short_name
+from fedsim.base.tensors import Tensors
 from fedsim.flower.arrays import only_arrays, to_record, views
 from fedsim.flower.header import Header
-from fedsim.plugins import short_name
 from fedsim.store.captures import Capture, CaptureWriter
-from fedsim.tensors import Tensors
 from strategies.wrapper import Aggregate, Wrapper
 
 

@@ -8,9 +8,9 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
+from fedsim.base.tensors import Tensors
 from fedsim.config.schema import OptimizerName
 from fedsim.flower.arrays import only_arrays, to_array, view
-from fedsim.tensors import Tensors
 from fedsim.training.local import make_optimizer
 from strategies.wrapper import Aggregate
 

@@ -14,11 +14,11 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 from flwr.serverapp import Grid
 
-from fedsim.defense.base import MaskingSettings
-from fedsim.errors import RunError
+from fedsim.base.errors import RunError
 from fedsim.flower.arrays import only_arrays, to_array, view
 from fedsim.flower.header import Header
 from fedsim.flower.masking import HEADER, NAMES
+from fedsim.store.plans import MaskingSettings
 from strategies.wrapper import GridWrapper
 
 # The most that Flower's 32-bit rounding holds. Its default of 2^22 wipes gradients out.

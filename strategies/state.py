@@ -8,8 +8,8 @@ from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Strategy
 from flwr.serverapp.strategy.fedopt import FedOpt
 
+from fedsim.base.files import read_metadata, read_tensors, write_tensors
 from fedsim.flower.arrays import to_array, views
-from fedsim.store.files import read_metadata, read_tensors, write_tensors
 from strategies.fedsgd import FedSGD
 
 _FLOWER_MOMENTS = ("m_t", "v_t")

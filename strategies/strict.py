@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsim.errors import RunError
+from fedsim.base.errors import RunError
 from strategies.wrapper import GridWrapper
 
 _CLIENTS_NAMED = 5

@@ -9,11 +9,12 @@ from flwr.supercore.task_identity import TaskIdentity
 from experiments.fedattack import client_app, server_app
 from experiments.fedattack.server import Server
 from fedsim.config.loading import load_config
-from fedsim.job import Job
+from fedsim.planning.launch import Launch
 from fedsim.planning.run import plan_run
-from fedsim.runtime.launch import Launch, Runtime
+from fedsim.runtime.launch import Runtime
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ServerPlan
+from fedsim.workflow.job import Job
 from tests.helpers import TINY
 
 DEFAULTS = {

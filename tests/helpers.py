@@ -11,10 +11,11 @@ from fedsim.attack.loading import load_attack
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
+from fedsim.base.progress import untracked
 from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Entity, Record
-from fedsim.results import update_results
-from fedsim.store.plans import ModelPlan
+from fedsim.defense.agreed import AgreedModel
+from fedsim.workflow.results import update_results
 
 ROOT = Path(__file__).parent.parent
 RECORDS = [
@@ -34,7 +35,7 @@ def entries(items):
 
 
 def model_plan(task="classification", name=TINY, language="en"):
-    return ModelPlan(name=name, task=task, language=language, labels=LABELS[task])
+    return AgreedModel(name=name, task=task, language=language, labels=LABELS[task])
 
 
 def capture(path, records=RECORDS[:1], task="classification", defenses=(), model=TINY, **training):
@@ -52,7 +53,7 @@ def attack_all(folder, name, seed=0, device="cpu", **options):
     """The rows of results.json that the attack adds."""
     attack = load_attack(PluginEntry(name=name, **options))
     work = AttackRun(name, attack, folder, CaptureFolder(folder.captures, True), seed, torch.device(device))
-    attempts = work.run(lambda _: lambda done, total: None)
+    attempts = work.run(untracked)
     rows = update_results(folder)["attacks"]
     return [row for row in rows if row["options"] == attempts[0].options and row["seed"] == seed]
 

@@ -14,8 +14,8 @@ from attacks._engine.memory import free_bytes, guess_bytes
 from attacks._engine.target import Problem, Target
 from attacks._engine.tokens import leaked_tokens
 from fedsim import NotApplicable, Observation, View
+from fedsim.base.seeds import derive_seed
 from fedsim.models import first_position
-from fedsim.seeds import derive_seed
 
 _LENGTH_TRIALS = 4
 _LENGTH_GROWTH = 1.3

@@ -9,9 +9,9 @@ import torch
 from attacks._engine.search import Search
 from attacks.lamp.language_model import LanguageModel
 from fedsim import AttackContext
+from fedsim.base.seeds import derive_seed
 from fedsim.models import Tokenizer
-from fedsim.scoring.text import as_text
-from fedsim.seeds import derive_seed
+from fedsim.models.text import as_text
 
 Order = tuple[int, ...]
 

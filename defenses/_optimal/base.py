@@ -8,9 +8,9 @@ from pydantic import Field
 from defenses._optimal.calibration import calibrate
 from defenses._optimal.moments import Moments
 from fedsim import Client, Defense, InputError, Tensors, Training
+from fedsim.defense.agreed import AgreedModel
 from fedsim.fisher.probes import Linearised, draw_probe
 from fedsim.models import Model, trained_tensors
-from fedsim.store.plans import ModelPlan
 from fedsim.training.batches import Batch
 
 
@@ -58,7 +58,7 @@ class Calibrated(Defense):
 
         return training.replace(gradient=gradient)
 
-    def public_moments(self, model: ModelPlan | None) -> Moments | None:
+    def public_moments(self, model: AgreedModel | None) -> Moments | None:
         """What anyone can work out. None where that takes the private batch, or files that are not here."""
         if self.calibration != "public" or model is None:
             return None

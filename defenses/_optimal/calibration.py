@@ -17,15 +17,15 @@ import torch
 
 from defenses._optimal.moments import Moments
 from fedsim import Tensors
+from fedsim.base.files import read_tensors, write_tensors
+from fedsim.base.seeds import seeded
 from fedsim.data.corpus import read_corpus
 from fedsim.data.encoding import IGNORED, Encoded
 from fedsim.data.source import DataSource
 from fedsim.data.synthetic import DOMAINS, generate
+from fedsim.defense.agreed import AgreedModel
 from fedsim.fisher.probes import Linearised, draw_probe
 from fedsim.models import fingerprint, trained_tensors
-from fedsim.seeds import seeded
-from fedsim.store.files import read_tensors, write_tensors
-from fedsim.store.plans import ModelPlan
 from fedsim.training.batches import Batch
 
 _VERSION = 1
@@ -34,7 +34,7 @@ _RECORDS, _TOKENS = 4, 32
 _PUBLIC_SEED = 7919
 
 
-def calibrate(plan: ModelPlan, text: str | None, batches: int) -> Moments:
+def calibrate(plan: AgreedModel, text: str | None, batches: int) -> Moments:
     content = hashlib.sha256(Path(text).read_bytes()).hexdigest() if text and Path(text).is_file() else text
     sources = [fingerprint(name) for name in (plan.name, plan.adapter_folder) if name]
     agreed = plan.model_dump_json(exclude={"run_id"})
@@ -61,13 +61,13 @@ def _cached(file: Path, plan: str, text: str | None, batches: int) -> Tensors:
     with contextlib.suppress(ValueError):
         return read_tensors(file)
     with seeded(_PUBLIC_SEED):
-        measured = _measure(ModelPlan.model_validate_json(plan), text, batches)
+        measured = _measure(AgreedModel.model_validate_json(plan), text, batches)
     with contextlib.suppress(OSError):
         write_tensors(file, measured)
     return measured
 
 
-def _measure(plan: ModelPlan, text: str | None, batches: int) -> Tensors:
+def _measure(plan: AgreedModel, text: str | None, batches: int) -> Tensors:
     model, generator = plan.build().eval(), torch.Generator().manual_seed(_PUBLIC_SEED)
     for tensor in trained_tensors(model).values():
         if tensor.dim() == 2 and not tensor.any():
@@ -96,7 +96,7 @@ def _measure(plan: ModelPlan, text: str | None, batches: int) -> Tensors:
     }
 
 
-def _public_records(plan: ModelPlan, text: str | None, count: int) -> list[Encoded]:
+def _public_records(plan: AgreedModel, text: str | None, count: int) -> list[Encoded]:
     """Public text has no labels of the federation's, so they are drawn at random."""
     if text:
         records = read_corpus(DataSource(path=text), plan.language).records

@@ -9,12 +9,12 @@ from rich.table import Table
 
 from experiments.bench.measurements import Figure, measure
 from experiments.bench.workload import Settings, Workload
-from fedsim import terminal
+from fedsim.base import terminal
+from fedsim.base.errors import InputError
+from fedsim.base.files import write_json
+from fedsim.base.terminal import plain
 from fedsim.config.validation import validate
-from fedsim.errors import InputError
-from fedsim.results import versions
-from fedsim.store.files import write_json
-from fedsim.terminal import plain
+from fedsim.workflow.results import versions
 
 
 def main(overrides: dict[str, Any], out: Path | None) -> None:

@@ -10,12 +10,12 @@ from pydantic import Field
 from fedsim import Observation, Training
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.rehearsal import Rehearsal
+from fedsim.base.options import Options
+from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, Device
 from fedsim.data.records import Record
+from fedsim.defense.agreed import AgreedModel
 from fedsim.models import quietly
-from fedsim.options import Options
-from fedsim.store.plans import ModelPlan
-from fedsim.tensors import choose_device
 
 Part = Literal["steps", "stacks", "memory", "attack"]
 _SENTENCE = "the nurse who called the lawyer had lost her keys"
@@ -38,7 +38,7 @@ class Workload:
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self.settings, self.device = settings, choose_device(settings.device)
         name = _untrained_bert(scratch / "model") if settings.model == "random" else settings.model
-        plan = ModelPlan(name=name, task="classification", language="en", labels=("no", "yes"))
+        plan = AgreedModel(name=name, task="classification", language="en", labels=("no", "yes"))
         self._rehearsal = Rehearsal(scratch / "run", plan)
         self.folder = self._rehearsal.folder
 

@@ -6,8 +6,8 @@ from typing import Any, cast
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
 from experiments.fedattack.roster import Roster
+from fedsim.base.plugins import short_name
 from fedsim.flower.header import Header
-from fedsim.plugins import short_name
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
 from fedsim.training.evaluation import Tally

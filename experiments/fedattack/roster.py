@@ -6,9 +6,9 @@ import time
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from fedsim.errors import RunError
+from fedsim.base.errors import RunError
+from fedsim.base.seeds import derive_seed
 from fedsim.flower.node import ROLL_CALL
-from fedsim.seeds import derive_seed
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ServerPlan
 from strategies.strict import StrictGrid

@@ -13,18 +13,19 @@ from flwr.serverapp import strategy as flower
 from experiments.fedattack.journal import Journal
 from experiments.fedattack.roster import Roster
 from fedsim.attack.loading import load_attack
+from fedsim.base.errors import describe_failure
+from fedsim.base.files import write_tensors
+from fedsim.base.seeds import derive_seed
+from fedsim.base.tensors import Tensors
 from fedsim.config.schema import ServerSettings
-from fedsim.errors import describe_failure
+from fedsim.defense.agreed import AgreedModel
 from fedsim.flower.arrays import to_record, views
 from fedsim.flower.header import Header
 from fedsim.models import trained_tensors
 from fedsim.runtime.environment import active_run_folder
-from fedsim.seeds import derive_seed
 from fedsim.store.captures import CaptureWriter
-from fedsim.store.files import write_tensors
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
-from fedsim.tensors import Tensors
 from strategies.curious import HonestButCurious
 from strategies.fedsgd import DEFAULT_LR, FedSGD
 from strategies.secure import SecureGrid
@@ -77,9 +78,10 @@ class Server:
         shutil.rmtree(self.folder.server_state(0).parent, ignore_errors=True)
 
     def _start(self) -> ArrayRecord:
-        model = self.plan.model.build()
+        agreed = AgreedModel.of(self.plan.model)
+        model = agreed.build()
         if self.plan.capture_rounds:
-            self.writer.write_model(self.plan.model, model, self.plan.model.tokenizer())
+            self.writer.write_model(agreed, model, agreed.tokenizer())
         return to_record(trained_tensors(model))
 
     def _round(self, round_number: int, arrays: ArrayRecord) -> ArrayRecord:

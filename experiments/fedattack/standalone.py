@@ -16,12 +16,13 @@ from experiments.fedattack.server import Server
 from fedsim.config.loading import load_config
 from fedsim.config.overrides import parse_run_config
 from fedsim.config.schema import DEFAULT_CLIENTS, Config
-from fedsim.job import Job
+from fedsim.planning.launch import Launch
 from fedsim.runtime.environment import private_ray_settings
-from fedsim.runtime.launch import Launch, Runtime
+from fedsim.runtime.launch import Runtime
 from fedsim.runtime.ray_session import start_ray
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
+from fedsim.workflow.job import Job
 
 __all__ = ["client_app", "server_app"]
 

@@ -14,13 +14,13 @@ from pydantic import Field, field_validator
 from attacks._tensor.moments import row_span, tensor_attack
 from attacks._tensor.network import ACTIVATIONS, Problem, error_up_to_order
 from fedsim import InputError, NotApplicable
+from fedsim.base.errors import suggest
+from fedsim.base.files import read_json, write_json
+from fedsim.base.options import Options
 from fedsim.config.schema import Count
 from fedsim.display.progress import progress_bars
-from fedsim.errors import suggest
 from fedsim.fisher.bounds import cramer_rao, fisher_information, jacobian
-from fedsim.options import Options
 from fedsim.report.plots import Plot, Series
-from fedsim.store.files import read_json, write_json
 from fedsim.study.summary import Summary
 
 _LOCAL_RATE = 1e-6

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from fedsim.base.tensors import Tensors, total_norm
 from fedsim.defense.base import Defense, overrides
 from fedsim.defense.view import View
-from fedsim.tensors import Tensors, total_norm
 from fedsim.training.local import is_frozen
 
 _STANDARD_ERRORS = 4

@@ -10,9 +10,9 @@ import torch
 from pydantic import Field
 
 from fedsim.attack.observation import Observation
+from fedsim.base.options import Options
+from fedsim.base.tensors import Tensors
 from fedsim.data.records import Language
-from fedsim.options import Options
-from fedsim.tensors import Tensors
 
 
 class NotApplicable(Exception):

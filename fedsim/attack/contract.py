@@ -8,9 +8,10 @@ from fedsim.attack.base import Attack
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
+from fedsim.base.progress import untracked
+from fedsim.base.tensors import choose_device
 from fedsim.data.records import Record
-from fedsim.store.plans import ModelPlan
-from fedsim.tensors import choose_device
+from fedsim.defense.agreed import AgreedModel
 from fedsim.training.settings import Training
 
 TINY_MODEL = "google/bert_uncased_L-2_H-128_A-2"
@@ -27,7 +28,7 @@ def check_attack(attack: Attack, model: str = TINY_MODEL) -> None:
     """
     name = type(attack).__name__
     with tempfile.TemporaryDirectory() as scratch:
-        plan = ModelPlan(name=model, task="classification", language="en", labels=("legal", "medical"))
+        plan = AgreedModel(name=model, task="classification", language="en", labels=("legal", "medical"))
         rehearsal = Rehearsal(Path(scratch), plan)
         rehearsal.capture("check", _RECORDS, Training(batch_size=2, dropout=0))
         folder = rehearsal.folder
@@ -35,7 +36,7 @@ def check_attack(attack: Attack, model: str = TINY_MODEL) -> None:
             shutil.rmtree(folder.truth("check", 1).parent)
         attack.prepare("en")
         work = AttackRun(name, attack, folder, CaptureFolder(folder.captures), 0, choose_device("cpu"))
-        first, second = (work.run(lambda _: lambda done, total: None)[0] for _ in range(2))
+        first, second = (work.run(untracked)[0] for _ in range(2))
     if first.status != "ok":
         raise AssertionError(f"{name} ends as {first.status} on an undefended gradient: {first.reason}")
     if first.ids is not None and len(first.ids) > len(_RECORDS):

@@ -4,15 +4,14 @@ It is made from the truth, so it lies apart from captures/, and serves only as a
 """
 
 from fedsim.attack.observation import CaptureFolder, Observation
-from fedsim.attack.stage import AttackStage
+from fedsim.base.plugins import short_name
+from fedsim.base.seeds import derive_seed
+from fedsim.base.tensors import choose_device
+from fedsim.defense.agreed import AgreedModel
 from fedsim.models import Model, trained_tensors
-from fedsim.plugins import short_name
-from fedsim.seeds import derive_seed
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import ModelPlan
 from fedsim.store.truth import Truth, read_truth
-from fedsim.tensors import choose_device
 from fedsim.training.batches import Batch
 from fedsim.training.local import train_locally
 from fedsim.training.settings import Training
@@ -21,9 +20,9 @@ from fedsim.training.settings import Training
 _UNDOABLE = {"lora", "freeze_embeddings"}
 
 
-def write_control(folder: RunFolder, stage: AttackStage) -> bool:
+def write_control(folder: RunFolder, load_code: bool, device: str) -> bool:
     """False if no capture is both defended and has its truth."""
-    captures = CaptureFolder(folder.captures, stage.load_code)
+    captures = CaptureFolder(folder.captures, load_code)
     plan, written = captures.plan, False
     if plan.tunings and {short_name(entry.name) for entry in plan.tunings} <= _UNDOABLE:
         plan = plan.model_copy(update={"tunings": ()})
@@ -32,18 +31,18 @@ def write_control(folder: RunFolder, stage: AttackStage) -> bool:
         for client in observation.contributors if defended else ():
             truth = read_truth(folder, [client], observation.round)
             if truth and truth.records and all(record.labels for record in truth.records):
-                _write_capture(folder.control, plan, observation, client, truth, stage, first=not written)
+                _write_capture(folder.control, plan, observation, client, truth, device, first=not written)
                 written = True
     return written
 
 
 def _write_capture(
     control: RunFolder,
-    plan: ModelPlan,
+    plan: AgreedModel,
     observation: Observation,
     client: str,
     truth: Truth,
-    stage: AttackStage,
+    device: str,
     first: bool,
 ) -> None:
     training = truth.undefended or _without_defenses(observation)
@@ -56,7 +55,7 @@ def _write_capture(
     weights = observation.weights_id
     if not (control.captures / "weights" / weights).exists():
         writer.write_weights(weights.removesuffix(".safetensors"), trained_tensors(model))
-    model.to(choose_device(stage.device))
+    model.to(choose_device(device))
     padded = [Batch.of([record.encoded() for record in batch], model) for batch in batches]
     sent = train_locally(
         model, padded, training, derive_seed(plan.seed, "control", client, observation.round)

@@ -1,12 +1,19 @@
 """From config entries to attacks."""
 
 import inspect
+from typing import NamedTuple
 
 from fedsim.attack.base import Attack
+from fedsim.base.errors import InputError
+from fedsim.base.plugins import find
 from fedsim.config.schema import PluginEntry
 from fedsim.config.validation import validate
-from fedsim.errors import InputError
-from fedsim.plugins import find
+
+
+class PlannedAttack(NamedTuple):
+    entry: PluginEntry
+    attack: Attack
+    caveats: list[str]
 
 
 def load_attack(entry: PluginEntry) -> Attack:

@@ -10,18 +10,18 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from fedsim.attack.adaptation import adaptive_view, plain_view
+from fedsim.base.errors import InputError
+from fedsim.base.files import read_tensors
+from fedsim.base.plugins import names_code, short_name
+from fedsim.base.tensors import Tensors, total_norm
 from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Language, Task
+from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
-from fedsim.errors import InputError
 from fedsim.models import HEADS, Model, Tokenizer, fit_head, load_tokenizer
-from fedsim.plugins import names_code, short_name
 from fedsim.store import captures
 from fedsim.store.captures import Capture
-from fedsim.store.files import read_tensors
-from fedsim.store.plans import ModelPlan
-from fedsim.tensors import Tensors, total_norm
 from fedsim.training.local import is_frozen
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
 
@@ -36,7 +36,7 @@ class CaptureFolder:
     def __init__(self, path: Path, load_code: bool = False) -> None:
         self.path, self.load_code = path, load_code
         self.files = captures.list_captures(path)
-        self.plan = ModelPlan.load(path / captures.MODEL_FOLDER / captures.MODEL_PLAN)
+        self.plan = AgreedModel.load(path / captures.MODEL_FOLDER / captures.MODEL_PLAN)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,16 +15,14 @@ import torch
 from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction
 from fedsim.attack.cleanup import memory_returned
 from fedsim.attack.observation import CaptureFolder, Observation
-from fedsim.errors import InputError
-from fedsim.plugins import short_name
-from fedsim.scoring.text import as_text, text_ids
-from fedsim.seeds import derive_seed, seeded
+from fedsim.base.errors import InputError
+from fedsim.base.plugins import short_name
+from fedsim.base.progress import Tracker
+from fedsim.base.seeds import derive_seed, seeded
+from fedsim.models.text import as_text, text_ids
 from fedsim.store.attempts import Attempt, attempt_folder
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import read_truth
-
-# Takes a description of the work, and returns the function that reports progress on it.
-Tracker = Callable[[str], Callable[[float, float], None]]
 
 
 @dataclass(frozen=True)

@@ -6,25 +6,26 @@ from pathlib import Path
 import torch
 
 from fedsim.attack.base import Attack
+from fedsim.base.seeds import derive_seed
+from fedsim.base.tensors import Tensors
+from fedsim.client.participant import Participant
 from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Record
+from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Defense, Tuning, configure_training
 from fedsim.defense.stacking import load_stack
 from fedsim.models import trained_tensors
-from fedsim.seeds import derive_seed
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import ClientPlan, ModelPlan
-from fedsim.tensors import Tensors
+from fedsim.store.plans import ClientPlan
 from fedsim.training.local import make_optimizer
-from fedsim.training.participant import Participant
 from fedsim.training.settings import Training
 
 
 class Rehearsal:
     """A first round on `model`. Of the defenses, only subclasses of Defense can run here."""
 
-    def __init__(self, path: Path, model: ModelPlan, defenses: Sequence[PluginEntry] = ()) -> None:
+    def __init__(self, path: Path, model: AgreedModel, defenses: Sequence[PluginEntry] = ()) -> None:
         self.folder, self.stack = RunFolder(path), load_stack(defenses)
         tunings = tuple(listed.entry for listed in self.stack if isinstance(listed.mod, Tuning))
         self.plan = model.model_copy(update={"tunings": tunings})

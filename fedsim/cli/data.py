@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from fedsim import terminal
-from fedsim.errors import InputError
+from fedsim.base import terminal
+from fedsim.base.errors import InputError
 
 if TYPE_CHECKING:
-    from fedsim.data.inspection import Request
+    from fedsim.workflow.inspection import Request
 
 app = typer.Typer(help="Inspect, convert and generate data.", no_args_is_help=True)
 
@@ -33,8 +33,8 @@ def inspect(
     settings: Settings = None,
 ) -> None:
     """Show how a file is understood, and how much of it the model would see."""
-    from fedsim.data.display import show_summary
-    from fedsim.data.inspection import inspect_source
+    from fedsim.display.inspection import show_summary
+    from fedsim.workflow.inspection import inspect_source
 
     summary = inspect_source(_request(file, settings))
     if as_json:
@@ -94,6 +94,6 @@ def generate(
 def _request(file: str, settings: list[str] | None) -> "Request":
     from fedsim.config.overrides import parse_overrides
     from fedsim.config.validation import validate
-    from fedsim.data.inspection import Request
+    from fedsim.workflow.inspection import Request
 
     return validate(Request, {**parse_overrides(settings or []), "path": file})

@@ -7,8 +7,8 @@ from types import FrameType
 
 import typer
 
-from fedsim import terminal
-from fedsim.errors import GateTripped, InputError, RunError
+from fedsim.base import terminal
+from fedsim.base.errors import GateTripped, InputError, RunError
 
 FAILED, BAD_INPUT, TRIPPED, INTERRUPTED = 1, 2, 3, 130
 

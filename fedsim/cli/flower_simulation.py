@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fedsim.base.errors import InputError
 from fedsim.cli.exits import run_command
-from fedsim.errors import InputError
 
 _FLOWERS_NODES = 2
 # Stands in for the size of a model that is not known.
@@ -42,9 +42,10 @@ def simulate(
     source, out = settings.pop("config", None), settings.pop("out", None)
     config = load_config(None if source is None else str(source), settings.items())
 
-    from fedsim.job import Job
-    from fedsim.runtime.launch import Launch, Runtime
-    from fedsim.runtime.resources import BackendConfig
+    from fedsim.planning.launch import Launch
+    from fedsim.planning.resources import BackendConfig
+    from fedsim.runtime.launch import Runtime
+    from fedsim.workflow.job import Job
 
     resources = validate(BackendConfig, _parse_json(backend_config), "--backend-config")
     Job(config, Runtime(Launch(app, num_supernodes, resources, verbose))).run(
@@ -54,8 +55,8 @@ def simulate(
 
 def _simulate_project(folder: Path, nodes: int | None, overrides: list[str], backend_config: str) -> None:
     from fedsim.config.validation import validate
+    from fedsim.planning.resources import BackendConfig, Machine, share_machine
     from fedsim.runtime.project import simulate_project
-    from fedsim.runtime.resources import BackendConfig, Machine, share_machine
 
     asked = validate(BackendConfig, _parse_json(backend_config), "--backend-config")
     nodes = _FLOWERS_NODES if nodes is None else nodes

@@ -41,16 +41,17 @@ def run(
     """Train a federation, capture its updates, attack them and print the scores."""
     from fedsim.config.loading import load_config
     from fedsim.config.overrides import parse_assignments
-    from fedsim.resuming import config_to_use
     from fedsim.scoring.gate import Gate
+    from fedsim.workflow.resuming import config_to_use
 
     gate = Gate.parse(fail_above or [], over_chance)
     checked = load_config(config_to_use(config, out, resume), parse_assignments(assignments or []))
 
-    from fedsim.job import Job
+    from fedsim.planning.gate import check_gate
     from fedsim.runtime.launch import Runtime
+    from fedsim.workflow.job import Job
 
-    gate.apply(Job(checked, Runtime(), check=gate.check_plan).run(out, resume))
+    gate.apply(Job(checked, Runtime(), check=lambda plan: check_gate(gate, plan)).run(out, resume))
 
 
 @app.command()
@@ -67,10 +68,10 @@ def attack(
     ] = False,
 ) -> None:
     """Attack stored captures, and score the result if truth/ is there."""
-    from fedsim.audit import AttackSettings, attack_stored
     from fedsim.config.overrides import parse_overrides
     from fedsim.config.schema import DEFAULT_ATTACKS, PluginEntry
     from fedsim.config.validation import validate
+    from fedsim.workflow.audit import AttackSettings, attack_stored
 
     options = parse_overrides(assignments or [])
     settings = validate(
@@ -90,7 +91,7 @@ def report(
     ] = False,
 ) -> None:
     """Write report.html again, after scoring whatever is new."""
-    from fedsim.report.command import report_on
+    from fedsim.workflow.reporting import report_on
 
     report_on(folder.absolute(), redact)
 
@@ -127,7 +128,7 @@ def import_pair(
 ) -> None:
     """Make a capture of two weight files from any framework. --set says how the client trained."""
     from fedsim.config.overrides import parse_overrides
-    from fedsim.foreign.pair import import_pair
+    from fedsim.workflow.pair import import_pair
 
     import_pair(before, after, model, out, parse_overrides(assignments or []))
 
@@ -135,7 +136,7 @@ def import_pair(
 @app.command("list")
 def list_plugins() -> None:
     """Show the attacks, defenses and studies that are installed."""
-    from fedsim.display.catalogue import show_catalogue
+    from fedsim.cli.catalogue import show_catalogue
 
     show_catalogue()
 
@@ -146,12 +147,10 @@ def bench(
     out: Annotated[Path | None, typer.Option(help="Also write the figures to this JSON file.")] = None,
 ) -> None:
     """Time the gradient-matching engine against plain double backward."""
-    import importlib
-
+    from fedsim.base.plugins import experiment
     from fedsim.config.overrides import parse_overrides
 
-    # Found by name, as apps are: the framework does not depend on the attacks.
-    importlib.import_module("experiments.bench").main(parse_overrides(assignments or []), out)
+    experiment("bench").load()(parse_overrides(assignments or []), out)
 
 
 def main() -> None:

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedsim.base.errors import InputError, suggest
+from fedsim.base.plugins import anchor_reference
 from fedsim.config.overrides import assign
 from fedsim.config.schema import DEFAULT_ATTACKS, DEFAULT_CLIENTS, ClientEntry, Config
 from fedsim.config.validation import validate
 from fedsim.config.yaml_text import parse_yaml
 from fedsim.data.source import DataSource
 from fedsim.data.text import read_text
-from fedsim.errors import InputError, suggest
-from fedsim.plugins import anchor_reference
 
 ConfigSource = str | Path | Mapping[str, Any] | None
 MAX_CONFIG_BYTES = 1 << 20
@@ -32,17 +32,6 @@ def load_config(source: ConfigSource = None, overrides: Iterable[tuple[str, Any]
                 settings.setdefault(name, copy.deepcopy(default))
         assign(settings, key, value)
     return validate(Config, anchored(settings, Path.cwd()))
-
-
-def config_as_data(config: Config) -> dict[str, Any]:
-    """With the shared defenses' defaults filled in, so that it means the same in any later release."""
-    from fedsim.defense.stacking import load_stack
-
-    clients = {
-        name: entry.model_dump(mode="json", exclude_defaults=True) for name, entry in config.clients.items()
-    }
-    defenses = [listed.entry.model_dump(mode="json") for listed in load_stack(config.defenses)]
-    return {**config.model_dump(mode="json"), "clients": clients, "defenses": defenses}
 
 
 def read_settings(path: Path) -> dict[str, Any]:

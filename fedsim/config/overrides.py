@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from fedsim.base.errors import InputError
 from fedsim.config.yaml_text import parse_yaml
-from fedsim.errors import InputError
 
 _RUN_CONFIG_PAIR = re.compile(r"""\s*([^\s=]+)\s*=\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^\s"']+)(?:\s+|$)""")
 

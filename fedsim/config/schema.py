@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from fedsim.base.options import Options
 from fedsim.data.records import Language, Task
 from fedsim.data.source import Column, DataSource
-from fedsim.options import Options
 
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}

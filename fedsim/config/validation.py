@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from fedsim.errors import InputError, suggest
+from fedsim.base.errors import InputError, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 MAX_VALUES = 1_000_000
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")

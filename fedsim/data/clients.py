@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from fedsim.base.errors import InputError
 from fedsim.data.canaries import make_canaries
 from fedsim.data.corpus import Corpus, read_corpus
 from fedsim.data.labels import look_alikes
@@ -15,7 +16,6 @@ from fedsim.data.records import Language, Record, Splits, Task
 from fedsim.data.relabel import LabelMap, match_labels, relabel
 from fedsim.data.source import DataSource
 from fedsim.data.tags import tag_set
-from fedsim.errors import InputError
 
 # With a single class the loss is always zero, so the gradient would be too, and the client would look safe.
 SPARE_CLASS = "(other)"

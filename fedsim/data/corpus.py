@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from fedsim.base.errors import InputError, suggest
 from fedsim.data.builder import Draft, RecordBuilder
 from fedsim.data.fields import Field, Fields, Roles
 from fedsim.data.formats.detect import read_rows
@@ -16,7 +17,6 @@ from fedsim.data.records import Language, Record, Splits
 from fedsim.data.sensitive import Marker
 from fedsim.data.source import BUILTIN_PREFIX, DataSource
 from fedsim.data.values import as_name
-from fedsim.errors import InputError, suggest
 
 
 @dataclass

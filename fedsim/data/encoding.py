@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fedsim.base.errors import InputError
 from fedsim.data.records import Record, Task
 from fedsim.data.tags import Span, outermost, tags_from_spans
-from fedsim.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

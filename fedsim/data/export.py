@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from fedsim.base.errors import InputError
+from fedsim.base.files import atomically
 from fedsim.data.records import Record
-from fedsim.errors import InputError
-from fedsim.store.files import atomically
 
 
 def check_target(path: Path, force: bool) -> None:

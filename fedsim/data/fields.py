@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedsim.base.errors import suggest
 from fedsim.data import names
 from fedsim.data.formats.rows import Row, Rows
 from fedsim.data.labels import label_studio_choices
@@ -14,7 +15,6 @@ from fedsim.data.offsets import fold, occurrences
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import are_chunk_tags, are_tags, as_sequence
 from fedsim.data.values import as_integer, as_name, is_blank, is_categorical, mean_word_count, unpacked
-from fedsim.errors import suggest
 
 _SAMPLE_VALUES = 300
 _NAMED_DEPTH = 3

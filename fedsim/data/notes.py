@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 _PLACES_LISTED = 5
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from fedsim.base.errors import InputError, suggest
 from fedsim.data.notes import excerpt, listed
 from fedsim.data.records import Record, Task
 from fedsim.data.tags import OUTSIDE
-from fedsim.errors import InputError, suggest
 
 LabelMap = Mapping[str, str | None]
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from fedsim.base.errors import suggest
+from fedsim.base.options import Options
 from fedsim.data.limits import MAX_CANARIES, MAX_CLIENTS
 from fedsim.data.patterns import READY_PATTERNS
-from fedsim.errors import suggest
-from fedsim.options import Options
 
 BUILTIN_PREFIX = "builtin:"
 HUB_PREFIX = "hf:"

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from fedsim.base.errors import InputError, suggest
 from fedsim.data.limits import MAX_FILE_BYTES
-from fedsim.errors import InputError, suggest
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _MARKS = (

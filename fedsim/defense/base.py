@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
+from fedsim.base.files import read_json, write_json
+from fedsim.base.options import Options
+from fedsim.base.tensors import Tensors
+from fedsim.defense.signal import Signal
 from fedsim.defense.view import View
-from fedsim.fisher.signal import Signal
 from fedsim.models import Model
-from fedsim.options import Options
-from fedsim.store.files import read_json, write_json
-from fedsim.tensors import Tensors
+from fedsim.store.plans import MaskingSettings
 from fedsim.training.settings import Training
 
 if TYPE_CHECKING:
     from flwr.app import Context, Message
 
-    from fedsim.store.plans import ModelPlan
+    from fedsim.defense.agreed import AgreedModel
 
 
 class Strength(NamedTuple):
@@ -40,7 +41,7 @@ class Client:
     # Without a file, the memory lasts as long as this object.
     memory_file: Path | None = None
     # The model that the federation agreed on.
-    model: "ModelPlan | None" = None
+    model: "AgreedModel | None" = None
     _memory: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def recall(self, key: str) -> Any:
@@ -112,14 +113,6 @@ class Tuning(Defense):
 
     def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
         return signal
-
-
-class MaskingSettings(Options):
-    """The arguments of Flower's SecAgg+ workflow that differ from run to run."""
-
-    clipping_range: float
-    max_weight: int
-    shares: int
 
 
 class Masking(Defense):

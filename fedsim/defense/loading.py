@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedsim.base.errors import InputError, suggest
+from fedsim.base.plugins import find
 from fedsim.config.schema import PluginEntry
 from fedsim.config.validation import validate
 from fedsim.defense.base import Defense, Tuning, hook_fault
-from fedsim.errors import InputError, suggest
-from fedsim.plugins import find
 
 # A Defense, or a plain Flower mod.
 Mod = Callable[..., Any]

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fedsim.base.errors import InputError
+from fedsim.base.plugins import short_name
 from fedsim.config.schema import Config, PluginEntry
 from fedsim.defense.base import Client, Defense, DefenseError, Masking, Tuning, configure_training, overrides
 from fedsim.defense.loading import Mod, load_defense, spelt_out
-from fedsim.errors import InputError
-from fedsim.plugins import short_name
 from fedsim.training.settings import Training
 
 _FLOWER_DP_MODULES = ("flwr.clientapp.mod.localdp_mod", "flwr.clientapp.mod.centraldp_mods")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fedsim.tensors import Tensors
+from fedsim.base.tensors import Tensors
 from fedsim.training.settings import Training
 
 if TYPE_CHECKING:
-    from fedsim.store.plans import ModelPlan
+    from fedsim.defense.agreed import AgreedModel
 
 Imitation = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -38,7 +38,7 @@ class View:
     # Where the noise differs from entry to entry: a tensor's deviations over their root mean square.
     noise_shape: Callable[[str], torch.Tensor] | None = None
     # The model that the federation agreed on.
-    model: "ModelPlan | None" = None
+    model: "AgreedModel | None" = None
 
     def replace(self, **changes: Any) -> "View":
         return dataclasses.replace(self, **changes)

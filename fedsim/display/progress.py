@@ -1,7 +1,7 @@
 """Progress bars with the time left, or plain lines where output is not a terminal."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -14,14 +14,14 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from fedsim import terminal
+from fedsim.base import terminal
+from fedsim.base.progress import Report, Tracker
 
-Report = Callable[[float, float], None]
 _SECONDS_BETWEEN_LINES = 30
 
 
 @contextmanager
-def progress_bars() -> Iterator[Callable[[str], Report]]:
+def progress_bars() -> Iterator[Tracker]:
     """Yields a function that starts a bar from its description."""
     if not terminal.err.is_terminal:
         yield _lines

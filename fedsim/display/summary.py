@@ -1,17 +1,14 @@
-"""The opening lines and the closing tables."""
+"""The tables that close a run."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.table import Table
 
-from fedsim import terminal
+from fedsim.base import terminal
+from fedsim.base.terminal import plain
 from fedsim.store.folder import RunFolder
-from fedsim.terminal import plain
-
-if TYPE_CHECKING:
-    from fedsim.planning.run import RunPlan
 
 Row = dict[str, Any]
 _COLUMNS = {
@@ -27,27 +24,6 @@ _COLUMNS = {
 _MOST_ROUNDING_ERROR = 0.01
 _TEXT_SHOWN = 300
 _EXAMPLES_SHOWN = 12
-
-
-def show_plan(plan: "RunPlan", folder: RunFolder, needs: str) -> None:
-    config = plan.config
-    terminal.say(
-        f"{config.model}, {config.task}, {config.rounds} rounds of {config.server.strategy}, "
-        f"batch {config.batch_size}, dropout {'on' if config.dropout else 'off'}",
-        "bold",
-    )
-    for client in plan.clients[:_EXAMPLES_SHOWN]:
-        kind = "synthetic " if client.data.synthetic else ""
-        defenses = ", ".join(listed.name for listed in client.stack) or "no defense"
-        terminal.say(
-            f"  {client.data.name}: {len(client.data.splits.train):,} {kind}training records, {defenses}"
-        )
-    if len(plan.clients) > _EXAMPLES_SHOWN:
-        terminal.say(f"  and {len(plan.clients) - _EXAMPLES_SHOWN} more clients")
-    terminal.say(needs)
-    terminal.say(f"Run folder: {folder.path}")
-    for warning in plan.warnings:
-        terminal.warn(warning)
 
 
 def show_results(results: Row, folder: RunFolder) -> None:

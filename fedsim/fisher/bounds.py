@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 _MOST_ENTRIES = 1 << 27
 _WORST_CONDITION = 1e13

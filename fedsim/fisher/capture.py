@@ -8,36 +8,37 @@ import torch
 
 from fedsim.attack.base import NotApplicable
 from fedsim.attack.observation import CaptureFolder, Observation
+from fedsim.base.files import read_json, write_json
+from fedsim.base.plugins import short_name
+from fedsim.base.progress import Report, Tracker
+from fedsim.base.seeds import derive_seed
+from fedsim.base.tensors import choose_device
 from fedsim.config.schema import BoundSettings
-from fedsim.display.progress import Report, progress_bars
+from fedsim.defense.signal import Signal
 from fedsim.fisher.bounds import bayes_bound, trace_bound
 from fedsim.fisher.probes import text_mask
-from fedsim.fisher.signal import Signal
 from fedsim.fisher.update import as_sent, fisher_trace, mean_gradient
-from fedsim.plugins import short_name
-from fedsim.seeds import derive_seed
-from fedsim.store.files import read_json, write_json
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import Truth, read_truth
-from fedsim.tensors import choose_device
 from fedsim.training.batches import Batch
 
 
-def write_bounds(folder: RunFolder, captures: CaptureFolder, settings: BoundSettings, device: str) -> None:
+def write_bounds(
+    folder: RunFolder, captures: CaptureFolder, settings: BoundSettings, device: str, track: Tracker
+) -> None:
     for observation in captures.observations():
         file, asked = folder.bound(observation.client, observation.round), settings.model_dump()
         truths = [read_truth(folder, [name], observation.round) for name in observation.contributors]
         if not all(truths) or (file.exists() and read_json(file)["settings"] == asked):
             continue
-        with progress_bars() as track:
-            report = track(f"bound on {observation.client}, round {observation.round}")
-            try:
-                found = {
-                    "status": "ok",
-                    **_bound(observation, [each for each in truths if each], settings, device, report),
-                }
-            except NotApplicable as reason:
-                found = {"status": "not_applicable", "reason": str(reason)}
+        report = track(f"bound on {observation.client}, round {observation.round}")
+        try:
+            found = {
+                "status": "ok",
+                **_bound(observation, [each for each in truths if each], settings, device, report),
+            }
+        except NotApplicable as reason:
+            found = {"status": "not_applicable", "reason": str(reason)}
         write_json(file, {**found, "settings": asked})
 
 

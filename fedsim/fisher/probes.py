@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from fedsim.base.tensors import Tensors
 from fedsim.models import Model, trained_tensors
-from fedsim.tensors import Tensors
 from fedsim.training.batches import Batch
 
 

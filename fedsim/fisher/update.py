@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from fedsim.attack.base import NotApplicable
+from fedsim.base.seeds import derive_seed, seeded
+from fedsim.base.tensors import Tensors
 from fedsim.data.encoding import IGNORED
+from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Defense, overrides
+from fedsim.defense.signal import Signal
 from fedsim.fisher.probes import Linearised, draw_probe, in_parts
-from fedsim.fisher.signal import Signal
 from fedsim.models import Model, trained_tensors
-from fedsim.seeds import derive_seed, seeded
-from fedsim.store.plans import ModelPlan
-from fedsim.tensors import Tensors
 from fedsim.training.batches import Batch
 from fedsim.training.local import set_up
 from fedsim.training.settings import Training
@@ -66,7 +66,7 @@ def _step(
 
 
 def as_sent(
-    gradient: Signal, defenses: Sequence[tuple[str, object]], model: ModelPlan | None, seed: int
+    gradient: Signal, defenses: Sequence[tuple[str, object]], model: AgreedModel | None, seed: int
 ) -> Signal:
     """`seed` sets any random masks, which must be the same for every probe."""
     training, generator = gradient.training, torch.Generator().manual_seed(derive_seed(seed, "masks"))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, Message
 
-from fedsim.tensors import Tensors
+from fedsim.base.tensors import Tensors
 
 
 def to_array(tensor: torch.Tensor) -> Array:

@@ -6,17 +6,17 @@ from typing import cast
 import numpy as np
 from flwr.app import Context, Message, MetricRecord, RecordDict
 
+from fedsim.base.errors import RunError
+from fedsim.base.plugins import short_name
+from fedsim.base.seeds import derive_seed, seeded
+from fedsim.client.replay import booked_once
 from fedsim.defense.base import Masking, configure_training, overrides
 from fedsim.defense.loading import Mod, load_defense
-from fedsim.defense.replay import booked_once
-from fedsim.errors import RunError
 from fedsim.flower.arrays import only_arrays, to_record, views
 from fedsim.flower.header import Header
 from fedsim.flower.masking import answer_masked
 from fedsim.flower.mods import Exchange, Next, Withheld, current_exchange, run_chain
 from fedsim.flower.node import participant_of, refusal
-from fedsim.plugins import short_name
-from fedsim.seeds import derive_seed, seeded
 
 
 def _round_number(message: Message) -> int:

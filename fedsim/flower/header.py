@@ -2,9 +2,9 @@
 
 from flwr.app import ConfigRecord, Message
 
+from fedsim.base.errors import RunError
+from fedsim.base.options import Options
 from fedsim.config.schema import PluginEntry
-from fedsim.errors import RunError
-from fedsim.options import Options
 from fedsim.training.settings import Training
 
 _RECORD = "fedsim"

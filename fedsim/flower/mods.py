@@ -22,12 +22,12 @@ from flwr.app import (
 from flwr.client.mod import make_ffn
 from flwr.common.constant import ErrorCode
 
+from fedsim.base.seeds import derive_seed
+from fedsim.base.tensors import Tensors
 from fedsim.defense.base import Client, Defense, DefenseError, Masking, overrides
-from fedsim.defense.contract import update_fault
+from fedsim.defense.faults import update_fault
 from fedsim.defense.loading import Mod
 from fedsim.flower.arrays import only_arrays, to_record, view, views
-from fedsim.seeds import derive_seed
-from fedsim.tensors import Tensors
 from fedsim.training.settings import Training
 
 Next = Callable[[Message, Context], Message]

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.client.participant import Participant
 from fedsim.flower.mods import error_reply
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan, ModelPlan
-from fedsim.training.participant import Participant
 
 ROLL_CALL = "roll-call"
 _STATE = "fedsim-node"

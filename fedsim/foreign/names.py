@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fedsim.adapters import plain_name
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.base.tensors import Tensors
 from fedsim.models import Model
-from fedsim.tensors import Tensors
+from fedsim.models.adapters import plain_name
 
 _FINGERPRINT_ENTRIES = 16
 

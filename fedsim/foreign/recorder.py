@@ -13,19 +13,19 @@ import torch
 import transformers
 from pydantic import Field, model_validator
 
-from fedsim.adapters import shaping_part
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.options import Options
+from fedsim.base.tensors import Tensors
 from fedsim.config.schema import Count, OptimizerName, PluginEntry, Upload
 from fedsim.data.records import Language
+from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client
 from fedsim.defense.stacking import load_stack, try_configuring, tunings_of
-from fedsim.errors import InputError, RunError
 from fedsim.foreign.names import Naming
 from fedsim.models import HEADS, Model, Tokenizer, first_position, task_of
-from fedsim.options import Options
+from fedsim.models.adapters import shaping_part
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import ModelPlan
-from fedsim.tensors import Tensors
 from fedsim.training.settings import Training
 
 _WRITERS = 4
@@ -199,7 +199,7 @@ def _same(reply: torch.Tensor, sent: torch.Tensor) -> bool:
     return torch.equal(reply, sent.to(reply))
 
 
-def _plan_of(model: Model, core: Model, language: Language) -> ModelPlan:
+def _plan_of(model: Model, core: Model, language: Language) -> AgreedModel:
     task = next(filter(None, (task_of(kind.__name__) for kind in type(core).__mro__)), None)
     if task is None or not hasattr(getattr(core.base_model, "embeddings", None), "word_embeddings"):
         raise InputError(
@@ -210,7 +210,7 @@ def _plan_of(model: Model, core: Model, language: Language) -> ModelPlan:
     if len(adapters) > 1:
         raise InputError("The model has several adapters, and fedsim audits one.")
     labels = core.config.id2label
-    return ModelPlan(
+    return AgreedModel(
         name=core.config.name_or_path,
         task=task,
         language=language,

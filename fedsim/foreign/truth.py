@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
+from fedsim.base.errors import InputError
 from fedsim.data.encoding import IGNORED
 from fedsim.data.tags import OUTSIDE, spans_from_tags
-from fedsim.errors import InputError
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import Seen, TrueRecord, Truth
 

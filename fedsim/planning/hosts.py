@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from fedsim.base.errors import InputError, suggest
 from fedsim.config.loading import load_config
-from fedsim.errors import InputError, suggest
 from fedsim.models import hub_access
+from fedsim.planning.launch import Launch
+from fedsim.planning.origin import record_start, require_same_config, require_same_sources
 from fedsim.planning.run import plan_run
-from fedsim.resuming import record_start, require_same_config, require_same_sources
-from fedsim.runtime.launch import Launch
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ModelPlan
 

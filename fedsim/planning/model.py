@@ -7,13 +7,12 @@ from typing import Any
 
 import transformers
 
-from fedsim import adapters
+from fedsim.base.errors import InputError
 from fedsim.config.schema import Config
 from fedsim.data.records import Task
+from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.stacking import load_stack, tunings_of
-from fedsim.errors import InputError
-from fedsim.models import Model, first_position, from_pretrained, task_of
-from fedsim.store.plans import ModelPlan
+from fedsim.models import Model, adapters, first_position, from_pretrained, task_of
 
 _ADAPTER_TASKS: dict[Any, Task] = {"SEQ_CLS": "classification", "TOKEN_CLS": "ner"}
 OUTPUT_LAYERS = ("classifier.weight", "classifier.out_proj.weight")
@@ -67,13 +66,13 @@ def fixed_labels(config: Config, checkpoint: Checkpoint) -> tuple[str, ...] | No
     return config.labels or checkpoint.labels
 
 
-def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) -> ModelPlan:
+def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) -> AgreedModel:
     tunings = tunings_of(load_stack(config.defenses))
     if checkpoint.adapter and tunings:
         raise InputError(
             f"The adapter in {config.model} decides what trains. Drop the defense {tunings[0].name}."
         )
-    return ModelPlan(
+    return AgreedModel(
         name=checkpoint.base,
         task=config.task,
         language=config.language,
@@ -87,7 +86,7 @@ def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) 
     )
 
 
-def build_checked(plan: ModelPlan, max_length: int) -> Model:
+def build_checked(plan: AgreedModel, max_length: int) -> Model:
     """Building the model also fetches it."""
     try:
         model = plan.build()

@@ -1,31 +1,28 @@
 """The plan of a whole run."""
 
-import importlib
 import math
 import secrets
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedsim.attack.base import NotApplicable
-from fedsim.attack.loading import load_attack
-from fedsim.attack.stage import PlannedAttack
+from fedsim.attack.loading import PlannedAttack, load_attack
+from fedsim.base.errors import InputError
+from fedsim.base.seeds import derive_seed
 from fedsim.config.schema import Config, PluginEntry, ServerSettings
 from fedsim.data.clients import ClientData, Federation, load_clients
 from fedsim.data.encoding import coverage_warnings
+from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Masking
 from fedsim.defense.stacking import Listed, client_stack, load_stack, try_configuring
-from fedsim.errors import InputError, suggest
 from fedsim.models import Model, trained_tensors
+from fedsim.planning.launch import Launch, check_runtime
 from fedsim.planning.model import build_checked, fixed_labels, plan_model, read_checkpoint
-from fedsim.runtime.launch import DEFAULT_APP, Launch
-from fedsim.runtime.needs import Footprint, measure_footprint
-from fedsim.runtime.resources import backend_for
-from fedsim.seeds import derive_seed
+from fedsim.planning.needs import Footprint, measure_footprint
+from fedsim.planning.resources import backend_for
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import ClientPlan, ModelPlan, ServerPlan
-from fedsim.tensors import choose_device
+from fedsim.store.plans import ClientPlan, ServerPlan
 from fedsim.training.settings import Training
 
 # Several times what BERT-base needs for 512 tokens on one core.
@@ -175,29 +172,7 @@ def _try_tampering(entries: Sequence[PluginEntry], model: Model) -> None:
             raise InputError(f"The attack '{entry.name}' cannot run, because {error}") from error
 
 
-def check_runtime(config: Config, launch: Launch) -> None:
-    choose_device(config.device)
-    if address := config.ray.address:
-        host, _, port = address.rpartition(":")
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        except OSError as error:
-            raise InputError(f"No Ray cluster answers at ray.address {address}: {error}.") from error
-    if launch.app == DEFAULT_APP:
-        return
-    try:
-        module = importlib.import_module(launch.app)
-    except (ImportError, ValueError, TypeError) as error:
-        raise InputError(
-            f"Cannot import the app '{launch.app}': {error}. {suggest(launch.app, [DEFAULT_APP])}"
-        ) from error
-    if not (hasattr(module, "server_app") and hasattr(module, "client_app")):
-        raise InputError(
-            f"The app '{launch.app}' must define server_app and client_app, as {DEFAULT_APP} does."
-        )
-
-
-def _plan_client(config: Config, model: ModelPlan, data: ClientData, stack: list[Listed]) -> PlannedClient:
+def _plan_client(config: Config, model: AgreedModel, data: ClientData, stack: list[Listed]) -> PlannedClient:
     records = len(data.splits.train)
     training = _training(config, records)
     client = Client(data.name, records, rounds=config.rounds, model=model)
@@ -219,7 +194,7 @@ def _training(config: Config, records: int) -> Training:
 
 
 def _plan_server(
-    config: Config, model: ModelPlan, names: tuple[str, ...], clients: list[PlannedClient]
+    config: Config, model: AgreedModel, names: tuple[str, ...], clients: list[PlannedClient]
 ) -> ServerPlan:
     at_once, every = config.server.clients_per_round or len(names), config.evaluate_every or config.rounds
     if at_once > len(names):

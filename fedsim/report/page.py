@@ -9,13 +9,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from fedsim.base.errors import RunError
+from fedsim.base.files import write_text
+from fedsim.base.terminal import printable
 from fedsim.config.yaml_text import dump_yaml
-from fedsim.errors import RunError
 from fedsim.report import wording
 from fedsim.report.plots import Plot, Series, draw
-from fedsim.store.files import write_text
-from fedsim.study.schema import METRICS
-from fedsim.terminal import printable
+from fedsim.store.results import METRICS
 
 Row = dict[str, Any]
 _COLUMNS = ("rouge1", "rouge2", "rougeL", "nerr", "token_recovery", "token_precision", "crosstalk", "exact")

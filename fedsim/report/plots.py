@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, cast
 
-from fedsim.options import Options
-from fedsim.terminal import printable
+from fedsim.base.options import Options
+from fedsim.base.terminal import printable
 
 _MARKERS, _DASHES, _HATCHES = "osD^vP*X", ("-", "--", "-.", ":"), ("", "//", "..", "xx", "\\\\", "++")
 _STYLE: Any = {

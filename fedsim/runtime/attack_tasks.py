@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError, RunError
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.progress import untracked
+from fedsim.planning.resources import share_cluster
 from fedsim.runtime.child import Parent
 from fedsim.runtime.ray_session import join_ray, require_shared, start_ray
-from fedsim.runtime.resources import share_cluster
 
 _OBJECT_STORE_BYTES = 128 << 20
 
@@ -65,9 +66,9 @@ def _attack(
     from fedsim.attack.loading import load_attack
     from fedsim.attack.observation import CaptureFolder
     from fedsim.attack.pipeline import AttackRun
+    from fedsim.base.tensors import choose_device
     from fedsim.config.schema import PluginEntry
     from fedsim.store.folder import RunFolder
-    from fedsim.tensors import choose_device
 
     run, attack = RunFolder(Path(folder)), load_attack(PluginEntry(**entry))
     work = AttackRun(
@@ -78,4 +79,4 @@ def _attack(
         device=choose_device(device),
         **rest,
     )
-    return [each.model_dump(mode="json") for each in work.attempt(stems, lambda _: lambda done, total: None)]
+    return [each.model_dump(mode="json") for each in work.attempt(stems, untracked)]

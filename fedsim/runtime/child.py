@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from fedsim.errors import RunError, describe_failure
+from fedsim.base.errors import RunError, describe_failure
 from fedsim.runtime.process_tree import end_session
 
 # Ray puts its sockets some 70 characters below the scratch folder, and a socket's path holds at most 103.

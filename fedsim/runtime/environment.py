@@ -5,8 +5,8 @@ import secrets
 import sys
 from pathlib import Path
 
-from fedsim import NO_TELEMETRY
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.base.telemetry import NO_TELEMETRY
 from fedsim.store.folder import RunFolder
 
 RUN_FOLDER = "FEDSIM_RUN_FOLDER"

@@ -1,31 +1,20 @@
 """Training a prepared run folder on the runtime that its config asks for."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 from fedsim.config.schema import Config
+from fedsim.planning.launch import Launch
+from fedsim.planning.needs import Footprint
+from fedsim.planning.resources import Machine, backend_for
 from fedsim.runtime.child import Child
 from fedsim.runtime.environment import RUN_FOLDER, child_environment
-from fedsim.runtime.needs import Footprint
-from fedsim.runtime.resources import BackendConfig, Machine, backend_for
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
 
-DEFAULT_APP = "experiments.fedattack"
 # With a model of up to this size, starting Ray takes longer than most runs, and keeping it costs little.
 _SMALL_MODEL_BYTES = 100 << 20
 _SPARE_NODES = 8
-
-
-@dataclass(frozen=True)
-class Launch:
-    """The flags of `flower-simulation` that are not part of a config."""
-
-    app: str = DEFAULT_APP
-    supernodes: int | None = None
-    backend: BackendConfig = field(default_factory=BackendConfig)
-    verbose: bool = False
 
 
 class Runtime:

@@ -18,7 +18,7 @@ from flwr.cli.utils import init_http_client_from_connection
 from flwr.proto.control_pb2 import RegisterNodeRequest
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
-from fedsim.errors import RunError
+from fedsim.base.errors import RunError
 from fedsim.runtime.child import Parent, describe_exit
 from fedsim.runtime.environment import RUN_FOLDER
 from fedsim.runtime.keys import write_node_key, write_tls_files

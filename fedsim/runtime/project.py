@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 from fedsim.runtime.child import Child, Parent
 from fedsim.runtime.environment import child_environment
 from fedsim.runtime.ray_session import start_ray

@@ -5,9 +5,9 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import RunError
+from fedsim.base.errors import RunError
+from fedsim.base.files import write_text
 from fedsim.runtime.environment import worker_settings
-from fedsim.store.files import write_text
 
 _PROBE_SECONDS = 120
 

@@ -26,7 +26,7 @@ def serve(
 
     cluster, resources = [], backend["client_resources"]
     if address:
-        from fedsim.runtime.resources import share_cluster
+        from fedsim.planning.resources import share_cluster
 
         cluster = join_ray(address, offline)
         resources = {**share_cluster([node["Resources"] for node in cluster], at_once), **resources}

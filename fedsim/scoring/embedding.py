@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.base.files import open_tensors
 from fedsim.store import captures
-from fedsim.store.files import open_tensors
 from fedsim.store.folder import RunFolder, round_stem
 
 

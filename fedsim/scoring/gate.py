@@ -3,14 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fedsim import terminal
-from fedsim.errors import GateTripped, InputError, suggest
+from fedsim.base import terminal
+from fedsim.base.errors import GateTripped, InputError, suggest
 from fedsim.scoring.verdict import INCONCLUSIVE
-
-if TYPE_CHECKING:
-    from fedsim.planning.run import RunPlan
 
 # The scores of which more is worse, and whether they need text to come back in order.
 _NEEDS_TEXT = {
@@ -45,19 +42,6 @@ class Gate:
         if over_chance and not limits:
             raise InputError("--over-chance needs --fail-above.")
         return cls(limits, over_chance)
-
-    def check_plan(self, plan: "RunPlan") -> None:
-        if self.limits and not plan.attacks:
-            raise InputError("--fail-above needs attacks, and the config lists none.")
-        for metric in (
-            metric for metric in self.limits if metric.startswith("nerr") or metric.endswith("_sensitive")
-        ):
-            for client in plan.clients:
-                if not any(record.entities or record.sensitive for record in client.data.splits.train):
-                    raise InputError(
-                        f"{metric} is undefined for '{client.data.name}', whose data marks nothing as"
-                        " sensitive. Set `sensitive` on it, or gate on rougeL."
-                    )
 
     def apply(self, results: dict[str, Any]) -> None:
         if not self.limits:

@@ -1,15 +1,26 @@
 """ROUGE, and pairing reconstructions with records."""
 
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
+import regex
 from rouge_score.rouge_scorer import RougeScorer
 from scipy.optimize import linear_sum_assignment
 
-from fedsim.scoring.text import words
+from fedsim.models.text import HAN
 
 # The fewest words for which each is defined.
 ROUGES = {"rouge1": 1, "rouge2": 2, "rougeL": 1}
+
+
+# Combining marks belong to their word: in many scripts they are its vowels.
+_WORD = regex.compile(rf"[{HAN}]|[[\p{{L}}\p{{N}}]--[{HAN}]][[\p{{L}}\p{{N}}\p{{M}}]--[{HAN}]]*", regex.V1)
+
+
+def words(text: str) -> list[str]:
+    """Words of any script, and Chinese by character. rouge-score's own tokenizer keeps only ASCII."""
+    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
 
 
 class _Words:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from fedsim.base.files import read_json
 from fedsim.models import Tokenizer, load_tokenizer
 from fedsim.scoring.embedding import embedding_error, word_table
 from fedsim.scoring.scores import Scorer, unscored
 from fedsim.scoring.verdict import leak_in
 from fedsim.store.attempts import Attempt, stored_attempts
 from fedsim.store.captures import MODEL_FOLDER, MODEL_PLAN
-from fedsim.store.files import read_json
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import read_truth
 

@@ -8,9 +8,9 @@ from typing import Any
 from scipy.special import bdtrc
 
 from fedsim.models import Tokenizer
+from fedsim.models.text import as_text
 from fedsim.scoring.marks import Locator, runs, token_kinds
 from fedsim.scoring.rouge import ROUGES, pair, rouge
-from fedsim.scoring.text import as_text
 from fedsim.store.truth import TrueRecord, Truth
 
 TOKEN_SCORES = ("token_recovery", "token_precision", "token_recovery_sensitive", "token_recovery_other")

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from fedsim.plugins import short_name
+from fedsim.base.plugins import short_name
 from fedsim.store.folder import RunFolder, round_stem
 from fedsim.store.plans import Stored
 

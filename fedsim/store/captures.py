@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from pydantic import Field
 
+from fedsim.base.errors import InputError
+from fedsim.base.files import read_metadata, read_tensors, write_tensors, write_text
+from fedsim.base.tensors import Tensors
 from fedsim.config.schema import PluginEntry
-from fedsim.errors import InputError
 from fedsim.models import Model, Tokenizer, trained_tensors
-from fedsim.store.files import read_metadata, read_tensors, write_tensors, write_text
 from fedsim.store.folder import round_stem
 from fedsim.store.plans import ModelPlan, Stored
-from fedsim.tensors import Tensors
 from fedsim.training.settings import Training
 
 MODEL_FOLDER = "model"

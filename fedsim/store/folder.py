@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 
 def round_stem(client: str, round_number: int) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 
 @contextmanager

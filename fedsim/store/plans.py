@@ -5,16 +5,11 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from fedsim.adapters import inject_adapter, load_adapter
+from fedsim.base.files import read_json, write_json
+from fedsim.base.options import Options
 from fedsim.config.schema import Device, PluginEntry, ServerSettings
 from fedsim.config.validation import validate
 from fedsim.data.records import Language, Task
-from fedsim.defense.base import MaskingSettings
-from fedsim.defense.loading import load_tunings
-from fedsim.models import Model, Tokenizer, build_model, load_tokenizer
-from fedsim.options import Options
-from fedsim.seeds import derive_seed, seeded
-from fedsim.store.files import read_json, write_json
 from fedsim.store.folder import RunFolder
 from fedsim.training.settings import Training
 
@@ -46,23 +41,13 @@ class ModelPlan(Stored):
     adapter: dict[str, Any] | None = None
     adapter_folder: str | None = None
 
-    def build(self) -> Model:
-        model = build_model(self.name, self.task, self.labels, self.seed, self.new_head)
-        self.tune(model)
-        if self.adapter_folder:
-            load_adapter(model, self.adapter_folder)
-        return model
 
-    def tune(self, model: Model) -> None:
-        with seeded(derive_seed(self.seed, "tuning")):
-            if self.adapter:
-                inject_adapter(model, self.adapter)
-            for tuning in load_tunings(self.tunings):
-                tuning.prepare(model)
+class MaskingSettings(Options):
+    """The arguments of Flower's SecAgg+ workflow that differ from run to run."""
 
-    def tokenizer(self) -> Tokenizer:
-        own = self.adapter_folder and Path(self.adapter_folder, "tokenizer_config.json").is_file()
-        return load_tokenizer(str(self.adapter_folder) if own else self.name)
+    clipping_range: float
+    max_weight: int
+    shares: int
 
 
 class ServerPlan(Stored):

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from fedsim.base.errors import InputError
+from fedsim.base.files import read_json
+from fedsim.base.options import Options
 from fedsim.data.encoding import Encoded
 from fedsim.data.records import Record, Splits
-from fedsim.errors import InputError
-from fedsim.options import Options
 from fedsim.store.captures import MODEL_FOLDER, MODEL_PLAN
-from fedsim.store.files import read_json
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Stored
 from fedsim.training.settings import Training

@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import torch
 
+from fedsim.base.tensors import choose_device
+from fedsim.planning.needs import amount, disk_needed
 from fedsim.planning.run import RunPlan
-from fedsim.runtime.needs import amount, disk_needed
-from fedsim.tensors import choose_device
 
 _START_SECONDS, _SECONDS_PER_BYTE_SENT = 10, 8e-9
 # In floating-point operations for each weight and token.

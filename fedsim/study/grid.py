@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fedsim.base.plugins import short_name
 from fedsim.config.loading import anchored, load_config
 from fedsim.config.overrides import assign
 from fedsim.config.schema import Config, PluginEntry
 from fedsim.defense.base import Strength
 from fedsim.defense.loading import load_defense
-from fedsim.plugins import short_name
 from fedsim.study.loading import LoadedStudy
 
 NO_DEFENSE = "none"

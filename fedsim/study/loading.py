@@ -1,6 +1,5 @@
 """From a name or a file, a scale and overrides to a checked study."""
 
-import importlib
 import json
 import shlex
 from collections.abc import Sequence
@@ -8,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedsim.base.errors import InputError, suggest
+from fedsim.base.plugins import experiment
 from fedsim.config.loading import anchored_plugins, read_settings
 from fedsim.config.overrides import assign
 from fedsim.config.schema import Config
 from fedsim.config.validation import validate
-from fedsim.errors import InputError, suggest
 from fedsim.study.schema import Study
 
 SCALES = ("smoke", "cpu", "paper")
@@ -39,8 +39,7 @@ class LoadedStudy:
 
 
 def shipped_studies() -> dict[str, Path]:
-    # Found by name, as apps are: the framework does not depend on its experiments.
-    folder = Path(str(importlib.import_module("experiments.studies").__file__)).parent
+    folder = Path(experiment("studies").load().__file__).parent
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 

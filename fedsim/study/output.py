@@ -6,15 +6,15 @@ from typing import Any
 
 from rich.table import Table
 
-from fedsim import terminal
+from fedsim.base import terminal
+from fedsim.base.files import atomically, write_json, write_text
 from fedsim.report.page import write_report
 from fedsim.report.plots import draw
-from fedsim.results import versions
-from fedsim.store.files import atomically, write_json, write_text
 from fedsim.store.folder import RunFolder
 from fedsim.study.loading import LoadedStudy
 from fedsim.study.summary import Finished, Summary
 from fedsim.study.tables import as_csv, as_latex, as_markdown
+from fedsim.workflow.results import versions
 
 
 def write_study(

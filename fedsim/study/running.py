@@ -5,17 +5,17 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from fedsim import terminal
+from fedsim.base import terminal
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.files import read_json, write_json
+from fedsim.base.plugins import find
 from fedsim.config.validation import validate
-from fedsim.errors import InputError, RunError
-from fedsim.job import Job
 from fedsim.models import hub_access
+from fedsim.planning.launch import Launch
+from fedsim.planning.needs import check_fit
+from fedsim.planning.origin import require_same_sources
 from fedsim.planning.run import RunPlan, plan_run
-from fedsim.plugins import find
-from fedsim.resuming import require_same_sources
-from fedsim.runtime.launch import Launch, Runtime
-from fedsim.runtime.needs import check_fit
-from fedsim.store.files import read_json, write_json
+from fedsim.runtime.launch import Runtime
 from fedsim.store.folder import RunFolder, refuse_existing
 from fedsim.store.lock import locked
 from fedsim.study.cost import describe_cost
@@ -23,6 +23,7 @@ from fedsim.study.grid import Cell, cells_of
 from fedsim.study.loading import LoadedStudy
 from fedsim.study.output import write_study
 from fedsim.study.summary import Finished, summarise
+from fedsim.workflow.job import Job
 
 
 def run_study(loaded: LoadedStudy, out: Path | None, resume: bool = False, dry_run: bool = False) -> None:

@@ -4,26 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from fedsim.base.errors import suggest
+from fedsim.base.options import Options
 from fedsim.config.schema import PluginEntry, Seed
-from fedsim.errors import suggest
-from fedsim.options import Options
+from fedsim.store.results import METRICS
 
-METRICS = {
-    "rouge1": "ROUGE-1",
-    "rouge2": "ROUGE-2",
-    "rougeL": "ROUGE-L",
-    "best_rougeL": "Best ROUGE-L",
-    "nerr": "NERR",
-    "nerr_numeric": "NERR, numeric",
-    "nerr_character": "NERR, words",
-    "nerr_anywhere": "NERR, anywhere",
-    "token_recovery": "Token recovery",
-    "token_precision": "Token precision",
-    "token_recovery_sensitive": "Sensitive tokens",
-    "token_recovery_other": "Other tokens",
-    "crosstalk": "Crosstalk",
-    "exact": "Exact",
-}
 _RESERVED = ("defense", "strength", "attack", "client", "round", "utility", "batches", "verdict", "remarks")
 
 Label = Annotated[str, BeforeValidator(str)]

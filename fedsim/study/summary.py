@@ -7,9 +7,10 @@ from typing import Any
 
 from fedsim.report.plots import Plot, Series
 from fedsim.scoring.verdict import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, judge
+from fedsim.store.results import METRICS
 from fedsim.study.grid import Cell
 from fedsim.study.intervals import Estimate, estimate
-from fedsim.study.schema import METRICS, PlotSettings, Study
+from fedsim.study.schema import PlotSettings, Study
 
 Row = dict[str, Any]
 _UTILITY = "utility"

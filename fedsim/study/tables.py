@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fedsim.terminal import printable
+from fedsim.base.terminal import printable
 
 Table = Sequence[Sequence[str]]
 _LATEX = {

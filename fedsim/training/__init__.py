@@ -1,1 +1,1 @@
-"""What a client computes in a round. Nothing here imports Flower."""
+"""A local training step, and evaluation."""

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from fedsim.base.seeds import derive_seed
 from fedsim.data.encoding import IGNORED, Encoded
 from fedsim.models import Model, first_position
-from fedsim.seeds import derive_seed
 from fedsim.training.settings import Training
 
 

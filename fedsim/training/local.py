@@ -6,10 +6,10 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from fedsim.base.seeds import derive_seed, seeded
+from fedsim.base.tensors import Tensors
 from fedsim.config.schema import OptimizerName
 from fedsim.models import Model, trained_tensors
-from fedsim.seeds import derive_seed, seeded
-from fedsim.tensors import Tensors
 from fedsim.training.batches import Batch
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedsim.base.options import Options
 from fedsim.config.schema import OptimizerName, Upload
-from fedsim.options import Options
 
 ADAMW_WEIGHT_DECAY = 0.01
 

@@ -8,7 +8,7 @@ from benchmarks.tampering import feature_cosines, isolation
 from defenses.guard import Guard
 from fedsim import InputError, RunError
 from fedsim.attack.observation import CaptureFolder
-from fedsim.store.files import read_tensors
+from fedsim.base.files import read_tensors
 from fedsim.store.folder import RunFolder
 from tests.grid import run_job, serve
 from tests.helpers import RECORDS, attack, capture, observe

@@ -9,9 +9,9 @@ import torch
 from attacks.untangle import Untangle
 from fedsim import AttackContext, Training, check_attack
 from fedsim.attack.rehearsal import Rehearsal
+from fedsim.base.files import write_tensors
 from fedsim.data.records import Record
 from fedsim.store.captures import read_reply, reply_file
-from fedsim.store.files import write_tensors
 from tests.helpers import RECORDS, attack, attack_all, capture, entries, model_plan, observe
 
 DEVICES = [

@@ -17,8 +17,8 @@ from attacks.untangle.review import Review
 from attacks.untangle.spans import Fit
 from attacks.untangle.verdict import certified_records
 from attacks.untangle.vocabulary import find_vocabulary
+from fedsim.base.seeds import seeded
 from fedsim.data.records import Record
-from fedsim.seeds import seeded
 from fedsim.store.truth import read_truth
 from tests.helpers import RECORDS, capture, observe
 

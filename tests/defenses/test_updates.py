@@ -8,9 +8,9 @@ from defenses.noise import Noise
 from defenses.prune import Prune
 from defenses.quantize import Quantize
 from fedsim import Defense, check_defense
+from fedsim.base.plugins import installed_names
 from fedsim.config.schema import PluginEntry
 from fedsim.defense.loading import load_defense
-from fedsim.plugins import installed_names
 
 
 def update():

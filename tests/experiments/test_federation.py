@@ -52,7 +52,7 @@ def job(tmp_path_factory):
     overrides = 'config="config.yaml" out="run" rounds=2 batch-size=3'
     arguments = ["--app", "experiments.fedattack", "--num-supernodes", 3, "--run-config", overrides]
     # Fetches the model now, if it must, so that the traced run has no reason to.
-    fedsim.check_attack(fedsim.plugins.find("attack", "token_set", fedsim.Attack)())
+    fedsim.check_attack(fedsim.base.plugins.find("attack", "token_set", fedsim.Attack)())
     done = command(folder, "flower-simulation", *arguments, prefix=trace if shutil.which("strace") else ())
     assert done.returncode == 0, done.stderr
     return folder / "run", done

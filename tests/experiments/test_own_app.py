@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedsim.audit import AttackSettings, attack_stored
+from fedsim.workflow.audit import AttackSettings, attack_stored
 from tests.experiments.running import command
 from tests.helpers import ROOT, entries
 

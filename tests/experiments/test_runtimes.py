@@ -15,8 +15,8 @@ from flwr.app import Context, RecordDict
 from experiments.fedattack import standalone
 from fedsim import InputError, RunError
 from fedsim.planning.hosts import prepare_node
-from fedsim.report.command import report_on
 from fedsim.store.plans import ServerPlan
+from fedsim.workflow.reporting import report_on
 from tests.experiments.running import (
     SCRIPTS,
     assert_same_run,

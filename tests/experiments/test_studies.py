@@ -9,12 +9,12 @@ import yaml
 
 from fedsim import InputError, RunError, Strength
 from fedsim.attack.loading import load_attack
-from fedsim.report.command import report_on
 from fedsim.study import running
 from fedsim.study.grid import cells_of, strength_at
 from fedsim.study.intervals import estimate
 from fedsim.study.loading import SCALES, load_study, shipped_studies
 from fedsim.study.tables import as_csv, as_latex, as_markdown
+from fedsim.workflow.reporting import report_on
 from tests.experiments.running import command, results
 from tests.grid import DEFAULTS, InProcess
 

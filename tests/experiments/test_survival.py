@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from fedsim import InputError, run
+from fedsim.base.files import read_json
 from fedsim.runtime.keys import write_node_key
-from fedsim.store.files import read_json
 from tests.experiments.running import (
     assert_same_run,
     command,

@@ -6,6 +6,7 @@ import torch
 from experiments.fedattack.roster import Roster
 from experiments.fedattack.server import make_strategy
 from fedsim.config.schema import ServerSettings
+from fedsim.defense.agreed import AgreedModel
 from fedsim.flower.arrays import to_record, views
 from fedsim.models import trained_tensors
 from fedsim.store.captures import CaptureWriter
@@ -32,7 +33,7 @@ def test_wrapping_changes_no_bit_of_the_model(tmp_path, monkeypatch, strategy):
         tmp_path, monkeypatch, server={"strategy": strategy}, dropout=True, defenses=["noise"]
     )
     plan, trained, captured = ServerPlan.load(folder.server_plan), [], []
-    model, grid = plan.model.build(), Roster(grid, plan, folder).everyone("Training")
+    model, grid = AgreedModel.of(plan.model).build(), Roster(grid, plan, folder).everyone("Training")
     for wrapped in (False, True):
         server = make_strategy(ServerSettings(strategy=strategy), 2)
         if wrapped:

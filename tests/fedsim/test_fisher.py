@@ -12,13 +12,13 @@ from defenses.clip import Clip
 from defenses.noise import Noise
 from defenses.prune import Prune
 from fedsim import InputError, Training
-from fedsim.audit import AttackSettings, attack_stored
 from fedsim.data.encoding import Encoded
 from fedsim.fisher.bounds import bayes_bound, cramer_rao, fisher_information, jacobian, trace_bound
 from fedsim.fisher.probes import Linearised, draw_probe, text_mask
 from fedsim.fisher.update import as_sent, fisher_trace, mean_gradient
 from fedsim.training.batches import Batch
 from fedsim.training.local import train_locally
+from fedsim.workflow.audit import AttackSettings, attack_stored
 from tests.helpers import RECORDS, capture, entries
 
 
@@ -94,7 +94,7 @@ def clip_each(model, batch, generator):
     ids=["local steps", "clipped weights", "dropout", "clipped records", "pruning"],
 )
 def test_a_rounds_slope_is_that_of_the_real_training(micro, settings, defense):
-    from fedsim.seeds import derive_seed
+    from fedsim.base.seeds import derive_seed
 
     training = Training(**{"dropout": 0, "batch_size": 2, **settings})
     model, batches = micro[0], micro[1][: training.steps]

@@ -16,14 +16,15 @@ from safetensors.torch import save_file
 
 from fedsim import InputError, RunError
 from fedsim.attack.observation import CaptureFolder
-from fedsim.audit import AttackSettings, attack_stored
 from fedsim.config.loading import load_config
+from fedsim.defense.agreed import AgreedModel
 from fedsim.foreign.names import Naming
-from fedsim.foreign.pair import import_pair
 from fedsim.foreign.recorder import Declared, Recorder
 from fedsim.models import load_tokenizer
+from fedsim.planning.launch import Launch
 from fedsim.planning.run import plan_run
-from fedsim.runtime.launch import Launch
+from fedsim.workflow.audit import AttackSettings, attack_stored
+from fedsim.workflow.pair import import_pair
 from strategies.audit import audit
 from tests.experiments.running import observations
 from tests.grid import DEFAULTS, InProcessGrid, run_job
@@ -72,7 +73,7 @@ def test_a_trained_head_and_its_label_order_are_kept_offline(tmp_path, checkpoin
     assert observation.reply()["classifier.bias"].argmin() == 1
     fresh = plan(model=checkpoint, head="new").server.model
     assert fresh.labels == ("legal", "medical")
-    assert not torch.equal(fresh.build().classifier.weight, classifier().classifier.weight)
+    assert not torch.equal(AgreedModel.of(fresh).build().classifier.weight, classifier().classifier.weight)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 import fedsim
 from defenses.dp_sgd.accounting import Budget
 from fedsim.config.loading import load_config
+from fedsim.planning.launch import Launch
 from fedsim.planning.run import plan_run
-from fedsim.runtime.launch import Launch
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
 from tests.helpers import ROOT, TINY
@@ -71,7 +71,7 @@ def test_it_is_refused_and_nothing_is_written(tmp_path, changes, message):
 
 
 def test_a_run_that_memory_cannot_hold_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsim.runtime.needs.memory_limit", lambda: 4 << 30)
+    monkeypatch.setattr("fedsim.planning.needs.memory_limit", lambda: 4 << 30)
     clients = {"a": {"path": "builtin:medical", "partition": 200}}
     with pytest.raises(fedsim.InputError, match=r"of memory.*Lower.*clients_per_round"):
         fedsim.run({**BASE, "clients": clients}, tmp_path / "run")

@@ -8,10 +8,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from fedsim.data.records import Record
-from fedsim.report.command import report_on
 from fedsim.report.page import write_report
 from fedsim.report.plots import pareto_front
 from fedsim.scoring.marks import token_kinds
+from fedsim.workflow.reporting import report_on
 from tests.experiments.running import results
 from tests.grid import run_job
 from tests.helpers import RECORDS, write_records

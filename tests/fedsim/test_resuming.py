@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from fedsim import Client, InputError, RunError
-from fedsim.audit import AttackSettings, attack_stored
-from fedsim.defense.replay import booked_once
-from fedsim.report.command import report_on
+from fedsim.client.replay import booked_once
+from fedsim.workflow.audit import AttackSettings, attack_stored
+from fedsim.workflow.reporting import report_on
 from tests.experiments.running import assert_same_run, results
 from tests.grid import InProcessGrid, run_job
 from tests.helpers import RECORDS, ROOT, entries, write_records

@@ -4,7 +4,7 @@ from flwr.app import Context, RecordDict
 
 from experiments.fedattack import server_app
 from fedsim import RunError
-from fedsim.store.files import read_json, read_tensors
+from fedsim.base.files import read_json, read_tensors
 from tests.experiments.plain import plain_gradient
 from tests.experiments.running import observations
 from tests.grid import serve, set_up

@@ -11,7 +11,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 
 from experiments.fedattack.roster import Roster
 from fedsim import RunError
-from fedsim.store.files import read_tensors
+from fedsim.base.files import read_tensors
 from fedsim.store.plans import ServerPlan
 from tests.experiments.plain import flat
 from tests.experiments.running import observations

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from fedsim.base.errors import suggest
 from fedsim.data.formats.rows import Rows
 from fedsim.data.notes import Notes, excerpt, listed
 from fedsim.data.source import HUB_PREFIX, DataSource, local_path
 from fedsim.data.text import check_size
-from fedsim.errors import suggest
 
 _MEDIA = ("Audio", "Image", "Pdf", "Video")
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from fedsim.base.errors import InputError, suggest
 from fedsim.data import names
 from fedsim.data.formats import conll, table
 from fedsim.data.formats.rows import GridRow, Rows
 from fedsim.data.notes import Notes, excerpt, listed
 from fedsim.data.source import DataSource
 from fedsim.data.text import check_size
-from fedsim.errors import InputError, suggest
 
 
 def read(raw: bytes, source: DataSource, notes: Notes) -> Rows:

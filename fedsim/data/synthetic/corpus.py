@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from random import Random
 from typing import NamedTuple, get_args
 
+from fedsim.base.errors import InputError, suggest
 from fedsim.data.records import Language, Record, Splits
 from fedsim.data.synthetic import legal, medical, resume
 from fedsim.data.synthetic.grammar import Writer, load_rules
-from fedsim.errors import InputError, suggest
 
 
 class Domain(NamedTuple):

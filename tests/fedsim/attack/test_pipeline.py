@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fedsim import Attack, InputError, Reconstruction, RunError, check_attack
-from fedsim.audit import AttackSettings, attack_stored
 from fedsim.config.schema import PluginEntry
+from fedsim.workflow.audit import AttackSettings, attack_stored
 from tests.helpers import attack, capture, observe
 
 PLUGINS = """

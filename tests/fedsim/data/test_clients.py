@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from fedsim.base.errors import InputError
 from fedsim.data.clients import load_clients
 from fedsim.data.source import DataSource
 from fedsim.data.synthetic import generate
-from fedsim.errors import InputError
 
 SITES = ["North/East", "north east", "../北京"]
 ROWS = [

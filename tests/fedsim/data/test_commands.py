@@ -4,8 +4,8 @@ import pytest
 from typer.testing import CliRunner
 
 from fedsim import models
+from fedsim.base.errors import InputError
 from fedsim.cli.data import app
-from fedsim.errors import InputError
 
 MODEL = "model=google/bert_uncased_L-2_H-128_A-2"
 RECORD = {

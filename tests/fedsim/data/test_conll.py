@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedsim.base.errors import InputError
 from fedsim.data.tags import outermost, spans_from_tags, tags_from_spans
-from fedsim.errors import InputError
 
 CONLL_2003 = """\
 -DOCSTART- -X- -X- O

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
+from fedsim.base.errors import InputError
 from fedsim.data.corpus import read_corpus
 from fedsim.data.source import DataSource
-from fedsim.errors import InputError
 
 datasets = pytest.importorskip("datasets")
 

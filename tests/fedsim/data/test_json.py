@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 TEXT = "Anna Berg lives in Oslo."
 FOUND = [("Anna Berg", "PER"), ("Oslo", "LOC")]

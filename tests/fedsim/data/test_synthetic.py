@@ -14,10 +14,10 @@ import pytest
 from rouge_score.rouge_scorer import RougeScorer
 from transformers import AutoTokenizer
 
+from fedsim.base.errors import InputError
 from fedsim.data.records import Entity
 from fedsim.data.synthetic import DOMAINS, generate
 from fedsim.data.synthetic.grammar import Option, Rule, Writer, load_rules
-from fedsim.errors import InputError
 
 TOKENIZERS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 

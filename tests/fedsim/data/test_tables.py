@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedsim.base.errors import InputError
 from fedsim.data.formats.cells import CellSplitter
 from fedsim.data.notes import Notes
-from fedsim.errors import InputError
 
 RECORDS = [
     ("Anna Smith, 34, was seen on Monday.", "1"),

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from fedsim.base.errors import InputError
 from fedsim.data import text as text_module
 from fedsim.data.text import read_text
-from fedsim.errors import InputError
 
 ENGLISH = "Zoë’s café bill… “£20”\nnaïve Müller\n"
 CHINESE = "患者张伟，男，45岁。\n头痛三天\n"

@@ -2,7 +2,7 @@ import pytest
 
 from fedsim import InputError
 from fedsim.config.validation import validate
-from fedsim.runtime.resources import BackendConfig, Machine, share_machine
+from fedsim.planning.resources import BackendConfig, Machine, share_machine
 
 GB, BERT_BASE = 1 << 30, 440 << 20
 

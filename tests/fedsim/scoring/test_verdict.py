@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from fedsim import InputError, Reconstruction
-from fedsim.audit import AttackSettings, attack_stored
-from fedsim.errors import GateTripped
+from fedsim.base.errors import GateTripped
 from fedsim.scoring.gate import Gate
 from fedsim.scoring.verdict import judge
 from fedsim.store.truth import Truth
+from fedsim.workflow.audit import AttackSettings, attack_stored
 from tests.experiments.running import command, results, write_config
 from tests.grid import run_job
 from tests.helpers import RECORDS, capture, entries

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fedsim import InputError, Training
+from fedsim.base.files import atomically, read_json, write_json
 from fedsim.store.captures import Capture, CaptureWriter, read_reply, reply_file
-from fedsim.store.files import atomically, read_json, write_json
 from fedsim.store.folder import RunFolder
 
 

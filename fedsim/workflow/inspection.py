@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import Field
 
+from fedsim.base.errors import InputError
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.data.corpus import Corpus, read_corpus
 from fedsim.data.encoding import measure_coverage
 from fedsim.data.records import Language, Record
 from fedsim.data.source import DataSource
 from fedsim.data.values import HANZI, word_count
-from fedsim.errors import InputError
 
 _EXAMPLES = 3
 # Tokenizing takes several times as long as reading, and a sample tells as much.

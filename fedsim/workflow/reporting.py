@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from fedsim import terminal
-from fedsim.errors import InputError
+from fedsim.base import terminal
+from fedsim.base.errors import InputError
+from fedsim.base.files import read_json, write_json
 from fedsim.report.page import write_report
-from fedsim.store.files import read_json, write_json
 from fedsim.store.folder import RunFolder
 from fedsim.store.lock import locked
 
@@ -18,7 +18,7 @@ def report_on(path: Path, redact: bool) -> None:
         results = read_json(folder.results) if folder.results.exists() else {}
         if "study" not in results and ("verdicts" not in results or _is_stale(folder)):
             # Imported only here, since it brings torch and takes longer than a report.
-            from fedsim.results import update_results
+            from fedsim.workflow.results import update_results
 
             results = update_results(folder)
         if redact:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
 

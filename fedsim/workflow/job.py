@@ -7,24 +7,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedsim import resuming, terminal
-from fedsim.attack.stage import AttackStage, PlannedAttack
-from fedsim.audit import attack_folder
+from fedsim.attack.loading import PlannedAttack
+from fedsim.base import terminal
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.files import remove_partial_files
 from fedsim.config.loading import ConfigSource, load_config
 from fedsim.config.schema import CaptureSettings, Config
 from fedsim.display.progress import progress_bars
-from fedsim.display.summary import show_plan, show_results
-from fedsim.errors import InputError, RunError
+from fedsim.display.summary import show_results
 from fedsim.models import hub_access
-from fedsim.planning.run import RunPlan, check_runtime, plan_attacks, plan_run
+from fedsim.planning.launch import check_runtime
+from fedsim.planning.needs import Footprint, check_fit
+from fedsim.planning.origin import record_start, require_same_config, require_same_sources
+from fedsim.planning.run import RunPlan, plan_attacks, plan_run
 from fedsim.report.page import write_report
-from fedsim.results import describe_plan, describe_progress, update_results
 from fedsim.runtime.launch import Runtime
-from fedsim.runtime.needs import Footprint, check_fit
-from fedsim.store.files import remove_partial_files
 from fedsim.store.folder import RunFolder, refuse_existing
 from fedsim.store.lock import locked
 from fedsim.store.plans import ServerPlan
+from fedsim.workflow import resuming
+from fedsim.workflow.audit import attack_folder
+from fedsim.workflow.opening import show_plan
+from fedsim.workflow.results import describe_plan, describe_progress, update_results
+from fedsim.workflow.stage import AttackStage
 
 Results = dict[str, Any]
 
@@ -70,7 +75,7 @@ class Job:
             return self._carry_out(folder, plan.attacks, trained=False)
 
     def _begin(self, plan: RunPlan, folder: RunFolder, needs: str) -> None:
-        resuming.record_start(folder, self.config)
+        record_start(folder, self.config)
         plan.save(folder)
         if not self.quiet:
             show_plan(plan, folder, needs)
@@ -78,8 +83,8 @@ class Job:
 
     def _resume(self, folder: RunFolder) -> Results:
         config, launch = self.config, self.runtime.launch
-        resuming.require_same_config(folder, config)
-        resuming.require_same_sources(folder, config)
+        require_same_config(folder, config)
+        require_same_sources(folder, config)
         check_runtime(config, launch)
         attacks, trained = plan_attacks(config), resuming.is_trained(folder)
         plan, done = ServerPlan.load(folder.server_plan), resuming.roll_back(folder, config.server.timeout)

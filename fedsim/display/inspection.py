@@ -5,7 +5,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from fedsim import terminal
+from fedsim.base import terminal
 from fedsim.data.encoding import Coverage, share
 from fedsim.data.records import Record
 from fedsim.data.tags import outermost

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 
+from fedsim.base.errors import InputError
 from fedsim.config.schema import Config
 from fedsim.data.records import Record
-from fedsim.errors import InputError
 from fedsim.models import Model, Tokenizer, trained_tensors
-from fedsim.runtime.resources import BackendConfig, backend_for, memory_limit
+from fedsim.planning.resources import BackendConfig, backend_for, memory_limit
 from fedsim.store.plans import ServerPlan, Stored
 from fedsim.training.settings import Training
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import huggingface_hub
 import transformers
 
+from fedsim.base.errors import InputError
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.data.records import Task
-from fedsim.errors import InputError
 
 if TYPE_CHECKING:
-    from fedsim.tensors import Tensors
+    from fedsim.base.tensors import Tensors
 
 # transformers resolves most of its names at run time, which leaves nothing for a type checker.
 Model = Any
@@ -113,7 +113,7 @@ def build_model(name: str, task: Task, labels: Sequence[str], seed: int, new_hea
     """The pretrained model with a head for `labels`. Every party builds the same one from `seed`."""
     import torch
 
-    from fedsim.seeds import derive_seed, seeded
+    from fedsim.base.seeds import derive_seed, seeded
 
     def load(name: str, **options: Any) -> Model:
         with seeded(derive_seed(seed, "head")):

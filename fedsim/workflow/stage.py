@@ -6,27 +6,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fedsim.attack.base import Attack
+from fedsim.attack.loading import PlannedAttack
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
+from fedsim.base.tensors import choose_device
 from fedsim.config.schema import Device, PluginEntry, RaySettings
 from fedsim.display.progress import progress_bars
+from fedsim.planning.resources import Machine
 from fedsim.runtime.child import Child
 from fedsim.runtime.environment import child_environment
-from fedsim.runtime.resources import Machine
 from fedsim.store.attempts import Attempt, attempt_folder
 from fedsim.store.folder import RunFolder
-from fedsim.tensors import choose_device
 
 # Below this many cores an attack, one attack on all of them does as well.
 _CORES_PER_WORKER = 4
 _MODEL_COPIES_PER_WORKER, _WORKER_BASE_BYTES = 8, 1 << 30
-
-
-class PlannedAttack(NamedTuple):
-    entry: PluginEntry
-    attack: Attack
-    caveats: list[str]
 
 
 class _Job(NamedTuple):

@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from fedsim.base.errors import RunError
+from fedsim.base.files import read_json, write_json
 from fedsim.defense.base import Client
-from fedsim.errors import RunError
-from fedsim.store.files import read_json, write_json
 
 _LAST = "_last_request"
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
+from fedsim.base.files import read_tensors
+from fedsim.base.tensors import Tensors
 from fedsim.models import Model
-from fedsim.store.files import read_tensors
-from fedsim.tensors import Tensors
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # The keys of peft's LoraConfig that shape the model. Some of the others name code to import.

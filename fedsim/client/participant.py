@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Sequence
 
+from fedsim.base.seeds import derive_seed
+from fedsim.base.tensors import Tensors, choose_device
 from fedsim.data.encoding import Encoded, encode
 from fedsim.data.records import Record, Splits
+from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client
 from fedsim.models import Model, Tokenizer, fit_head, trained_tensors
-from fedsim.seeds import derive_seed
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import ClientPlan, ModelPlan
+from fedsim.store.plans import ClientPlan
 from fedsim.store.truth import TrueRecord, Truth, draw_decoys
-from fedsim.tensors import Tensors, choose_device
 from fedsim.training.batches import Batch, draw_batches
 from fedsim.training.evaluation import Tally, evaluate
 from fedsim.training.local import train_locally
@@ -23,7 +24,7 @@ Shapes = dict[str, tuple[int, ...]]
 @functools.lru_cache(maxsize=1)
 def _shared_model(plan_json: str, device: str) -> tuple[Model, Tokenizer, Shapes]:
     """Loaded once a process. Clients take turns on it, and each first loads the weights it was sent."""
-    plan = ModelPlan.model_validate_json(plan_json)
+    plan = AgreedModel.model_validate_json(plan_json)
     model = plan.build().to(choose_device(device))
     return (
         model,
@@ -43,7 +44,12 @@ class Participant:
     def in_round(self, round_number: int) -> Client:
         plan = self.plan
         return Client(
-            plan.name, len(self.splits.train), round_number, plan.rounds, plan.memory_file, plan.model
+            plan.name,
+            len(self.splits.train),
+            round_number,
+            plan.rounds,
+            plan.memory_file,
+            AgreedModel.of(plan.model),
         )
 
     def train(self, weights: Tensors, training: Training, round_number: int) -> Tensors:

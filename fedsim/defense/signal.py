@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fedsim.tensors import Tensors, total_norm
+from fedsim.base.tensors import Tensors, total_norm
 from fedsim.training.settings import Training
 
 if TYPE_CHECKING:
-    from fedsim.store.plans import ModelPlan
+    from fedsim.defense.agreed import AgreedModel
 
 Variance = float | torch.Tensor
 
@@ -25,7 +25,7 @@ class Signal:
     change: Tensors
     variance: Mapping[str, Variance] = field(default_factory=dict)
     training: Training = field(default_factory=Training)
-    model: "ModelPlan | None" = None
+    model: "AgreedModel | None" = None
 
     def replace(self, **changes: Any) -> "Signal":
         return dataclasses.replace(self, **changes)

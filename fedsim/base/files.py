@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedsim.errors import InputError
+from fedsim.base.errors import InputError
 
 if TYPE_CHECKING:
-    from fedsim.tensors import Tensors
+    from fedsim.base.tensors import Tensors
 
 FORMAT = 1
 _PARTIAL = ".partial"

@@ -4,13 +4,13 @@ import platform
 from importlib import metadata
 from typing import Any
 
-from fedsim.config.loading import config_as_data
+from fedsim.base.files import FORMAT, read_json, write_json
 from fedsim.config.schema import Config
 from fedsim.defense.base import Client
+from fedsim.planning.origin import config_as_data
 from fedsim.planning.run import RunPlan, memory_file
 from fedsim.scoring.rows import RowMaker
 from fedsim.scoring.verdict import judge
-from fedsim.store.files import FORMAT, read_json, write_json
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
 from fedsim.training.evaluation import METRICS

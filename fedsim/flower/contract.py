@@ -1,30 +1,13 @@
 """What every defense must keep to, as a check for its author's tests."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
 import torch
 
+from fedsim.base.tensors import Tensors
 from fedsim.defense.base import Client, Defense, configure_training, hook_fault
+from fedsim.defense.faults import update_fault
 from fedsim.defense.view import View
-from fedsim.tensors import Tensors
+from fedsim.flower.mods import passes_errors_on
 from fedsim.training.settings import Training
-
-
-def update_fault(shapes: Mapping[str, tuple[int, ...]], update: Mapping[str, Any]) -> str | None:
-    """Why `update`, of tensors or arrays, cannot be sent in place of one with these shapes."""
-    if not isinstance(update, Mapping):
-        return f"it returned {type(update).__name__}, not a dict of tensors."
-    if changed := sorted(set(shapes) ^ set(update)):
-        return f"it dropped or added the tensor {changed[0]}."
-    for name, shape in shapes.items():
-        values = np.asarray(update[name])
-        if values.shape != shape:
-            return f"it changed the shape of {name} from {shape} to {values.shape}."
-        if values.size and not (np.isfinite(values.min()) and np.isfinite(values.max())):
-            return f"it returned NaN or infinity in {name}."
-    return None
 
 
 def check_defense(defense: Defense) -> None:
@@ -84,6 +67,4 @@ def _update_faults(defense: Defense, update: Tensors, training: Training) -> lis
 
 
 def _error_faults(defense: Defense) -> list[str]:
-    from fedsim.flower.mods import passes_errors_on
-
     return [] if passes_errors_on(defense) else ["it does not pass an error reply on."]

@@ -6,12 +6,12 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from fedsim.errors import InputError, suggest
+from fedsim.base.errors import InputError, suggest
 
 Kind = Literal["attack", "defense", "study"]
 
@@ -30,6 +30,13 @@ def anchor_reference(reference: str, folder: Path) -> str:
     if not place.endswith(".py"):
         return reference
     return f"{(folder / Path(place).expanduser()).resolve()}:{attribute}"
+
+
+def experiment(part: Literal["app", "studies", "bench"]) -> EntryPoint:
+    """A part of the package that wires the framework to its attacks, defenses and strategies."""
+    for point in entry_points(group="fedsim.experiments", name=part):
+        return point
+    raise InputError(f"No package offers the entry point '{part}' of fedsim.experiments. Reinstall fedsim.")
 
 
 def installed_names(kind: Kind) -> list[str]:

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from fedsim import terminal
-from fedsim.adapters import plain_name
+from fedsim.base import terminal
+from fedsim.base.errors import InputError
+from fedsim.base.files import read_tensors
+from fedsim.base.tensors import Tensors
 from fedsim.config.loading import load_config
 from fedsim.config.validation import validate
 from fedsim.data.records import Task
-from fedsim.errors import InputError
 from fedsim.foreign.recorder import Declared, Recorder
 from fedsim.models import hub_access, is_in_head
+from fedsim.models.adapters import plain_name
 from fedsim.planning.model import OUTPUT_LAYERS, build_checked, plan_model, read_checkpoint
-from fedsim.store.files import read_tensors
 from fedsim.store.folder import refuse_existing
-from fedsim.tensors import Tensors
 
 
 class PairSettings(Declared):

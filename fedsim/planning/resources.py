@@ -12,10 +12,10 @@ import psutil
 import torch
 from pydantic import Field
 
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.options import Options
+from fedsim.base.tensors import choose_device
 from fedsim.config.schema import Config
-from fedsim.errors import InputError, RunError
-from fedsim.options import Options
-from fedsim.tensors import choose_device
 
 # An actor holds its libraries, and the model with its gradient, messages and activations.
 _ACTOR_BASE_BYTES = 1 << 30

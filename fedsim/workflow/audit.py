@@ -6,21 +6,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fedsim import terminal
 from fedsim.attack.control import write_control
-from fedsim.attack.loading import load_attack
+from fedsim.attack.loading import PlannedAttack, load_attack
 from fedsim.attack.observation import CaptureFolder
-from fedsim.attack.stage import AttackStage, PlannedAttack
+from fedsim.base import terminal
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.options import Options
+from fedsim.base.plugins import short_name
 from fedsim.config.schema import Bounds, BoundSettings, Device, PluginEntry, RaySettings, Seed
+from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_results
-from fedsim.errors import InputError, RunError
 from fedsim.fisher.capture import write_bounds
-from fedsim.options import Options
-from fedsim.plugins import short_name
 from fedsim.report.page import write_report
-from fedsim.results import update_results
 from fedsim.store.folder import RunFolder
 from fedsim.store.lock import locked
+from fedsim.workflow.results import update_results
+from fedsim.workflow.stage import AttackStage
 
 
 class AttackSettings(Options):
@@ -46,7 +47,7 @@ def attack_folder(
         failures += stage.run(folder)
     if stage.attacks and control:
         try:
-            if write_control(folder, stage):
+            if write_control(folder, stage.load_code, stage.device):
                 terminal.say("The control: the same attacks on the same batches, undefended")
                 failures += [
                     f"Control: {line}" for line in dataclasses.replace(stage, resume=True).run(folder.control)
@@ -55,7 +56,8 @@ def attack_folder(
             # They follow from the truth, and can be made again.
             shutil.rmtree(folder.control.captures, ignore_errors=True)
     if bounds and folder.captures.exists():
-        write_bounds(folder, CaptureFolder(folder.captures, stage.load_code), bounds, stage.device)
+        with progress_bars() as track:
+            write_bounds(folder, CaptureFolder(folder.captures, stage.load_code), bounds, stage.device, track)
     return "\n".join(failures) or None
 
 

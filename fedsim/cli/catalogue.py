@@ -6,14 +6,14 @@ import json
 from pydantic import BaseModel
 from rich.table import Table
 
-from fedsim import terminal
 from fedsim.attack.base import Attack
+from fedsim.base import terminal
+from fedsim.base.errors import InputError
+from fedsim.base.plugins import Kind, find, installed_names
+from fedsim.base.terminal import plain
 from fedsim.config.loading import read_settings
 from fedsim.defense.base import Defense
-from fedsim.errors import InputError
-from fedsim.plugins import Kind, find, installed_names
 from fedsim.study.loading import shipped_studies
-from fedsim.terminal import plain
 
 
 def show_catalogue() -> None:

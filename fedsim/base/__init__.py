@@ -1,0 +1,1 @@
+"""What every layer needs: errors, options, seeds, tensors, plug-in lookup, the terminal and atomic files."""

@@ -1,0 +1,1 @@
+"""What a client computes and remembers. Nothing here imports Flower."""

@@ -1,0 +1,71 @@
+"""The config and the files that a run started from, so that it goes on only with the same ones."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fedsim.base.errors import InputError
+from fedsim.base.files import FORMAT, read_json, write_json, write_text
+from fedsim.config.loading import load_config
+from fedsim.config.schema import Config
+from fedsim.config.yaml_text import dump_yaml
+from fedsim.defense.stacking import load_stack
+from fedsim.store.folder import RunFolder
+
+# These say where and how patiently a run goes, and change none of its results.
+_FREE_KEYS = ("runtime", "ray.", "server.timeout", "offline")
+
+
+def config_as_data(config: Config) -> dict[str, Any]:
+    """With the shared defenses' defaults filled in, so that it means the same in any later release."""
+    clients = {
+        name: entry.model_dump(mode="json", exclude_defaults=True) for name, entry in config.clients.items()
+    }
+    defenses = [listed.entry.model_dump(mode="json") for listed in load_stack(config.defenses)]
+    return {**config.model_dump(mode="json"), "clients": clients, "defenses": defenses}
+
+
+def record_start(folder: RunFolder, config: Config) -> None:
+    write_json(folder.sources, {"digests": _digests(config)})
+    write_text(folder.config, f"# fedsim format {FORMAT}\n" + dump_yaml(config_as_data(config)))
+
+
+def require_same_sources(folder: RunFolder, config: Config) -> None:
+    """A file that has gone does no harm, since the run keeps its own copy of the records."""
+    stored, now = read_json(folder.sources)["digests"] if folder.sources.exists() else {}, _digests(config)
+    if changed := [file for file in stored if now.get(file, stored[file]) != stored[file]]:
+        raise InputError(f"{changed[0]} has changed since the run in {folder.path} began. Start a new run.")
+
+
+def _digests(config: Config) -> dict[str, str]:
+    """Of the data and the defenses' files. An attack's may be mended after a crash."""
+    defenses = [
+        *config.defenses,
+        *(each for entry in config.clients.values() for each in entry.defenses or ()),
+    ]
+    names = [
+        *(entry.path for entry in config.clients.values()),
+        *(each.name.rpartition(":")[0] for each in defenses),
+    ]
+    digests = {}
+    for name in (name for name in dict.fromkeys(names) if os.path.isfile(name)):  # noqa: PTH113
+        with Path(name).open("rb") as file:
+            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
+
+
+def require_same_config(folder: RunFolder, config: Config) -> None:
+    stored, given = (dict(_flat(config_as_data(each))) for each in (load_config(folder.config), config))
+    changed = sorted(key for key in {*stored, *given} if stored.get(key) != given.get(key))
+    if changed := [key for key in changed if not key.startswith(_FREE_KEYS)]:
+        raise InputError(
+            f"The run in {folder.path} was started with another {', '.join(changed[:5])}. Leave the config "
+            "out to resume it as it was, or choose another --out."
+        )
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+    for key, value in settings.items():
+        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

@@ -1,0 +1,1 @@
+"""Whole jobs, in their order: plan, train, attack, score and report."""

@@ -1,0 +1,28 @@
+"""The lines that open a run."""
+
+from fedsim.base import terminal
+from fedsim.planning.run import RunPlan
+from fedsim.store.folder import RunFolder
+
+_CLIENTS_SHOWN = 12
+
+
+def show_plan(plan: RunPlan, folder: RunFolder, needs: str) -> None:
+    config = plan.config
+    terminal.say(
+        f"{config.model}, {config.task}, {config.rounds} rounds of {config.server.strategy}, "
+        f"batch {config.batch_size}, dropout {'on' if config.dropout else 'off'}",
+        "bold",
+    )
+    for client in plan.clients[:_CLIENTS_SHOWN]:
+        kind = "synthetic " if client.data.synthetic else ""
+        defenses = ", ".join(listed.name for listed in client.stack) or "no defense"
+        terminal.say(
+            f"  {client.data.name}: {len(client.data.splits.train):,} {kind}training records, {defenses}"
+        )
+    if len(plan.clients) > _CLIENTS_SHOWN:
+        terminal.say(f"  and {len(plan.clients) - _CLIENTS_SHOWN} more clients")
+    terminal.say(needs)
+    terminal.say(f"Run folder: {folder.path}")
+    for warning in plan.warnings:
+        terminal.warn(warning)
