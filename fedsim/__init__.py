@@ -21,7 +21,8 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 if TYPE_CHECKING:
     from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reach, Reconstruction
     from fedsim.attack.contract import check_attack
-    from fedsim.attack.observation import Observation
+    from fedsim.attack.membership import MembershipAttack
+    from fedsim.attack.observation import Candidate, Observation
     from fedsim.base.errors import InputError, RunError
     from fedsim.base.tensors import Tensors
     from fedsim.defense.base import Client, Defense, Strength, Tuning
@@ -35,9 +36,11 @@ if TYPE_CHECKING:
 __all__ = [
     "Attack",
     "AttackContext",
+    "Candidate",
     "Client",
     "Defense",
     "InputError",
+    "MembershipAttack",
     "NotApplicable",
     "Observation",
     "Reach",
@@ -58,7 +61,8 @@ __all__ = [
 _EXPORTS = {
     "attack.base": ("Attack", "AttackContext", "NotApplicable", "Reach", "Reconstruction"),
     "attack.contract": ("check_attack",),
-    "attack.observation": ("Observation",),
+    "attack.membership": ("MembershipAttack",),
+    "attack.observation": ("Candidate", "Observation"),
     "defense.base": ("Client", "Defense", "Strength", "Tuning"),
     "flower.contract": ("check_defense",),
     "defense.view": ("View",),

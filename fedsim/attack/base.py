@@ -1,7 +1,7 @@
 """The base class of attacks. docs/extending.md shows how to write one."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
@@ -28,7 +28,7 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Reconstruction:
-    """What an attack recovered. Give exactly one of `texts`, `ids` and `token_set`."""
+    """What an attack recovered. Give exactly one of `texts`, `ids`, `token_set` and `scores`."""
 
     texts: Sequence[str] | None = None
     # One list of token ids a record.
@@ -44,11 +44,18 @@ class Reconstruction:
     # Whether the budget ran out, and what in this update the attack is weak against, such as "pruning".
     cut_short: bool = False
     weaknesses: Sequence[str] = ()
+    # From a MembershipAttack: one entry a candidate, higher for a member. Simpler tests may stand beside it
+    # by name. `lineup_scores` has one list a lineup.
+    scores: Sequence[float] | None = None
+    baselines: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    lineup_scores: Sequence[Sequence[float]] = ()
 
     def __post_init__(self) -> None:
-        given = [value for value in (self.texts, self.ids, self.token_set) if value is not None]
+        given = [value for value in (self.texts, self.ids, self.token_set, self.scores) if value is not None]
         if len(given) != 1 or isinstance(given[0], str):
-            raise ValueError("A Reconstruction takes exactly one of texts, ids and token_set, as a list.")
+            raise ValueError(
+                "A Reconstruction takes exactly one of texts, ids, token_set and scores, as a list."
+            )
         if any(each is not None and len(each) != len(given[0]) for each in (self.confidence, self.certified)):
             raise ValueError("confidence and certified take one entry for each record.")
 

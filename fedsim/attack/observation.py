@@ -26,6 +26,18 @@ from fedsim.training.local import is_frozen
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """A record that may or may not have been trained on."""
+
+    # With special tokens.
+    ids: list[int]
+    # As the loss takes them. None where they are not known.
+    labels: list[int] | None = None
+    # In a lineup: the range of `ids` that holds the value on trial.
+    span: tuple[int, int] | None = None
+
+
 class CaptureFolder:
     """A run's captures/, opened for attack.
 
@@ -78,6 +90,10 @@ class Observation:
     # Granted by name in the attack's `knowledge`, in the order of the batch. Lengths count special tokens.
     labels: list[list[int]] | None = None
     lengths: list[int] | None = None
+    # For a MembershipAttack. The records of a lineup differ in one span, and one of them was trained on.
+    candidates: Sequence[Candidate] = ()
+    reference: Sequence[Candidate] = ()
+    lineups: Sequence[Sequence[Candidate]] = ()
     _allowed_for: list[str] = field(default_factory=list)
     _is_declared_noise: bool = False
 

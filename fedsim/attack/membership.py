@@ -1,0 +1,25 @@
+"""The base class of attacks that tell which of some records were trained on."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from fedsim.attack.base import Attack
+from fedsim.attack.observation import Observation
+
+
+class MembershipAttack(Attack):
+    """Scores `observation.candidates`, higher for a record that was trained on."""
+
+    # Data files. Without `candidates`, true and unused records are drawn from truth/, shuffled and unmarked.
+    candidates: str | None = None
+    reference: str | None = None
+    # `needed` passes over a client whose updates are undefended and within the other attacks' reach.
+    when: Literal["always", "needed"] = "always"
+
+    def group(self, observations: Sequence[Observation]) -> list[list[Observation]]:
+        """A client's rounds, in their order. They share their candidates."""
+        by_client = defaultdict(list)
+        for observation in observations:
+            by_client[observation.client].append(observation)
+        return list(by_client.values())
