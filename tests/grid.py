@@ -2,6 +2,7 @@
 
 import copy
 import uuid
+from unittest import mock
 
 from flwr.app import Context, RecordDict
 from flwr.supercore.task_identity import TaskIdentity
@@ -66,6 +67,11 @@ class InProcess(Runtime):
 
     def train(self, folder, config, watch):
         Server(self.grid(len(ServerPlan.load(folder.server_plan).clients)), folder).train()
+
+
+def without_ray():
+    """Within it, commands, studies and `fedsim.run` train on the in-process grid."""
+    return mock.patch.object(Runtime, "train", InProcess().train)
 
 
 def run_job(out, grid=InProcessGrid, resume=False, **settings):

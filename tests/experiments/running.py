@@ -1,20 +1,25 @@
 """Running the console scripts as a user does."""
 
 import contextlib
+import io
 import json
 import os
 import socket
 import subprocess
 import sys
 import time
+from importlib.metadata import entry_points
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
 
 from fedsim.attack.observation import CaptureFolder
+from tests.grid import without_ray
 from tests.helpers import TINY
 
 SCRIPTS = Path(sys.executable).parent
@@ -33,9 +38,28 @@ def write_config(folder, **settings):
     return folder / "config.yaml"
 
 
-def command(folder, script, *arguments, prefix=(), env=None):
+def command(folder, name, *arguments):
+    """A console script's own `main`, in this process and in `folder`. It trains on the in-process grid."""
+    (entry,) = entry_points(group="console_scripts", name=name)
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
+        mock.patch.dict(os.environ, COLUMNS="120"),
+        # pytest keeps its own handlers.
+        mock.patch("signal.signal"),
+        without_ray(),
+        pytest.raises(SystemExit) as ended,
+    ):
+        entry.load()()
+    return subprocess.CompletedProcess(arguments, ended.value.code, out.getvalue(), err.getvalue())
+
+
+def script(folder, name, *arguments, prefix=(), env=None):
     return subprocess.run(
-        [*prefix, str(SCRIPTS / script), *map(str, arguments)],
+        [*prefix, str(SCRIPTS / name), *map(str, arguments)],
         cwd=folder,
         env={**os.environ, "COLUMNS": "120", **(env or {})},
         capture_output=True,
@@ -46,7 +70,7 @@ def command(folder, script, *arguments, prefix=(), env=None):
 
 def run(folder, env=None, **settings):
     """The run folder of a job that must succeed."""
-    done = command(folder, "fedsim", "run", write_config(folder, **settings), "--out", "run", env=env)
+    done = script(folder, "fedsim", "run", write_config(folder, **settings), "--out", "run", env=env)
     assert done.returncode == 0, done.stderr
     return folder / "run"
 

@@ -51,5 +51,7 @@ def test_a_client_or_mod_that_fails_fails_the_run_and_sends_nothing(tmp_path):
 )
 def test_bad_input_gets_one_message_and_exit_2(tmp_path, arguments, message):
     done = command(tmp_path, *arguments)
-    assert (done.returncode, done.stderr.count("\n"), message in done.stderr) == (2, 1, True), done.stderr
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert done.stderr.count("\n") == 1
     assert not list(tmp_path.iterdir())

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import fedsim
 from tests.experiments.plain import plain_gradient
-from tests.experiments.running import command, observations, results, write_config
+from tests.experiments.running import observations, results, script, write_config
 from tests.helpers import RECORDS, write_records
 
 PRIVATE_SEED = 918273645546372819
@@ -53,7 +53,7 @@ def job(tmp_path_factory):
     arguments = ["--app", "experiments.fedattack", "--num-supernodes", 3, "--run-config", overrides]
     # Fetches the model now, if it must, so that the traced run has no reason to.
     fedsim.check_attack(fedsim.base.plugins.find("attack", "token_set", fedsim.Attack)())
-    done = command(folder, "flower-simulation", *arguments, prefix=trace if shutil.which("strace") else ())
+    done = script(folder, "flower-simulation", *arguments, prefix=trace if shutil.which("strace") else ())
     assert done.returncode == 0, done.stderr
     return folder / "run", done
 
@@ -127,7 +127,7 @@ def test_the_stored_config_gives_the_same_run_again(job, tmp_path):
 
 def test_attacks_run_from_captures_alone(job, tmp_path):
     shutil.copytree(job[0] / "captures", tmp_path / "captures")
-    done = command(
+    done = script(
         tmp_path,
         "fedsim",
         "attack",
@@ -141,7 +141,7 @@ def test_attacks_run_from_captures_alone(job, tmp_path):
     assert done.returncode == 0, done.stderr
     rows = results(tmp_path)["attacks"]
     assert [(row["status"], row["rougeL"], bool(row["texts"])) for row in rows] == [("ok", None, True)] * 6
-    done = command(tmp_path, "fedsim", "attack", ".", "--attack", "tag", "--set", "knowledge=[labels]")
+    done = script(tmp_path, "fedsim", "attack", ".", "--attack", "tag", "--set", "knowledge=[labels]")
     assert (done.returncode, "comes from truth/" in done.stderr) == (2, True)
 
 

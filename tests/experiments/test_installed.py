@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.experiments.plain import flat
-from tests.experiments.running import command, observations, results, write_config
+from tests.experiments.running import observations, results, script, write_config
 from tests.helpers import ROOT
 
 EXAMPLES = dict(
@@ -42,7 +42,7 @@ def examples(tmp_path):
 
 
 def test_the_docs_examples_pass_their_own_test(examples):
-    done = command(examples, "python", "-m", "pytest", "-q", "test_mine.py")
+    done = script(examples, "python", "-m", "pytest", "-q", "test_mine.py")
     assert "1 passed" in done.stdout, done.stdout
 
 
@@ -64,10 +64,9 @@ def test_plug_ins_are_found_in_every_way_inside_ray(examples):
     config = write_config(examples, clients=clients, attacks=[{"name": "loudest.py:Loudest", "count": 10}])
     env = {"PYTHONPATH": str(site)}
     assert (
-        str(site)
-        in command(examples, "python", "-c", "import fedsim; print(fedsim.__file__)", env=env).stdout
+        str(site) in script(examples, "python", "-c", "import fedsim; print(fedsim.__file__)", env=env).stdout
     )
-    done = command(examples, site / "bin/fedsim", "run", config, "--out", "run", env=env)
+    done = script(examples, site / "bin/fedsim", "run", config, "--out", "run", env=env)
     assert done.returncode == 0, done.stderr
     seen = observations(examples / "run")
     assert [flat(seen[name].reply()).unique().tolist() for name in ("entry_point", "dropped_in")] == [
@@ -78,5 +77,5 @@ def test_plug_ins_are_found_in_every_way_inside_ray(examples):
     assert (rows["file"]["adaptive"], rows["file"]["token_precision"]) == (True, 100)
     assert (rows["entry_point"]["adaptive"], rows["entry_point"]["not_allowed_for"]) == (False, ["silence"])
     assert "non-adaptive" in done.stdout
-    listed = command(examples, site / "bin/fedsim", "list", env=env).stdout
+    listed = script(examples, site / "bin/fedsim", "list", env=env).stdout
     assert all(name in listed for name in ("silence", "dropped_in", "dp_sgd", "lamp"))

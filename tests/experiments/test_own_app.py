@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedsim.workflow.audit import AttackSettings, attack_stored
-from tests.experiments.running import command
+from tests.experiments.running import script
 from tests.helpers import ROOT, entries
 
 
@@ -19,7 +19,7 @@ def test_an_app_is_audited_and_trains_to_the_same_weights(tmp_path, example):
             lines = [line for line in file.read_text().splitlines() if not line.endswith("# fedsim")]
             assert not any("fedsim" in line or "strategies" in line for line in lines[1:])
             file.write_text("\n".join(lines))
-        done = command(tmp_path / name, "flower-simulation", "--app", "app")
+        done = script(tmp_path / name, "flower-simulation", "--app", "app")
         assert done.returncode == 0, done.stderr
     weights = (load_file(tmp_path / name / "final_model.safetensors") for name in ("audited", "plain"))
     torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -20,10 +20,10 @@ from fedsim.workflow.reporting import report_on
 from tests.experiments.running import (
     SCRIPTS,
     assert_same_run,
-    command,
     free_port,
     results,
     run,
+    script,
     started,
     wait_until,
     write_config,
@@ -122,7 +122,7 @@ def test_plain_flwr_run(tmp_path):
         f"out='{tmp_path}/run' set='model={DEFAULTS['model']} rounds=1 max-length=24 attacks=\"[token_set]\"'"
     )
     try:
-        done = command(ROOT, "flwr", "run", ".", "--stream", "--run-config", config, env=env)
+        done = script(ROOT, "flwr", "run", ".", "--stream", "--run-config", config, env=env)
     finally:
         # Flower leaves the SuperLink that it started running.
         ours = [

@@ -15,7 +15,7 @@ from fedsim.study.intervals import estimate
 from fedsim.study.loading import SCALES, load_study, shipped_studies
 from fedsim.study.tables import as_csv, as_latex, as_markdown
 from fedsim.workflow.reporting import report_on
-from tests.experiments.running import command, results
+from tests.experiments.running import results, script
 from tests.grid import DEFAULTS, InProcess
 
 MINE = """
@@ -52,7 +52,7 @@ def table(folder):
 def test_a_defense_of_ones_own_goes_from_its_file_to_a_latex_table_and_a_pdf_plot(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     flags = ["--scale", "smoke", "--set", "defenses=[mine.py:Half_Mine]", "--out", "study"]
-    done = command(tmp_path, "fedsim", "study", "defenses", *flags)
+    done = script(tmp_path, "fedsim", "study", "defenses", *flags)
     assert done.returncode == 0, done.stderr
     assert done.stderr.index("6 federations") < done.stderr.index("training")
     assert list(dict.fromkeys(row["defense"] for row in table(tmp_path / "study")))[::5] == [

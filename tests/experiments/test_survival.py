@@ -13,10 +13,10 @@ from fedsim.base.files import read_json
 from fedsim.runtime.keys import write_node_key
 from tests.experiments.running import (
     assert_same_run,
-    command,
     free_port,
     is_alive,
     results,
+    script,
     started,
     wait_until,
     write_config,
@@ -95,7 +95,7 @@ def cut_short(folder, place, blow, *flags, prefix=()):
 
 
 def finish(folder):
-    done = command(folder, "fedsim", "run", "--out", "run", "--resume")
+    done = script(folder, "fedsim", "run", "--out", "run", "--resume")
     assert done.returncode == 0, done.stderr
     assert_same_run(folder / "whole", folder / "run", atol=1e-5)
     return (folder / "visits").read_text().splitlines()
@@ -179,7 +179,7 @@ def test_a_supernode_and_the_superlink_die_and_a_stranger_cannot_join(folder):
         known = [f"--{name}={flag(node, name)}" for name in ("superlink", "root-certificates")]
         for key in ([], ["--auth-supernode-private-key=stranger.key"]):
             own = [f"--port={free_port()}", "--isolation=process", "--max-retries=1"]
-            done = command(folder, "flower-supernode", *known, *key, *own)
+            done = script(folder, "flower-supernode", *known, *key, *own)
             assert (done.returncode != 0, "SuperNode ID" in done.stderr + done.stdout) == (True, False), (
                 done.stderr
             )
