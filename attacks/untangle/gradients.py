@@ -53,7 +53,7 @@ class Gradients:
             return added
         training = self.view.training
         rounded = ROUNDING * _size(self._sent[name]) / (training.lr * training.steps**0.5)
-        return (added**2 + rounded**2) ** 0.5
+        return (added**2 + (rounded * self.view.rescaled_by) ** 2) ** 0.5
 
     def is_distorted(self, layer: nn.Module) -> bool:
         return self.view.imitate is not None or self._weight_name(layer) in self.view.known

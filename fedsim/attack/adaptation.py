@@ -10,6 +10,8 @@ from fedsim.defense.view import View
 from fedsim.training.local import is_frozen
 
 _STANDARD_ERRORS = 4
+# From the norm of a small gradient to that of DP-SGD's noise on a large model.
+_ORDINARY_NORMS = (1.0, 1e5)
 
 
 def plain_view(received: View, decay: Tensors) -> View:
@@ -60,7 +62,7 @@ def adaptive_view(
         # Adam's first steps move every weight by about the learning rate, whatever its gradient's size.
         view = view.with_signs_only()
     view = view.replace(dropout=view.dropout or training.dropout != 0)
-    return _with_noise_as_it_arrived(allow(view, on_the_way_out=False)), allowed_for
+    return _at_an_ordinary_size(_with_noise_as_it_arrived(allow(view, on_the_way_out=False))), allowed_for
 
 
 def _for_a_mean(before: View, answer: View, contributors: int) -> View | None:
@@ -80,3 +82,19 @@ def _with_noise_as_it_arrived(view: View) -> View:
             size = total_norm({name: view.update[name]}) / entries**0.5
             factor = min(factor, size * (1 + _STANDARD_ERRORS / entries**0.5) / deviation)
     return view.replace(noise={name: factor * deviation for name, deviation in view.noise.items()})
+
+
+def _at_an_ordinary_size(view: View) -> View:
+    """An unknown scale tells nothing, and an extreme one would break the attacks' float32 arithmetic."""
+    smallest, largest = _ORDINARY_NORMS
+    norm = total_norm(view.update) if view.unknown_scale else 0.0
+    if not norm or smallest <= norm <= largest:
+        return view
+    factor = min(min(max(norm, smallest), largest) / norm, torch.finfo(torch.float32).max)
+    imitate = view.imitate
+    return view.replace(
+        update={name: tensor * factor for name, tensor in view.update.items()},
+        noise={name: deviation * factor for name, deviation in view.noise.items()},
+        imitate=(lambda name, guess: imitate(name, guess) * factor) if imitate else None,
+        rescaled_by=factor,
+    )

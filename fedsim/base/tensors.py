@@ -10,9 +10,9 @@ Tensors = dict[str, torch.Tensor]
 
 
 def total_norm(tensors: Tensors) -> float:
-    # Summing by rows first keeps float32 accurate over the tens of millions of entries of a tensor.
-    rows = (torch.linalg.vector_norm(tensor, dim=-1).double() for tensor in tensors.values())
-    return math.sqrt(sum(float(norms.square().sum()) for norms in rows))
+    # In float32, squares vanish below 1e-23 and overflow above 1e19. Pieces keep the float64 copies small.
+    pieces = (piece for tensor in tensors.values() for piece in tensor.detach().flatten().split(1 << 18))
+    return math.hypot(*(float(torch.linalg.vector_norm(piece.double())) for piece in pieces))
 
 
 def choose_device(name: str) -> torch.device:

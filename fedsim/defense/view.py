@@ -39,6 +39,8 @@ class View:
     noise_shape: Callable[[str], torch.Tensor] | None = None
     # The model that the federation agreed on.
     model: "AgreedModel | None" = None
+    # What an update of unknown scale was multiplied by, to bring it to an ordinary size.
+    rescaled_by: float = 1.0
 
     def replace(self, **changes: Any) -> "View":
         return dataclasses.replace(self, **changes)
@@ -77,8 +79,8 @@ class View:
 
         def soft_sign(name: str, guess: torch.Tensor) -> torch.Tensor:
             axes = tuple(range(-self.update[name].dim(), 0))
-            # A true sign has no slope. This one bends at a third of the typical entry.
+            # A true sign has no derivative. This one bends at a third of the typical entry.
             bend = guess.abs().mean(axes, keepdim=True) / 3
-            return sizes[name] * guess * (guess.square() + bend.square() + 1e-24).rsqrt()
+            return guess * (guess.square() + bend.square() + 1e-24).rsqrt() * sizes[name]
 
         return self.imitating(soft_sign)

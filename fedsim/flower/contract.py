@@ -4,6 +4,7 @@ import torch
 
 from fedsim.base.tensors import Tensors
 from fedsim.defense.base import Client, Defense, configure_training, hook_fault
+from fedsim.defense.claims import claim_fault
 from fedsim.defense.faults import update_fault
 from fedsim.defense.view import View
 from fedsim.flower.mods import passes_errors_on
@@ -14,7 +15,8 @@ def check_defense(defense: Defense) -> None:
     """Raise AssertionError, naming every breach, unless `defense` keeps the contract.
 
     It keeps names, shapes and dtypes, leaves its input alone, gives finite output (also for an update of
-    zeros), draws randomness only from the generator that it is given, and passes error replies on.
+    zeros), draws randomness only from the generator that it is given, passes error replies on, and says
+    in `allow_for` what `protect` really does.
     """
     source = torch.Generator().manual_seed(0)
     typical = {
@@ -25,12 +27,15 @@ def check_defense(defense: Defense) -> None:
     }
     typical["bert.embeddings.word_embeddings.weight"][10:] = 0
     zeros = {name: torch.zeros_like(tensor) for name, tensor in typical.items()}
-    training = configure_training([(type(defense).__name__, defense)], Training(), Client("check", 1000))
+    named = [(type(defense).__name__, defense)]
+    training = configure_training(named, Training(), Client("check", 1000))
     faults = [
         *_update_faults(defense, typical, training),
         *_update_faults(defense, zeros, training),
         *_error_faults(defense),
     ]
+    if not faults and (fault := claim_fault(named, typical, training)):
+        faults.append(fault)
     if fault := hook_fault(defense):
         faults.append(fault)
     if defense.strength and defense.strength.option not in type(defense).model_fields:
