@@ -11,7 +11,7 @@ import math
 import torch
 from pydantic import Field
 
-from attacks._head import Head
+from attacks._head import state_norm, trained_head
 from attacks.untangle import Untangle
 from fedsim import AttackContext, NotApplicable, Observation, Reconstruction, Tensors
 from fedsim.base.tensors import total_norm
@@ -35,7 +35,7 @@ class Fishing(Untangle):
     knowledge: tuple[()] = ()
 
     def tamper(self, weights: Tensors, round_number: int) -> Tensors:
-        head, generator = Head.among(weights), torch.Generator().manual_seed(round_number)
+        head, generator = trained_head(weights), torch.Generator().manual_seed(round_number)
         if head.activation != "tanh":
             raise NotApplicable("this model's head has no tanh, whose flat ends it needs.")
         hidden, bias, output = (
@@ -45,7 +45,7 @@ class Fishing(Untangle):
         pairs = len(hidden) // 2
         # A hit counts half of the time: when it pushes the logit away from the record's label.
         steepness = _WINDOW / math.sqrt(2 * math.pi) * self.records * pairs / _HITS
-        rows = torch.randn(pairs, hidden.shape[1], generator=generator) * steepness / head.input_norm(weights)
+        rows = torch.randn(pairs, hidden.shape[1], generator=generator) * steepness / state_norm(weights)
         sizes = torch.logspace(0, _DECADES, pairs) * (-1) ** torch.arange(pairs)
         output.zero_()
         for offset, sign in enumerate((1, -1)):
@@ -58,7 +58,7 @@ class Fishing(Untangle):
         scale = total_norm(view.update) or 1.0
         update = {name: tensor / scale for name, tensor in view.update.items()}
         for name, table in update.items():
-            if name.endswith("embeddings.weight"):
+            if view.family.is_embedding_table(name):
                 # Rows that only the runners-up touched.
                 table *= table.norm(dim=1, keepdim=True) > _FAINT * table.norm(dim=1).max()
         view = view.replace(update=update, noise={name: value / scale for name, value in view.noise.items()})

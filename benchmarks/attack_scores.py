@@ -20,6 +20,7 @@ from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
 from fedsim.config.yaml_text import parse_yaml
 from fedsim.data.clients import load_clients
 from fedsim.data.source import DataSource
+from fedsim.data.tasks import tasks
 from fedsim.defense.agreed import AgreedModel
 from fedsim.workflow.results import update_results
 
@@ -34,7 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
     parser.add_argument("--model", default=DEFAULT_MODELS["en"])
-    parser.add_argument("--task", default="classification", choices=["classification", "ner"])
+    parser.add_argument("--task", default="classification", choices=list(tasks()))
     parser.add_argument("--language", default="en", choices=["en", "zh"])
     parser.add_argument("--skip", type=int, default=0, help="records to pass over")
     parser.add_argument("--batches", type=int, default=5)

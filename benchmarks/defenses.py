@@ -19,7 +19,8 @@ from fedsim.data.encoding import Encoded
 from fedsim.defense.loading import load_defense
 from fedsim.flower.arrays import to_record
 from fedsim.flower.mods import Exchange, current_exchange, train_message
-from fedsim.models import build_model, trained_tensors
+from fedsim.models import trained_tensors
+from fedsim.models.building import build_model
 from fedsim.runtime.memory import own_peak_bytes
 from fedsim.training.batches import Batch
 

@@ -16,7 +16,7 @@ import psutil
 from fedsim.config.loading import load_config
 from fedsim.data.encoding import encode
 from fedsim.defense.agreed import AgreedModel
-from fedsim.models import load_tokenizer
+from fedsim.models.hub import load_tokenizer
 from fedsim.planning.launch import Launch
 from fedsim.planning.run import RunPlan, plan_run
 from fedsim.runtime.launch import Runtime

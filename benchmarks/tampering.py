@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 
-from attacks._head import Head
+from attacks._head import trained_head
 from attacks.fishing import Fishing
 from attacks.lamp import Lamp
 from attacks.pooler import Pooler
@@ -50,7 +50,7 @@ def true_batch(folder: RunFolder, observation: Observation, model: Any) -> Batch
 def feature_cosines(folder: RunFolder, observation: Observation) -> list[float]:
     """Between each record's [CLS] state without dropout and the recovered one that it is paired with."""
     model, gradient, states = observation.model(), observation.view().update, []
-    model.get_submodule(Head.among(gradient).hidden).register_forward_pre_hook(
+    model.get_submodule(trained_head(gradient).hidden).register_forward_pre_hook(
         lambda _, given: states.append(given[0])
     )
     with torch.no_grad():

@@ -25,10 +25,10 @@ from fedsim.base.progress import untracked
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
 from fedsim.data.clients import load_clients
-from fedsim.data.records import Language, Record, Task
+from fedsim.data.records import Language, Record
 from fedsim.data.source import DataSource
 from fedsim.defense.agreed import AgreedModel
-from fedsim.models import load_tokenizer
+from fedsim.models.hub import load_tokenizer
 from fedsim.runtime.memory import own_peak_bytes
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import read_truth
@@ -56,7 +56,7 @@ class Setting:
     size: int
     # The batches take turns among these. Where they have no classes, a record's class is drawn at random.
     sources: tuple[str, ...] = ("legal", "clinical", "pubmed")
-    task: Task = "classification"
+    task: str = "classification"
     language: Language = "en"
     model: str | None = None
     tokens: tuple[int, int] = (40, 80)
@@ -109,7 +109,7 @@ def load_pools(
         str(number): DataSource(path=str(data / SOURCES[name]) if name in SOURCES else name)
         for number, name in enumerate(setting.sources)
     }
-    task: Task = "classification" if has_classes else "ner"
+    task: str = "classification" if has_classes else "ner"
     loaded = load_clients(sources, task=task, language=setting.language, split=(1, 0, 0), seed=0)
     tokenizer, rng, pools = load_tokenizer(model), random.Random(0 if tuning else 1), []
     for client in loaded.clients:

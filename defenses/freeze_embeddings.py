@@ -2,6 +2,7 @@
 
 from fedsim import Tuning
 from fedsim.models import Model
+from fedsim.models.families import family_of
 
 
 class FreezeEmbeddings(Tuning):
@@ -10,7 +11,7 @@ class FreezeEmbeddings(Tuning):
     words_only: bool = False
 
     def prepare(self, model: Model) -> None:
-        frozen = model.get_input_embeddings() if self.words_only else model.base_model.embeddings
         if hasattr(model, "peft_config"):
             raise ValueError("lora decides whether embeddings train. Drop freeze_embeddings beside it.")
-        frozen.requires_grad_(False)
+        family = family_of(model.config)
+        family.module(model, family.words if self.words_only else family.embeddings).requires_grad_(False)

@@ -6,7 +6,8 @@ import torch
 from pydantic import Field
 
 from fedsim import Defense, Signal, Tensors, View
-from fedsim.models import is_in_head
+from fedsim.models.families import family_among
+from fedsim.models.names import is_adapter_tensor
 
 
 class Guard(Defense):
@@ -23,15 +24,16 @@ class Guard(Defense):
                     f"the server changed the architecture: {name} has the shape {sent}, not"
                     f" {agreed.get(name)}."
                 )
+        family = family_among(weights)
         for name, tensor in weights.items():
-            if not is_in_head(name):
+            if not family.is_in_head(name):
                 continue
             if not (largest := float(tensor.abs().max())) <= self.max_weight:
                 raise ValueError(
                     f"the head is implausible: {name} holds {largest:.3g}, past max_weight"
                     f" {self.max_weight:g}."
                 )
-            if tensor.dim() == 2 and "lora_" not in name and not tensor.any(1).all():
+            if tensor.dim() == 2 and not is_adapter_tensor(name) and not tensor.any(1).all():
                 raise ValueError(f"the head is implausible: a row of {name} is all zeros.")
 
     def allow_for(self, view: View) -> View:

@@ -5,6 +5,7 @@ from pydantic import Field
 from fedsim import Strength, Tuning
 from fedsim.base.errors import suggest
 from fedsim.models import Model
+from fedsim.models.families import family_of
 
 
 class Lora(Tuning):
@@ -22,9 +23,10 @@ class Lora(Tuning):
 
         if not model.get_input_embeddings().weight.requires_grad:
             raise ValueError("lora decides whether embeddings train. Drop freeze_embeddings beside it.")
+        family = family_of(model.config)
         in_encoder = {id(tensor) for tensor in model.base_model.parameters()}
         head = [tensor for tensor in model.parameters() if id(tensor) not in in_encoder]
-        targets = list(self.target_modules or self._query_and_value(model))
+        targets = list(self.target_modules or family.lora_targets)
         names = [name for name, _ in model.named_modules()]
         # peft passes over a misspelt name as long as another one matches.
         if unknown := [
@@ -44,8 +46,4 @@ class Lora(Tuning):
         for tensor in head:
             tensor.requires_grad_(True)
         if self.train_embeddings:
-            model.base_model.embeddings.requires_grad_(True)
-
-    @staticmethod
-    def _query_and_value(model: Model) -> tuple[str, str]:
-        return ("q_lin", "v_lin") if model.config.model_type == "distilbert" else ("query", "value")
+            family.module(model, family.embeddings).requires_grad_(True)

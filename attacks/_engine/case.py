@@ -15,7 +15,8 @@ from attacks._engine.target import Problem, Target
 from attacks._engine.tokens import leaked_tokens
 from fedsim import NotApplicable, Observation, View
 from fedsim.base.seeds import derive_seed
-from fedsim.models import first_position
+from fedsim.data.tasks import cross_entropy, find_task
+from fedsim.models.families import family_of
 
 _LENGTH_TRIALS = 4
 _LENGTH_GROWTH = 1.3
@@ -66,6 +67,11 @@ class Reading:
         self.seed = derive_seed(seed, observation.client, observation.round)
         self.notes: list[str] = []
         model, tokenizer = matcher.model, observation.tokenizer
+        self.task = find_task(observation.task)
+        if self.task.losses is not cross_entropy:
+            raise NotApplicable(
+                f"gradient matching knows only cross-entropy, not the loss of {self.task.name}."
+            )
         if not observation.records:
             raise NotApplicable("the batch is empty.")
         unused = range(len(tokenizer), model.config.vocab_size)
@@ -75,11 +81,15 @@ class Reading:
         )
         self._refuse_oversized(SHORTEST)
         lengths = observation.lengths
-        if lengths is None and observation.labels and observation.task == "ner":
+        if lengths is None and observation.labels and self.task.per_token:
             lengths = [len(labels) for labels in observation.labels]
         if lengths is None:
             lengths = infer_lengths(
-                view, observation.records, first_position(model), tokenizer.sep_token_id, adaptive
+                view,
+                observation.records,
+                family_of(model.config).first_position(model),
+                tokenizer.sep_token_id,
+                adaptive,
             )
             if observation.labels is None and observation.training.sampling != "shuffle":
                 self.notes.append(_NOMINAL_COUNT)
@@ -91,7 +101,7 @@ class Reading:
         frame = Frame.of(
             lengths or self.lengths, width, model, observation.tokenizer, self.view.unknown_record_scales
         )
-        per_token = observation.task == "ner"
+        per_token = self.task.per_token
         if observation.labels is None:
             generator = torch.Generator().manual_seed(derive_seed(self.seed, "labels"))
             labels = inferred_labels(self.view, frame, per_token, model, self.decoder.tokens, generator)

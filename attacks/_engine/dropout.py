@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
 from fedsim.models import Model
+from fedsim.models.families import family_of
 
 _ATTENTION = "fedsim_masked"
 
@@ -26,7 +27,7 @@ def _attention(
     """Eager attention that calls its dropout layer, where transformers' own only reads the rate off it."""
     scores = (query * scaling) @ key.mT
     weights = (scores if attention_mask is None else scores + attention_mask).softmax(-1)
-    dropout = module.attention_dropout if hasattr(module, "attention_dropout") else module.dropout
+    dropout = family_of(module.config).attention_dropout(module)
     return (dropout(weights) @ value).transpose(1, 2), None
 
 

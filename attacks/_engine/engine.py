@@ -18,6 +18,8 @@ from attacks._engine.target import Problem, Target
 from attacks._engine.target_stack import TargetStack
 from fedsim import NotApplicable
 from fedsim.models import Model
+from fedsim.models.building import task_of
+from fedsim.models.families import family_of
 from fedsim.training.batches import model_inputs
 
 Call = tuple[str, nn.Module, torch.Tensor, torch.Tensor]
@@ -143,12 +145,17 @@ class Engine(Matcher):
 
 def _read_at_first_token(model: Model) -> set[str]:
     """A classifier reads only the first token, so the last layer needs just keys and values of the others."""
-    known = model.config.model_type in ("bert", "roberta", "distilbert")
-    if not known or not type(model).__name__.endswith("ForSequenceClassification"):
+    family = family_of(model.config)
+    if not family.computes_like_bert or task_of(model).per_token:
         return set()
-    last = f".layer.{model.config.num_hidden_layers - 1}."
-    names = (name for name, _ in model.named_modules() if last in name)
-    return {name for name in names if not {"key", "value", "k_lin", "v_lin"} & set(name.split("."))}
+    depth = model.config.num_hidden_layers - 1
+
+    def within(path: str) -> set[str]:
+        return {name for name, _ in model.get_submodule(path).named_modules(prefix=path)}
+
+    return (
+        within(family.layer_path(depth)) - within(family.layer(depth).key) - within(family.layer(depth).value)
+    )
 
 
 def _on_first_token(linear: Callable[[torch.Tensor], torch.Tensor], rows: torch.Tensor) -> torch.Tensor:

@@ -66,10 +66,8 @@ def _class_shares(
         frame.is_text[0, :width, None], model.get_input_embeddings().weight[ids], frame.embeddings[0, :width]
     )
     predicted = model(inputs_embeds=made_up).logits.softmax(-1).flatten(0, -2).mean(0)
-    name = next(
-        (name for name in reversed(view.update) if name.endswith(("classifier.bias", "out_proj.bias"))), None
-    )
-    if name is None:
+    name = f"{view.family.output_layer(view.update)}.bias"
+    if name not in view.update:
         return predicted, None
     bias = view.update[name].to(predicted.device)
     lowest = int(bias.argmin()) if -float(bias.min()) > 3 * view.noise.get(name, 0.0) else None

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from attacks._engine.occurrences import link_strengths
-from attacks._engine.tokens import LAPLACE_KURTOSIS, POSITIONS, WORDS, table, used_rows
+from attacks._engine.tokens import LAPLACE_KURTOSIS, used_rows
 from fedsim import View
 
 SHORTEST = 3
@@ -12,7 +12,6 @@ SHORTEST = 3
 _CLEAR_GAP = 4.0
 _MOST_TOKENS_TO_LINK = 1500
 _NORMAL_KURTOSIS = 3.0
-_FIRST_FEED_FORWARD = ("layer.0.output.dense.weight", "layer.0.ffn.lin2.weight")
 
 
 def infer_lengths(
@@ -35,8 +34,8 @@ def infer_lengths(
 
 def longest_record(view: View, first_position: int, adaptive: bool) -> int | None:
     """The last position whose embedding has a gradient."""
-    name = next((name for name in view.update if name.endswith(POSITIONS)), None)
-    if name is None:
+    name = view.family.position_table
+    if name not in view.update:
         return None
     gradient, limit = view.update[name][first_position:], view.training.max_length
     beyond = gradient[limit:][gradient[limit:] != 0]
@@ -50,8 +49,8 @@ def longest_record(view: View, first_position: int, adaptive: bool) -> int | Non
 
 def token_count(view: View) -> int | None:
     """The rank of a feed-forward gradient, which is the number of tokens while that is below its width."""
-    name = next((name for name in view.update if name.endswith(_FIRST_FEED_FORWARD)), None)
-    if name is None or name in view.known or view.imitate:
+    name = f"{view.family.layer(0).contract}.weight"
+    if view.family.shares_layers or name not in view.update or name in view.known or view.imitate:
         return None
     gradient = view.update[name].double()
     # LayerNorm takes two dimensions away, and that gap says nothing about tokens.
@@ -67,7 +66,10 @@ def _ending_shares(
     view: View, first_position: int, longest: int, separator: int, adaptive: bool
 ) -> np.ndarray:
     """For each length, evidence that a record other than the longest ends there."""
-    words, positions = table(view, WORDS), table(view, POSITIONS)
+    words, positions = (
+        view.update.get(view.family.word_table),
+        view.update.get(view.family.position_table or ""),
+    )
     # With no evidence, lengths near three quarters of the longest are the best bet.
     prior = 1e-4 * (1 + np.exp(-(((np.arange(1, longest + 1) / longest - 0.75) / 0.25) ** 2)))
     if words is None or positions is None:

@@ -15,9 +15,9 @@ from attacks._engine.memory import free_bytes
 from attacks._engine.metrics import Metric
 from attacks._engine.search import Penalty, Search
 from attacks._engine.target import Target
-from attacks._engine.tokens import POSITIONS
 from fedsim import Attack, AttackContext, Observation, Reach, Reconstruction
 from fedsim.data.records import Language
+from fedsim.models.families import family_among
 
 PUBLISHED_STEPS = 5000
 _STEPS_BETWEEN_DECAYS = 50
@@ -183,7 +183,7 @@ class GradientMatching(Attack):
         if observation.records > _FEW_TOKENS // 8:
             return 1
         update = observation.update()
-        positions = next((tensor for name, tensor in update.items() if name.endswith(POSITIONS)), None)
+        positions = update.get(family_among(update).position_table or "")
         longest = observation.training.max_length if positions is None else int(positions.any(1).sum())
         longest = max(observation.lengths or [min(longest, observation.training.max_length)])
         if observation.records * longest * self.restarts > _FEW_TOKENS:

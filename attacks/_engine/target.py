@@ -8,27 +8,21 @@ from attacks._engine.guess import Frame
 from attacks._engine.low_rank import factorise
 from attacks._engine.matmul import FixedMatrix
 from attacks._engine.metrics import Metric, Squared, Weights, energies
-from attacks._engine.tokens import WORDS
 from fedsim import NotApplicable, View
-
-# The word table's gradient has no counterpart in a guess made of vectors. Softmax ignores a key's bias,
-# so that gradient is rounding noise.
-_NEVER_MATCHED = (WORDS, "key.bias", "k_lin.bias")
 
 
 class Target:
     def __init__(
         self, view: View, metric: Metric, device: torch.device, dtype: torch.dtype | None = None
     ) -> None:
-        self.known = {
-            name: mask.to(device) for name, mask in view.known.items() if not name.endswith(_NEVER_MATCHED)
-        }
+        # The word table's gradient has no counterpart in a guess made of vectors.
         tensors = {
             name: tensor.to(device)
             for name, tensor in view.update.items()
-            if not name.endswith(_NEVER_MATCHED)
+            if name != view.family.word_table and not view.family.has_no_gradient(name)
         }
-        for name in self.known.keys() & tensors.keys():
+        self.known = {name: mask.to(device) for name, mask in view.known.items() if name in tensors}
+        for name in self.known:
             if tensors[name].count_nonzero() > (tensors[name] * self.known[name]).count_nonzero():
                 tensors[name] = tensors[name] * self.known[name]
         self.energy = energies(tensors)

@@ -6,8 +6,6 @@ import torch
 
 from fedsim import View
 
-WORDS = "word_embeddings.weight"
-POSITIONS = "position_embeddings.weight"
 # In robust standard deviations. Noise alone passes this in about one row in a million.
 _THRESHOLD = 4.8
 _MAD_TO_DEVIATION = 1.4826
@@ -24,10 +22,6 @@ class Rows:
     indices: torch.Tensor
     # Whether the weakest row found is so clear that none is likely to have been missed.
     complete: bool
-
-
-def table(view: View, suffix: str) -> torch.Tensor | None:
-    return next((tensor for name, tensor in view.update.items() if name.endswith(suffix)), None)
 
 
 def used_rows(
@@ -63,11 +57,11 @@ def used_rows(
 
 def leaked_tokens(view: View, adaptive: bool) -> Rows | None:
     """None where the word embeddings were not sent."""
-    gradient = table(view, WORDS)
+    gradient = view.update.get(view.family.word_table)
     if gradient is None:
         return None
     if view.noise_shape:
-        gradient = gradient / view.noise_shape(next(name for name in view.update if name.endswith(WORDS)))
+        gradient = gradient / view.noise_shape(view.family.word_table)
     # Rows of zeros show that nothing was added, even where most of the vocabulary is in use.
     clean = not view.noise and not view.known and not gradient.any(1).all()
     return used_rows(gradient, adaptive, noise=0.0 if clean else None)

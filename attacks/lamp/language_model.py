@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 from attacks._engine.matmul import FixedMatrix
-from fedsim.models import from_pretrained, load_tokenizer
+from fedsim.models.hub import from_pretrained, load_tokenizer
 
 DEFAULT_LANGUAGE_MODELS = {"en": "openai-community/gpt2", "zh": "google-bert/bert-base-chinese"}
 _TOKENS_AT_ONCE = 1024

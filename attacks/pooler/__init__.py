@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from attacks._engine.engine import Engine, Matcher
 from attacks._engine.guess import Guess
 from attacks._engine.target import Problem
-from attacks._head import Head
+from attacks._head import trained_head
 from attacks._tensor.moments import Recovery
 from attacks.lamp import Lamp
 from attacks.pooler.features import recover_features, widened
@@ -41,7 +41,7 @@ class Pooler(Lamp):
         engine = _WithFeatures(
             observation.model().to(device), observation.training.dropout, getattr(torch, self.precision)
         )
-        engine.aim_at(features, Head.among(gradient).hidden, self.feature_weight)
+        engine.aim_at(features, trained_head(gradient).hidden, self.feature_weight)
         return engine
 
 

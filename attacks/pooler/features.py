@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from attacks._head import Head
+from attacks._head import state_norm, trained_head
 from attacks._tensor.moments import Recovery, row_span, tensor_attack
 from attacks._tensor.network import ACTIVATIONS, Activation
 from fedsim import NotApplicable, Tensors
@@ -16,9 +16,9 @@ _EXACT = 1e-4
 
 def widened(weights: Tensors, units: int, generator: torch.Generator) -> Tensors:
     """With Gaussian units added to the pooler, which feed the first class and barely move its logit."""
-    head = Head.among(weights)
+    head = trained_head(weights)
     hidden, output = weights[f"{head.hidden}.weight"], weights[f"{head.output}.weight"]
-    rows = torch.randn(units, hidden.shape[1], generator=generator) / head.input_norm(weights)
+    rows = torch.randn(units, hidden.shape[1], generator=generator) / state_norm(weights)
     columns = output.new_zeros(len(output), units)
     columns[0] = 1 / units
     return {
@@ -31,7 +31,7 @@ def widened(weights: Tensors, units: int, generator: torch.Generator) -> Tensors
 
 def recover_features(weights: Tensors, gradient: Tensors, records: int, seed: int = 0) -> Recovery:
     """From an honest pooler, their span. From a widened one, each by itself, up to its sign."""
-    head = Head.among(gradient)
+    head = trained_head(gradient)
     inner = gradient[f"{head.hidden}.weight"].double()
     size = inner.shape[1]
     if not 0 < records <= _MOST_RECORDS or not inner.any():

@@ -8,6 +8,7 @@ import torch
 
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
+from fedsim.models.names import lora_a
 
 _WORDS_AT_ONCE = 4
 # As shares of the gradient's size.
@@ -19,13 +20,13 @@ _STANDS_OUT = 6.0
 def adapter_gradient(gradients: Gradients, encoder: Encoder) -> torch.Tensor | None:
     first = encoder.layers[0]
     # Behind a B of zeros, all that one step can send for A is a defense's noise.
-    prefixes = tuple(
-        f"{encoder.name_of(layer)}.lora_A."
+    names = [
+        lora_a(encoder.name_of(layer))
         for layer in (first.query, first.key, first.value)
         if gradients.view.training.steps > 1
-        or any(tensor.any() for name, tensor in layer.named_parameters() if name.startswith("lora_B."))
-    )
-    found = [tensor for name, tensor in gradients.view.update.items() if name.startswith(prefixes)]
+        or any(b.weight.any() for b in getattr(layer, "lora_B", {}).values())
+    ]
+    found = [gradients.view.update[name] for name in names if name in gradients.view.update]
     scaled = [tensor.to(encoder.places) / tensor.norm() for tensor in found if tensor.any()]
     return torch.cat(scaled) if scaled else None
 

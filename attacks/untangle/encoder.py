@@ -8,14 +8,17 @@ import torch
 from torch import nn
 
 from fedsim import NotApplicable
-from fedsim.models import Model, first_position
+from fedsim.models import Model
+from fedsim.models.families import family_of
 
 
 class Layer(NamedTuple):
+    """The modules at a family's `Layer` paths."""
+
     query: nn.Module
     key: nn.Module
     value: nn.Module
-    merge_heads: nn.Module
+    attention_output: nn.Module
     attention_norm: nn.Module
     expand: nn.Module
     activation: Callable[[torch.Tensor], torch.Tensor]
@@ -23,18 +26,6 @@ class Layer(NamedTuple):
     output_norm: nn.Module
 
 
-_BERT = (
-    "encoder.layer",
-    "attention.self.query attention.self.key attention.self.value attention.output.dense "
-    "attention.output.LayerNorm intermediate.dense intermediate.intermediate_act_fn output.dense "
-    "output.LayerNorm",
-)
-_DISTILBERT = (
-    "transformer.layer",
-    "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm ffn.lin1 "
-    "ffn.activation ffn.lin2 output_layer_norm",
-)
-_LAYOUTS = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "distilbert": _DISTILBERT}
 _QUERIES_AT_ONCE = 512
 
 
@@ -49,29 +40,28 @@ class Pass:
 
 class Encoder:
     def __init__(self, model: Model, depth: int) -> None:
-        config = model.config
-        if config.model_type not in _LAYOUTS or getattr(config, "is_decoder", False):
+        config, family = model.requires_grad_(False).config, family_of(model.config)
+        if not family.computes_like_bert or not family.positions or getattr(config, "is_decoder", False):
             raise NotApplicable(
-                f"untangle knows BERT, RoBERTa and DistilBERT encoders, and this is {config.model_type}. "
+                f"untangle needs an encoder that computes as BERT does, and this is {config.model_type}. "
                 "Try lamp."
             )
-        stack, paths = _LAYOUTS[config.model_type]
-        blocks = model.base_model.get_submodule(stack)
         # Only labelled tokens leave a trace in the last layer.
         self.layers = [
-            Layer(*(_attribute(block, path) for path in paths.split()))
-            for block in blocks[: max(1, min(depth, len(blocks) - 1))]
+            Layer(**{part: model.get_submodule(path) for part, path in family.layer(index)._asdict().items()})
+            for index in range(max(1, min(depth, config.num_hidden_layers - 1)))
         ]
         self.heads, self.device = config.num_attention_heads, model.device
-        embeddings = model.requires_grad_(False).base_model.embeddings
-        self.norm: nn.LayerNorm = embeddings.LayerNorm
-        self.dropout_rate: float = embeddings.dropout.p
-        self.words: torch.Tensor = embeddings.word_embeddings.weight
-        self.first_position = first_position(model)
+        self.norm: nn.LayerNorm = family.module(model, family.embedding_norm)
+        self.dropout_rate: float = family.module(model, family.embedding_dropout).p
+        self.words: torch.Tensor = family.module(model, family.words).weight
+        self.first_position = family.first_position(model)
         # What is added to a word at each position.
-        self.places: torch.Tensor = embeddings.position_embeddings.weight[self.first_position :].double()
-        if hasattr(embeddings, "token_type_embeddings"):
-            self.places = self.places + embeddings.token_type_embeddings.weight[0]
+        self.places: torch.Tensor = (
+            family.module(model, family.positions).weight[self.first_position :].double()
+        )
+        if family.token_types:
+            self.places = self.places + family.module(model, family.token_types).weight[0]
         self._places = self.places.float()
         self._names = {module: name for name, module in model.named_modules()}
 
@@ -128,7 +118,7 @@ class Encoder:
     ) -> Iterator[torch.Tensor]:
         for index, layer in enumerate(self.layers):
             attended = attend(index, hidden).transpose(0, 1).flatten(1)
-            hidden = layer.attention_norm(hidden + layer.merge_heads(attended))
+            hidden = layer.attention_norm(hidden + layer.attention_output(attended))
             activations = layer.activation(layer.expand(hidden))
             yield activations
             if index + 1 < len(self.layers):
@@ -140,9 +130,3 @@ class Encoder:
     def _queries(self, layer: Layer, hidden: torch.Tensor) -> torch.Tensor:
         queries = self._split(layer.query(hidden))
         return queries * queries.shape[-1] ** -0.5
-
-
-def _attribute(module: nn.Module, path: str) -> nn.Module:
-    for name in path.split("."):
-        module = getattr(module, name)
-    return module

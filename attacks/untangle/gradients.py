@@ -42,9 +42,8 @@ class Gradients:
     def has(self, layer: nn.Module) -> bool:
         return all(f"{self.encoder.name_of(layer)}.{part}" in self.view.update for part in ("weight", "bias"))
 
-    def table(self, suffix: str) -> tuple[torch.Tensor, float] | None:
-        name = next((name for name in self.view.update if name.endswith(suffix)), None)
-        return None if name is None else (self.view.update[name], self.noise(name))
+    def table(self, name: str | None) -> tuple[torch.Tensor, float] | None:
+        return (self.view.update[name], self.noise(name)) if name in self.view.update else None
 
     def noise(self, name: str) -> float:
         """The deviation of the additive error on an entry."""

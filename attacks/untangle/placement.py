@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from attacks._engine.occurrences import link_strengths
-from attacks._engine.tokens import POSITIONS, WORDS
 from attacks.untangle.adapters import adapter_gradient, split_rows
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import ROUNDING, Gradients
@@ -55,7 +54,8 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
     """Each occurrence adds one vector to its token's row and to its position's row, in every view."""
     tokens, first = vocabulary.tokens, encoder.first_position
     words, places = encoder.words[tokens].double(), encoder.places[: vocabulary.longest]
-    word_table, position_table = gradients.table(WORDS), gradients.table(POSITIONS)
+    family = gradients.view.family
+    word_table, position_table = gradients.table(family.word_table), gradients.table(family.position_table)
     views, noises = [], (0.0, 0.0)
     if word_table and position_table:
         rows = [word_table[0][tokens.cpu()], position_table[0][first : first + len(places)]]

@@ -23,9 +23,12 @@ from fedsim.data.corpus import read_corpus
 from fedsim.data.encoding import IGNORED, Encoded
 from fedsim.data.source import DataSource
 from fedsim.data.synthetic import DOMAINS, generate
+from fedsim.data.tasks import find_task
 from fedsim.defense.agreed import AgreedModel
 from fedsim.fisher.probes import Linearised, draw_probe
-from fedsim.models import fingerprint, trained_tensors
+from fedsim.models import trained_tensors
+from fedsim.models.families import family_of
+from fedsim.models.hub import fingerprint
 from fedsim.training.batches import Batch
 
 _VERSION = 1
@@ -85,7 +88,7 @@ def _measure(plan: AgreedModel, text: str | None, batches: int) -> Tensors:
             for name, tensor in tensors.items():
                 squares = torch.atleast_2d(tensor.square()) / batches
                 sums[f"{kind}/columns/{name}"] = sums[f"{kind}/columns/{name}"] + squares.mean(0)
-                if tensor.dim() == 2 and not name.endswith("embeddings.weight"):
+                if tensor.dim() == 2 and not family_of(model.config).is_embedding_table(name):
                     sums[f"{kind}/rows/{name}"] = sums[f"{kind}/rows/{name}"] + squares.mean(1)
         del linear, tensors
     if not all(total.isfinite().all() for total in sums.values()):
@@ -105,8 +108,9 @@ def _public_records(plan: AgreedModel, text: str | None, count: int) -> list[Enc
             record for domain in DOMAINS for record in generate(domain, plan.language, _PUBLIC_SEED).train
         ]
     rng, tokenizer, encoded = random.Random(_PUBLIC_SEED), plan.tokenizer(), []
+    per_token = find_task(plan.task).per_token
     for record in rng.choices(records, k=count):
         ids = tokenizer(record.text, truncation=True, max_length=_TOKENS).input_ids
-        labels = rng.choices(range(len(plan.labels)), k=len(ids) - 2 if plan.task == "ner" else 1)
-        encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if plan.task == "ner" else labels, []))
+        labels = rng.choices(range(len(plan.labels)), k=len(ids) - 2 if per_token else 1)
+        encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if per_token else labels, []))
     return encoded

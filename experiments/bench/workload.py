@@ -15,7 +15,7 @@ from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, Device
 from fedsim.data.records import Record
 from fedsim.defense.agreed import AgreedModel
-from fedsim.models import quietly
+from fedsim.models.hub import quietly
 
 Part = Literal["steps", "stacks", "memory", "attack"]
 _SENTENCE = "the nurse who called the lawyer had lost her keys"

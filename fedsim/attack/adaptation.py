@@ -25,7 +25,7 @@ def plain_view(received: View, decay: Tensors) -> View:
     def as_gradient(name: str, difference: torch.Tensor) -> torch.Tensor:
         if name in decay and (received.unknown_scale or imitate):
             # The decay has lost its size. It is slight, except in unused rows, which hold nothing else.
-            if name.endswith("embeddings.weight"):
+            if received.family.is_embedding_table(name):
                 difference = difference * (difference.sign() * decay[name] < 0).any(1, keepdim=True)
         elif name in decay:
             # An entry that a defense zeroed has lost its decay as well.

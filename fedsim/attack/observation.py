@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers.initialization import no_init_weights
 
 from fedsim.attack.adaptation import adaptive_view, plain_view
 from fedsim.base.errors import InputError
@@ -15,11 +14,14 @@ from fedsim.base.files import read_tensors
 from fedsim.base.plugins import names_code, short_name
 from fedsim.base.tensors import Tensors, total_norm
 from fedsim.config.schema import PluginEntry
-from fedsim.data.records import Language, Task
+from fedsim.data.records import Language
+from fedsim.data.tasks import TaskName
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
-from fedsim.models import HEADS, Model, Tokenizer, fit_head, load_tokenizer
+from fedsim.models import Model, Tokenizer
+from fedsim.models.building import blank_model, fit_head
+from fedsim.models.hub import load_tokenizer
 from fedsim.store import captures
 from fedsim.store.captures import Capture
 from fedsim.training.local import is_frozen
@@ -118,7 +120,7 @@ class Observation:
         return self._capture.defenses
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskName:
         return self._folder.plan.task
 
     @property
@@ -173,11 +175,7 @@ class Observation:
             raise InputError(
                 f"The model was built by {barred[0]}. If you trust it, pass --load-defense-code."
             )
-        with no_init_weights():
-            head = getattr(transformers, HEADS[self.task])
-            model = head.from_config(
-                self.model_config, attn_implementation="eager", trust_remote_code=False
-            ).float()
+        model = blank_model(self.model_config, self.task)
         plan.tune(model)
         weights = self.weights()
         fit_head(model, weights)

@@ -43,6 +43,16 @@ def installed_names(kind: Kind) -> list[str]:
     return sorted({*_modules(kind), *entry_points(group=f"fedsim.{kind}s").names})
 
 
+def subclasses_in(package: str, base: type) -> dict[str, type]:
+    """The subclass of `base` that each public module of a package defines, under the module's name."""
+    names = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]
+    return {
+        name: _only_subclass(importlib.import_module(f"{package}.{name}"), base)
+        for name in names
+        if not name.startswith("_")
+    }
+
+
 def find(kind: Kind, reference: str, base: type) -> Any:
     """The object that `reference` names. In a module found by name it is the subclass of `base`."""
     try:

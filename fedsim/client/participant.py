@@ -9,7 +9,8 @@ from fedsim.data.encoding import Encoded, encode
 from fedsim.data.records import Record, Splits
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client
-from fedsim.models import Model, Tokenizer, fit_head, trained_tensors
+from fedsim.models import Model, Tokenizer, trained_tensors
+from fedsim.models.building import fit_head
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
 from fedsim.store.truth import TrueRecord, Truth, draw_decoys

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from fedsim.base.options import Options
-from fedsim.data.records import Language, Task
+from fedsim.data.records import Language
 from fedsim.data.source import Column, DataSource
+from fedsim.data.tasks import TaskName
 
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}
@@ -120,7 +121,7 @@ class Config(Options):
     # `keep`: a checkpoint's trained head goes on training, and its labels hold.
     head: Literal["keep", "new"] = "keep"
     offline: bool = False
-    task: Task = "ner"
+    task: TaskName = "ner"
     language: Language = "en"
     clients: dict[str, ClientEntry] = Field(DEFAULT_CLIENTS, min_length=1, validate_default=True)
     # None: the checkpoint's own, or else those of the data.

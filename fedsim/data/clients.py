@@ -12,10 +12,11 @@ from fedsim.data.corpus import Corpus, read_corpus
 from fedsim.data.labels import look_alikes
 from fedsim.data.notes import excerpt, listed
 from fedsim.data.partition import partition, split_records, unique_name
-from fedsim.data.records import Language, Record, Splits, Task
+from fedsim.data.records import Language, Record, Splits
 from fedsim.data.relabel import LabelMap, match_labels, relabel
 from fedsim.data.source import DataSource
 from fedsim.data.tags import tag_set
+from fedsim.data.tasks import Task, find_task
 
 # With a single class the loss is always zero, so the gradient would be too, and the client would look safe.
 SPARE_CLASS = "(other)"
@@ -42,7 +43,7 @@ class Federation:
 def load_clients(
     sources: Mapping[str, DataSource],
     *,
-    task: Task,
+    task: str,
     language: Language,
     split: tuple[float, float, float],
     seed: int,
@@ -56,14 +57,14 @@ def load_clients(
         raise InputError(
             "`split` leaves nothing to train on. Give shares for train, dev and test, as in [8, 1, 1]."
         )
-    clients, warnings = [], []
+    goal, clients, warnings = find_task(task), [], []
     taken = {entry.casefold() for entry in sources}
     for entry, source in sources.items():
         corpus = read_corpus(source, language)
-        trains_on_sensitive = _check_targets(corpus, source, task)
+        trains_on_sensitive = _check_targets(corpus, source, goal)
         # A generator for each entry, so that adding a client leaves the others' records where they were.
         rng = random.Random(f"{seed}:{entry}")
-        for value, splits in _divide(corpus, source, task, split, rng):
+        for value, splits in _divide(corpus, source, goal, split, rng):
             classes = [record.label for record in splits.train]
             for canary in make_canaries(source.sensitive.canaries, language, classes, rng):
                 splits.train.insert(rng.randint(0, len(splits.train)), canary)
@@ -78,14 +79,14 @@ def load_clients(
         )
     names = label_map or {}
     if labels:
-        names = match_labels(_labels_in(clients, task), labels, task, names)
+        names = match_labels(_labels_in(clients, goal), labels, goal, names)
         if by_number := sorted(
             f"{name} as {names[name]}" for name in names if name.isdecimal() and name != names[name]
         ):
             warnings.append(f"The data's numbered labels are read as the model's: {listed(by_number)}.")
     for client in clients if names else ():
-        client.splits = Splits(*([relabel(record, task, names) for record in part] for part in client.splits))
-    return Federation(clients, list(labels or _unite_labels(clients, task, warnings)), warnings)
+        client.splits = Splits(*([relabel(record, goal, names) for record in part] for part in client.splits))
+    return Federation(clients, list(labels or _unite_labels(clients, goal, warnings)), warnings)
 
 
 def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
@@ -93,7 +94,7 @@ def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
     records, notes = corpus.records, corpus.notes
     has_labels = any(record.label is not None for record in records)
     has_entities = any(record.entities for record in records)
-    if task == "ner":
+    if task.learns_from == "entities":
         if has_entities:
             return False
         if source.sensitive.canaries or any(record.sensitive for record in records):
@@ -101,14 +102,14 @@ def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
             return True
         other_way = "It has labels, so" if has_labels else "With `default_label: NAME`,"
         raise notes.error(
-            "it has no entities for `task: ner`. Name their field with `entities`, or say what is "
+            f"it has no entities for `task: {task.name}`. Name their field with `entities`, or say what is "
             "sensitive, as in `sensitive: {patterns: [email, phone, id, date], canaries: 20}`. "
             f"{other_way} `task: classification` would work too."
         )
     if not has_labels:
         columns = corpus.label_candidates or corpus.fields["unused"]
         raise notes.error(
-            "it has no labels for `task: classification`. "
+            f"it has no labels for `task: {task.name}`. "
             + (f"Set `label` to one of its columns ({listed(columns)}), or give" if columns else "Give")
             + " all its records one class with `default_label: NAME`. "
             + ("It has entities, so" if has_entities else "With `sensitive` patterns, columns or canaries,")
@@ -142,7 +143,7 @@ def _sensitive_as_entities(record: Record) -> Record:
 
 def _labels_in(clients: list[ClientData], task: Task) -> set[str]:
     records = [record for client in clients for part in client.splits for record in part]
-    if task == "ner":
+    if task.learns_from == "entities":
         return {entity.type for record in records for entity in record.entities}
     return {record.label for record in records if record.label is not None}
 
@@ -152,7 +153,7 @@ def _unite_labels(clients: list[ClientData], task: Task, warnings: list[str]) ->
     warnings += [
         f"The labels {listed(group)} differ only in case, and stay separate." for group in look_alikes(kinds)
     ]
-    if task == "ner":
+    if task.learns_from == "entities":
         return tag_set(kinds)
     labels = sorted(kinds)
     if len(labels) == 1:

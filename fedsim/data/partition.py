@@ -8,8 +8,9 @@ from itertools import accumulate
 from fedsim.data.corpus import Corpus
 from fedsim.data.limits import MAX_CLIENTS
 from fedsim.data.notes import excerpt
-from fedsim.data.records import Record, Splits, Task
+from fedsim.data.records import Record, Splits
 from fedsim.data.source import Partition
+from fedsim.data.tasks import Task
 
 
 def partition(corpus: Corpus, rule: Partition, task: Task, rng: random.Random) -> dict[str, list[Record]]:
@@ -48,7 +49,7 @@ def _by_column(corpus: Corpus, column: str) -> dict[str, list[Record]]:
 
 
 def _class_of(record: Record, task: Task) -> str | None:
-    if task == "classification":
+    if task.learns_from == "label":
         return record.label
     types = Counter(entity.type for entity in record.entities or record.sensitive)
     return types.most_common(1)[0][0] if types else None

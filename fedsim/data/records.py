@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-Task = Literal["ner", "classification"]
 Language = Literal["en", "zh"]
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.data.notes import excerpt, listed
-from fedsim.data.records import Record, Task
+from fedsim.data.records import Record
 from fedsim.data.tags import OUTSIDE
+from fedsim.data.tasks import Task
 
 LabelMap = Mapping[str, str | None]
 
@@ -15,8 +16,8 @@ def match_labels(
     found: Collection[str], wanted: Sequence[str], task: Task, given: LabelMap
 ) -> dict[str, str | None]:
     """What each class or entity type of the data becomes. None: an entity that is not trained on."""
-    known = list(wanted)
-    if task == "ner":
+    known, of_entities = list(wanted), task.learns_from == "entities"
+    if of_entities:
         known = [tag[2:] for tag in wanted if tag.startswith("B-") and f"I-{tag[2:]}" in wanted]
         if not known or OUTSIDE not in wanted:
             raise InputError(
@@ -24,17 +25,17 @@ def match_labels(
                 "Name them in their order under `labels`, or set `head: new`."
             )
     for source, target in given.items():
-        if target not in known and (target is not None or task != "ner"):
+        if target not in known and (target is not None or not of_entities):
             raise InputError(
                 f"label_map turns {excerpt(source)} into {target!r}, which the model lacks."
                 f" {suggest(str(target), known)}"
             )
     spellings = {label.casefold(): label for label in known} | {label: label for label in known}
-    if task == "classification":
+    if not of_entities:
         spellings = {str(index): label for index, label in enumerate(known)} | spellings
     guessed = {label: spellings.get(label) or spellings.get(label.casefold()) for label in found}
     if unmatched := sorted(label for label in found if not guessed[label] and label not in given):
-        untrained = " Map an entity type to null to score it without training on it." * (task == "ner")
+        untrained = " Map an entity type to null to score it without training on it." * of_entities
         raise InputError(
             f"The data has labels that the model lacks: {listed(unmatched)}. The model has {listed(known)}."
             f" Match them as in `label_map: {{{unmatched[0]}: {known[0]}}}`, or set `head: new` to train a"
@@ -44,7 +45,7 @@ def match_labels(
 
 
 def relabel(record: Record, task: Task, names: LabelMap) -> Record:
-    if task == "classification":
+    if task.learns_from == "label":
         return replace(record, label=names.get(record.label or "", record.label))
     renamed = [(entity, names.get(entity.type, entity.type)) for entity in record.entities]
     return replace(

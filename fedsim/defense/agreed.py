@@ -5,8 +5,10 @@ from typing import Self
 
 from fedsim.base.seeds import derive_seed, seeded
 from fedsim.defense.loading import load_tunings
-from fedsim.models import Model, Tokenizer, build_model, load_tokenizer
+from fedsim.models import Model, Tokenizer
 from fedsim.models.adapters import inject_adapter, load_adapter
+from fedsim.models.building import build_model
+from fedsim.models.hub import load_tokenizer
 from fedsim.store.plans import ModelPlan
 
 

@@ -1,6 +1,7 @@
 """What an attacker makes of an update once it has allowed for the defenses."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fedsim.base.tensors import Tensors
+from fedsim.models.families import Family, family_among
 from fedsim.training.settings import Training
 
 if TYPE_CHECKING:
@@ -41,6 +43,11 @@ class View:
     model: "AgreedModel | None" = None
     # What an update of unknown scale was multiplied by, to bring it to an ordinary size.
     rescaled_by: float = 1.0
+
+    @functools.cached_property
+    def family(self) -> Family:
+        """It knows which of the update's tensors is which."""
+        return family_among(self.update)
 
     def replace(self, **changes: Any) -> "View":
         return dataclasses.replace(self, **changes)

@@ -7,7 +7,7 @@ import torch
 from fedsim.base.errors import InputError
 from fedsim.base.tensors import Tensors
 from fedsim.models import Model
-from fedsim.models.adapters import plain_name
+from fedsim.models.names import is_spare_copy, plain_name
 
 _FINGERPRINT_ENTRIES = 16
 
@@ -39,12 +39,7 @@ class Naming:
                     f"{key} has the shape {tuple(arrays[key].shape)} in the message, and "
                     f"{tuple(self.state[name].shape)} in the model."
                 )
-        # peft keeps an untrained copy of each module that it saves.
-        return {
-            name: arrays[key]
-            for name, key in zip(names, keys, strict=True)
-            if ".original_module." not in name
-        }
+        return {name: arrays[key] for name, key in zip(names, keys, strict=True) if not is_spare_copy(name)}
 
     def _fitting(self, arrays: Sequence[torch.Tensor]) -> list[str]:
         shapes = [tensor.shape for tensor in arrays]

@@ -22,8 +22,11 @@ from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client
 from fedsim.defense.stacking import load_stack, try_configuring, tunings_of
 from fedsim.foreign.names import Naming
-from fedsim.models import HEADS, Model, Tokenizer, first_position, task_of
+from fedsim.models import Model, Tokenizer
 from fedsim.models.adapters import shaping_part
+from fedsim.models.building import blank_model, check_encoder, task_of
+from fedsim.models.families import family_of
+from fedsim.models.names import is_spare_copy
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.store.folder import RunFolder
 from fedsim.training.settings import Training
@@ -90,7 +93,7 @@ class Recorder:
             rest = {
                 name: tensor
                 for name, tensor in {**self.naming.state, **named}.items()
-                if ".original_module." not in name
+                if not is_spare_copy(name)
             }
             frozen = {name: tensor for name, tensor in rest.items() if name not in trained}
             self._writer.write_parts(self.plan, self._core.config, self.tokenizer, frozen)
@@ -172,7 +175,7 @@ class Recorder:
         training = Training(
             upload=declared.upload,
             batch_size=declared.batch_size,
-            max_length=declared.max_length or config.max_position_embeddings - first_position(self._core),
+            max_length=declared.max_length or family_of(config).longest_input(self._core),
             steps=declared.steps or (declared.epochs or 1) * math.ceil((examples or 1) / declared.batch_size),
             dropout=None if declared.dropout else 0.0,
             optimizer=declared.optimizer,
@@ -183,11 +186,9 @@ class Recorder:
 
     def _refuse_unknown_architecture(self) -> None:
         with torch.device("meta"):
-            rebuilt = getattr(transformers, HEADS[self.plan.task]).from_config(
-                copy.deepcopy(self._core.config)
-            )
+            rebuilt = blank_model(copy.deepcopy(self._core.config), self.plan.task)
             self.plan.tune(rebuilt)
-        own = {name for name in self.naming.state if ".original_module." not in name}
+        own = {name for name in self.naming.state if not is_spare_copy(name)}
         if differing := sorted(own ^ set(rebuilt.state_dict())):
             raise InputError(
                 f"Attacks rebuild the model from its config, and that differs from yours in {differing[0]}. "
@@ -200,19 +201,16 @@ def _same(reply: torch.Tensor, sent: torch.Tensor) -> bool:
 
 
 def _plan_of(model: Model, core: Model, language: Language) -> AgreedModel:
-    task = next(filter(None, (task_of(kind.__name__) for kind in type(core).__mro__)), None)
-    if task is None or not hasattr(getattr(core.base_model, "embeddings", None), "word_embeddings"):
-        raise InputError(
-            f"The model is a {type(core).__name__}. Pass a transformers encoder, such as BERT, for sequence"
-            " or token classification."
-        )
+    if not isinstance(core, transformers.PreTrainedModel):
+        raise InputError(f"The model is a {type(core).__name__}. Pass a transformers encoder, such as BERT.")
+    check_encoder(core)
     adapters = list(getattr(model, "peft_config", {}).values())
     if len(adapters) > 1:
         raise InputError("The model has several adapters, and fedsim audits one.")
     labels = core.config.id2label
     return AgreedModel(
         name=core.config.name_or_path,
-        task=task,
+        task=task_of(core).name,
         language=language,
         labels=tuple(str(labels[index]) for index in sorted(labels)),
         run_id=secrets.token_hex(8),

@@ -1,7 +1,6 @@
 """Models with a LoRA adapter that was made elsewhere, by peft."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.files import read_tensors
 from fedsim.base.tensors import Tensors
 from fedsim.models import Model
+from fedsim.models.names import plain_name
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # The keys of peft's LoraConfig that shape the model. Some of the others name code to import.
@@ -27,8 +27,6 @@ _SHAPING = (
     ),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
 )
-_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.|base_model\.model\.)+|(?<=\.)modules_to_save\.[^.]+\.")
-_ADAPTER_NAME = re.compile(r"(\.lora_[AB])(?:\.[^.]+)?(\.weight|\.bias)$")
 
 
 def is_adapter(model: str) -> bool:
@@ -59,11 +57,6 @@ def inject_adapter(model: Model, config: Mapping[str, Any]) -> None:
     import peft
 
     peft.inject_adapter_in_model(peft.LoraConfig(**shaping_part(config)), model)
-
-
-def plain_name(name: str) -> str:
-    """A tensor's name without what peft and torch wrap around it, as fedsim's own models have it."""
-    return _ADAPTER_NAME.sub(r"\1.default\2", _WRAPPERS.sub("", name))
 
 
 def adapter_tensors(folder: str) -> Tensors:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.config.loading import load_config
-from fedsim.models import hub_access
+from fedsim.models.hub import hub_access
 from fedsim.planning.launch import Launch
 from fedsim.planning.origin import record_start, require_same_config, require_same_sources
 from fedsim.planning.run import plan_run

@@ -8,22 +8,23 @@ from typing import Any
 import transformers
 
 from fedsim.base.errors import InputError
+from fedsim.base.tensors import Tensors
 from fedsim.config.schema import Config
-from fedsim.data.records import Task
+from fedsim.data.tasks import task_for_head, tasks
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.stacking import load_stack, tunings_of
-from fedsim.models import Model, adapters, first_position, from_pretrained, task_of
-
-_ADAPTER_TASKS: dict[Any, Task] = {"SEQ_CLS": "classification", "TOKEN_CLS": "ner"}
-OUTPUT_LAYERS = ("classifier.weight", "classifier.out_proj.weight")
+from fedsim.models import Model, adapters
+from fedsim.models.building import check_encoder
+from fedsim.models.families import family_among, family_of
+from fedsim.models.hub import from_pretrained
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     base: str
     adapter: dict[str, Any] | None
-    # What its trained head is for, and that head's labels. None where it has no head.
-    task: Task | None
+    # What its trained head is for, which may be no task of fedsim's, and its labels. None without a head.
+    task: str | None
     labels: tuple[str, ...] | None
 
 
@@ -34,16 +35,34 @@ def read_checkpoint(name: str) -> Checkpoint:
         base = str(Path(name, base).resolve())
     own = adapter and Path(name, "config.json").is_file()
     config = from_pretrained(transformers.AutoConfig.from_pretrained, name if own else base)
-    task = task_of((config.architectures or [""])[0])
+    architecture = (config.architectures or [""])[0]
     labels = tuple(str(config.id2label[index]) for index in sorted(config.id2label))
-    if adapter:
-        tensors = adapters.adapter_tensors(name)
-        for classes in (len(tensors[layer]) for layer in OUTPUT_LAYERS if layer in tensors):
-            task = _ADAPTER_TASKS.get(adapter.get("task_type"), task)
-            # peft does not store the labels' names.
-            labels = labels if len(labels) == classes else tuple(f"LABEL_{index}" for index in range(classes))
+    if adapter and (own_labels := labels_of_head(adapters.adapter_tensors(name), labels)):
+        labels = own_labels
+        config.id2label = dict(enumerate(labels))
+        heads = (task.head for task in tasks().values() if task.adapter_type == adapter.get("task_type"))
+        architecture = next((f"For{head}" for head in heads), architecture)
+    purpose = _purpose(architecture, config)
     return Checkpoint(
-        base, adapters.shaping_part(adapter) if adapter else None, task, labels if task else None
+        base, adapters.shaping_part(adapter) if adapter else None, purpose, labels if purpose else None
+    )
+
+
+def _purpose(architecture: str, config: Any) -> str | None:
+    if task := task_for_head(architecture, config):
+        return task.name
+    if any(architecture.endswith(f"For{task.head}") for task in tasks().values()):
+        return config.problem_type if config.num_labels > 1 else "regression"
+    return None
+
+
+def labels_of_head(tensors: Tensors, known: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    """None if there is no head among the tensors. Files of tensors do not store the labels' names."""
+    weight = tensors.get(f"{family_among(tensors).output_layer(tensors)}.weight")
+    if weight is None:
+        return None
+    return (
+        known if known and len(known) == len(weight) else tuple(f"LABEL_{row}" for row in range(len(weight)))
     )
 
 
@@ -54,9 +73,10 @@ def fixed_labels(config: Config, checkpoint: Checkpoint) -> tuple[str, ...] | No
             raise InputError("An adapter comes with its head. Drop `head: new`, or name the base model.")
         return config.labels
     if checkpoint.task != config.task:
+        its_own = f"`task: {checkpoint.task}`, or " * (checkpoint.task in tasks())
         raise InputError(
             f"'{config.model}' has a trained head for {checkpoint.task}, but task is {config.task}. "
-            f"Set `task: {checkpoint.task}`, or `head: new` to train another."
+            f"Set {its_own}`head: new` to train another."
         )
     if config.labels and len(config.labels) != len(checkpoint.labels):
         raise InputError(
@@ -94,12 +114,8 @@ def build_checked(plan: AgreedModel, max_length: int) -> Model:
         raise
     except Exception as error:
         raise InputError(f"Cannot set up the model '{plan.name}': {error}") from error
-    if not hasattr(getattr(model.base_model, "embeddings", None), "word_embeddings"):
-        raise InputError(
-            f"'{plan.name}' is a {model.config.model_type} model. Use an encoder such as BERT, RoBERTa "
-            "or DistilBERT."
-        )
-    positions = model.config.max_position_embeddings - first_position(model)
+    check_encoder(model)
+    positions = family_of(model.config).longest_input(model)
     if max_length > positions:
         raise InputError(
             f"max_length is {max_length}, but '{plan.name}' reads at most {positions} tokens. Lower it."

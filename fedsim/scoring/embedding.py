@@ -6,6 +6,8 @@ import torch
 
 from fedsim.base.errors import InputError
 from fedsim.base.files import open_tensors
+from fedsim.models.families import family_among
+from fedsim.models.names import without_adapter
 from fedsim.store import captures
 from fedsim.store.folder import RunFolder, round_stem
 
@@ -15,8 +17,9 @@ def word_table(folder: RunFolder, client: str, round_number: int) -> torch.Tenso
     files = (captures.WEIGHTS_FOLDER, capture.weights), (captures.MODEL_FOLDER, captures.FROZEN_TENSORS)
     for parts in files:
         with open_tensors(folder.captures.joinpath(*parts)) as stored:
+            wanted = family_among(stored.offset_keys()).word_table
             for name in stored.offset_keys():
-                if name.endswith("word_embeddings.weight"):
+                if without_adapter(name) == wanted:
                     return stored.get_tensor(name).float()
     raise InputError(f"{folder.captures} holds no word embeddings.")
 

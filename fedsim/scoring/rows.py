@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from fedsim.base.files import read_json
-from fedsim.models import Tokenizer, load_tokenizer
+from fedsim.models import Tokenizer
+from fedsim.models.hub import load_tokenizer
 from fedsim.scoring.embedding import embedding_error, word_table
 from fedsim.scoring.scores import Scorer, unscored
 from fedsim.scoring.verdict import leak_in

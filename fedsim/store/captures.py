@@ -18,6 +18,7 @@ from fedsim.base.files import read_metadata, read_tensors, write_tensors, write_
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import PluginEntry
 from fedsim.models import Model, Tokenizer, trained_tensors
+from fedsim.models.families import family_among
 from fedsim.store.folder import round_stem
 from fedsim.store.plans import ModelPlan, Stored
 from fedsim.training.settings import Training
@@ -132,9 +133,9 @@ def read_reply(capture_path: Path) -> Tensors:
 
 def _without_zero_rows(reply: Tensors) -> Tensors:
     """An embedding table's gradient is a fifth of BERT-base, and nearly all of it is zero."""
-    stored = dict(reply)
+    stored, family = dict(reply), family_among(reply)
     for name, tensor in reply.items():
-        if "embeddings" in name and tensor.dim() == 2:
+        if family.is_embedding_table(name):
             kept = torch.logical_or(tensor.amax(1), tensor.amin(1))
             if 2 * kept.sum() < len(kept):
                 stored[name], stored[name + _KEPT_ROWS] = tensor[kept], kept

@@ -9,7 +9,8 @@ from fedsim.base.files import read_json, write_json
 from fedsim.base.options import Options
 from fedsim.config.schema import Device, PluginEntry, ServerSettings
 from fedsim.config.validation import validate
-from fedsim.data.records import Language, Task
+from fedsim.data.records import Language
+from fedsim.data.tasks import TaskName
 from fedsim.store.folder import RunFolder
 from fedsim.training.settings import Training
 
@@ -29,7 +30,7 @@ class ModelPlan(Stored):
     """The model that the federation agreed on."""
 
     name: str
-    task: Task
+    task: TaskName
     language: Language
     labels: tuple[str, ...]
     tunings: tuple[PluginEntry, ...] = ()

@@ -10,7 +10,7 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.base.files import read_json, write_json
 from fedsim.base.plugins import find
 from fedsim.config.validation import validate
-from fedsim.models import hub_access
+from fedsim.models.hub import hub_access
 from fedsim.planning.launch import Launch
 from fedsim.planning.needs import check_fit
 from fedsim.planning.origin import require_same_sources

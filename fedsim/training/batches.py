@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from fedsim.base.seeds import derive_seed
 from fedsim.data.encoding import IGNORED, Encoded
-from fedsim.models import Model, first_position
+from fedsim.models import Model
+from fedsim.models.building import task_of
+from fedsim.models.families import family_of
 from fedsim.training.settings import Training
 
 
@@ -31,7 +32,9 @@ def draw_batches(records: int, training: Training, round_number: int, seed: int)
 
 def model_inputs(model: Model, mask: torch.Tensor) -> dict[str, torch.Tensor]:
     """Positions are spelt out for each record: per-record gradients need a batch axis on every layer."""
-    positions = torch.arange(mask.shape[1], device=mask.device) + first_position(model)
+    positions = torch.arange(mask.shape[1], device=mask.device) + family_of(model.config).first_position(
+        model
+    )
     return {"attention_mask": mask, "position_ids": positions.expand_as(mask).contiguous()}
 
 
@@ -39,7 +42,7 @@ def model_inputs(model: Model, mask: torch.Tensor) -> dict[str, torch.Tensor]:
 class Batch:
     ids: torch.Tensor
     mask: torch.Tensor
-    # One column for classification, and one for each token for NER.
+    # A column for each of the task's targets, such as one class, or a tag for each token.
     labels: torch.Tensor
 
     @classmethod
@@ -76,5 +79,4 @@ class Batch:
         return self._losses(model).sum(1) / (self.labels != IGNORED).sum(1).clamp_min(1)
 
     def _losses(self, model: Model) -> torch.Tensor:
-        logits = self.logits(model).flatten(0, 1)
-        return F.cross_entropy(logits, self.labels.flatten(), reduction="none").view_as(self.labels)
+        return task_of(model).losses(self.logits(model), self.labels)

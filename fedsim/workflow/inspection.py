@@ -37,7 +37,7 @@ class Request(DataSource):
 def inspect_source(request: Request) -> dict[str, Any]:
     corpus = read_corpus(request, request.language or "en")
     # Imported only now, so that a bad file is refused without the wait for transformers.
-    from fedsim.models import load_tokenizer
+    from fedsim.models.hub import load_tokenizer
 
     language = request.language or _guess_language(corpus.records)
     model = request.model or DEFAULT_MODELS[language]

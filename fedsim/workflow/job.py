@@ -15,7 +15,7 @@ from fedsim.config.loading import ConfigSource, load_config
 from fedsim.config.schema import CaptureSettings, Config
 from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_results
-from fedsim.models import hub_access
+from fedsim.models.hub import hub_access
 from fedsim.planning.launch import check_runtime
 from fedsim.planning.needs import Footprint, check_fit
 from fedsim.planning.origin import record_start, require_same_config, require_same_sources

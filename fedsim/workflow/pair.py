@@ -12,17 +12,18 @@ from fedsim.base.files import read_tensors
 from fedsim.base.tensors import Tensors
 from fedsim.config.loading import load_config
 from fedsim.config.validation import validate
-from fedsim.data.records import Task
+from fedsim.data.tasks import TaskName, tasks
 from fedsim.foreign.recorder import Declared, Recorder
-from fedsim.models import hub_access, is_in_head
-from fedsim.models.adapters import plain_name
-from fedsim.planning.model import OUTPUT_LAYERS, build_checked, plan_model, read_checkpoint
+from fedsim.models.families import family_of
+from fedsim.models.hub import hub_access
+from fedsim.models.names import is_adapter_tensor, plain_name
+from fedsim.planning.model import build_checked, labels_of_head, plan_model, read_checkpoint
 from fedsim.store.folder import refuse_existing
 
 
 class PairSettings(Declared):
     # None: that of the model's own head.
-    task: Task | None = None
+    task: TaskName | None = None
     offline: bool = False
 
 
@@ -37,14 +38,12 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
         config = load_config({"model": model_name})
         checkpoint = read_checkpoint(config.model)
         if not (task := settings.task or checkpoint.task):
-            raise InputError(f"'{model_name}' has no head. Add --set task=classification or --set task=ner.")
+            options_to_add = " or ".join(f"--set task={name}" for name in tasks())
+            raise InputError(f"'{model_name}' has no head. Add {options_to_add}.")
+        if task not in tasks():
+            raise InputError(f"'{model_name}' has a head for {task}, which is no task of fedsim's.")
         labels = checkpoint.labels if checkpoint.task == task else None
-        for classes in (len(sent[name]) for name in OUTPUT_LAYERS if name in sent):
-            labels = (
-                labels
-                if labels and len(labels) == classes
-                else tuple(f"LABEL_{index}" for index in range(classes))
-            )
+        labels = labels_of_head(sent, labels) or labels
         if labels is None:
             raise InputError(f"Neither {before} nor '{model_name}' holds a head for {task}.")
         plan = plan_model(config.model_copy(update={"task": task}), checkpoint, labels)
@@ -54,10 +53,12 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
     for name in [name for name in sent if name not in own]:
         # Such as a pooler that the task does not use.
         if not torch.equal(sent.pop(name), reply.pop(name)):
-            hint = " For LoRA, give the adapter's folder as --model." * ("lora_" in name)
+            hint = " For LoRA, give the adapter's folder as --model." * is_adapter_tensor(name)
             raise InputError(f"{before} holds the trained tensor {name}, which '{model_name}' lacks.{hint}")
     if checkpoint.task != task and (
-        fresh := [name for name in own if name not in sent and is_in_head(name) and "pooler" not in name]
+        fresh := [
+            name for name in own if name not in sent and not family_of(model.config).is_in_encoder(name)
+        ]
     ):
         raise InputError(f"Neither {before} nor '{model_name}' holds {fresh[0]}.")
     recorder.refuse_other_upload(recorder.naming.named(sent), reply, str(after))

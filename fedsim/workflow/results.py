@@ -6,6 +6,7 @@ from typing import Any
 
 from fedsim.base.files import FORMAT, read_json, write_json
 from fedsim.config.schema import Config
+from fedsim.data.tasks import find_task
 from fedsim.defense.base import Client
 from fedsim.planning.origin import config_as_data
 from fedsim.planning.run import RunPlan, memory_file
@@ -13,7 +14,6 @@ from fedsim.scoring.rows import RowMaker
 from fedsim.scoring.verdict import judge
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
-from fedsim.training.evaluation import METRICS
 
 _PACKAGES = ("fedsim", "flwr", "ray", "torch", "transformers", "peft", "opacus")
 
@@ -89,7 +89,7 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, Any]:
         "clients": clients,
         "rounds": progress.rounds,
         "utility": {
-            "metric": METRICS[config.task],
+            "metric": find_task(config.task).metric,
             "value": final.get("test"),
             "dev": final.get("dev"),
             "test": final.get("test"),

@@ -1,25 +1,11 @@
 """Encoders other than BERT, as small untrained models."""
 
 import pytest
-import transformers
 
 from attacks.lamp import Lamp
-from fedsim.models import load_tokenizer
 from tests.attacks.test_engine import assert_agree, set_up
-from tests.helpers import RECORDS, TINY, attack, capture
-
-SIZES = {"vocab_size": 30522, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
-
-
-def untrained(tmp_path, kind, width):
-    inner = {"hidden_dim" if kind == "distilbert" else "intermediate_size": 4 * width}
-    config = transformers.AutoConfig.for_model(
-        kind, hidden_size=width, initializer_range=0.08, **SIZES, **inner
-    )
-    transformers.set_seed(0)
-    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "model")
-    load_tokenizer(TINY).save_pretrained(tmp_path / "model")
-    return str(tmp_path / "model")
+from tests.fedsim.models.untrained import untrained
+from tests.helpers import RECORDS, attack, capture
 
 
 @pytest.mark.parametrize("kind", ["roberta", "distilbert", "albert"])

@@ -2,11 +2,13 @@ import pytest
 import torch
 
 from attacks._engine.lengths import longest_record
-from attacks._engine.tokens import POSITIONS, WORDS, leaked_tokens
+from attacks._engine.tokens import leaked_tokens
 from defenses.noise import Noise
 from fedsim import View
+from fedsim.models.families.bert import Bert
 from tests.helpers import RECORDS, attack, capture
 
+WORDS, POSITIONS = Bert().word_table, Bert().position_table
 NOISE = {"name": "noise", "sigma": 1e-6}
 
 

@@ -8,7 +8,8 @@ from defenses.local_steps import LocalSteps
 from fedsim import Client, Training
 from fedsim.data.encoding import encode
 from fedsim.defense.base import DefenseError, configure_training
-from fedsim.models import load_tokenizer, trained_tensors
+from fedsim.models import trained_tensors
+from fedsim.models.hub import load_tokenizer
 from fedsim.training.batches import Batch, draw_batches
 from fedsim.training.local import train_locally
 from tests.helpers import LABELS, RECORDS, TINY, entries, model_plan

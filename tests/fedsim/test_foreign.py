@@ -20,7 +20,7 @@ from fedsim.config.loading import load_config
 from fedsim.defense.agreed import AgreedModel
 from fedsim.foreign.names import Naming
 from fedsim.foreign.recorder import Declared, Recorder
-from fedsim.models import load_tokenizer
+from fedsim.models.hub import load_tokenizer
 from fedsim.planning.launch import Launch
 from fedsim.planning.run import plan_run
 from fedsim.workflow.audit import AttackSettings, attack_stored

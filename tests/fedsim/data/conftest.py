@@ -44,7 +44,7 @@ def mentions(read):
 
 @pytest.fixture(scope="session")
 def tokenizers_by_language():
-    from fedsim.models import load_tokenizer
+    from fedsim.models.hub import load_tokenizer
 
     return {
         "en": load_tokenizer("google/bert_uncased_L-2_H-128_A-2"),

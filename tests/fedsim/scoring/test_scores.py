@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fedsim.data.encoding import encode
 from fedsim.data.records import Entity, Record
-from fedsim.models import load_tokenizer
+from fedsim.models.hub import load_tokenizer
 from fedsim.models.text import text_ids
 from fedsim.scoring.rouge import common_subsequence, rouge
 from fedsim.scoring.scores import Scorer

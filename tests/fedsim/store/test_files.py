@@ -36,7 +36,7 @@ def test_a_run_folder_is_private_and_claimed_once(tmp_path, monkeypatch):
 def test_zero_rows_take_no_space_and_come_back(tmp_path):
     table = torch.zeros(5000, 64)
     table[3], table[70, 5] = 1.0, -1e-30
-    reply = {"word_embeddings.weight": table, "bias": torch.zeros(3)}
+    reply = {"bert.embeddings.word_embeddings.weight": table, "bias": torch.zeros(3)}
     capture = Capture(
         contributors=("../a",),
         round=1,

@@ -5,7 +5,7 @@ import torch
 
 from fedsim import Training
 from fedsim.data.encoding import encode
-from fedsim.models import load_tokenizer
+from fedsim.models.hub import load_tokenizer
 from fedsim.training.batches import Batch, draw_batches
 from fedsim.training.evaluation import Tally, evaluate
 from fedsim.training.local import train_locally

@@ -1,0 +1,51 @@
+"""What a task must say about itself. Reading a config loads every task, so none imports torch at the top."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from fedsim.data.pieces import Pieces
+from fedsim.data.records import Record
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def cross_entropy(logits: "Tensor", labels: "Tensor") -> "Tensor":
+    import torch.nn.functional as F
+
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+
+
+class Task(ABC):
+    # transformers' class is AutoModelFor<head>.
+    head: str
+    # Its `problem_type` in a transformers config, where several tasks share a head.
+    problem_type: str | None = None
+    # peft's `task_type`.
+    adapter_type: str
+    # The field of a record that it learns from.
+    learns_from: Literal["label", "entities"]
+    # Whether there is a label for each token. If not, the head reads the first token alone.
+    per_token: bool
+    # From logits and labels, with the axes (record, label), to each label's loss: 0 where it is ignored.
+    losses: Callable[["Tensor", "Tensor"], "Tensor"]
+    # The name of the F1 over `answers`, as results show it.
+    metric: str
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def has_head(self, architecture: str, config: Any) -> bool:
+        return architecture.endswith(f"For{self.head}")
+
+    @abstractmethod
+    def targets(self, record: Record, pieces: Pieces, label_ids: Mapping[str, int]) -> list[int | None]:
+        """The labels of a record whose text became `pieces`. The loss ignores None."""
+
+    def predict(self, logits: "Tensor") -> "Tensor":
+        return logits.argmax(-1)
+
+    @abstractmethod
+    def answers(self, targets: Sequence[int], labels: Sequence[str]) -> set[object]:
+        """What a record's targets, true or predicted, say about it. Ignored ones are left out."""

@@ -1,0 +1,86 @@
+"""An encoder with a task's head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.initialization import no_init_weights
+
+from fedsim.base.errors import InputError
+from fedsim.base.seeds import derive_seed, seeded
+from fedsim.base.tensors import Tensors
+from fedsim.data.tasks import Task, find_task, task_for_head, tasks
+from fedsim.models import Model
+from fedsim.models.families import families, family_of
+from fedsim.models.hub import from_pretrained
+
+
+def build_model(name: str, task: str, labels: Sequence[str], seed: int, new_head: bool = False) -> Model:
+    """The pretrained model with a head for `labels`. Every party builds the same one from `seed`."""
+
+    def load(name: str, **options: Any) -> Model:
+        with seeded(derive_seed(seed, "head")):
+            return _auto_class(task).from_pretrained(name, **options)
+
+    model = from_pretrained(
+        load,
+        name,
+        id2label=dict(enumerate(labels)),
+        label2id={label: index for index, label in enumerate(labels)},
+        problem_type=find_task(task).problem_type,
+        ignore_mismatched_sizes=True,
+        attn_implementation="eager",
+        dtype=torch.float32,
+    )
+    with seeded(derive_seed(seed, "new head")):
+        for part in model.children() if new_head else ():
+            for layer in part.modules() if part is not model.base_model else ():
+                if isinstance(layer, torch.nn.Linear):
+                    torch.nn.init.normal_(layer.weight, std=model.config.initializer_range)
+                    torch.nn.init.zeros_(layer.bias)
+    return model
+
+
+def blank_model(config: Any, task: str) -> Model:
+    """The architecture alone. Its tensors hold whatever was in memory."""
+    with no_init_weights():
+        model = _auto_class(task).from_config(config, attn_implementation="eager", trust_remote_code=False)
+    return model.float()
+
+
+def _auto_class(task: str) -> Any:
+    return getattr(transformers, f"AutoModelFor{find_task(task).head}")
+
+
+def check_encoder(model: Model) -> None:
+    family = family_of(model.config)
+    if not family.has_module(model, family.words):
+        known = ", ".join(sorted(name for family in families() for name in family.model_types))
+        raise InputError(
+            f"'{model.config.name_or_path}' is a {model.config.model_type} model. Use an encoder such as "
+            f"BERT ({known}), or add its family as docs/models.md shows."
+        )
+
+
+def task_of(model: Model) -> Task:
+    for kind in type(model).__mro__:
+        if task := task_for_head(kind.__name__, model.config):
+            return task
+    raise InputError(
+        f"The model is a {type(model).__name__} with {model.config.num_labels} outputs and the problem_type "
+        f"{model.config.problem_type}. Its head fits none of the tasks: {', '.join(tasks())}."
+    )
+
+
+def fit_head(model: Model, weights: Tensors) -> None:
+    """Give the head the widths that `weights` has. A tampering server may have changed them."""
+    family = family_of(model.config)
+    for name, layer in model.named_modules():
+        sent = weights.get(f"{name}.weight")
+        if sent is None or sent.dim() != 2 or not family.is_in_head(name):
+            continue
+        if sent.shape != layer.weight.shape:
+            layer.out_features, layer.in_features = sent.shape
+            layer.weight = torch.nn.Parameter(layer.weight.new_empty(sent.shape))
+            layer.bias = torch.nn.Parameter(layer.bias.new_empty(len(sent)))

@@ -1,0 +1,37 @@
+"""Model families, one a file, found by `model_type`. docs/models.md shows how to add one."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import transformers
+
+from fedsim.base.plugins import subclasses_in
+from fedsim.models.families._base import Family, Head, Layer
+from fedsim.models.families._unlisted import Unlisted
+from fedsim.models.names import plain_name
+
+__all__ = ["Family", "Head", "Layer", "families", "family_among", "family_of"]
+
+
+@functools.cache
+def families() -> tuple[Family, ...]:
+    return tuple(kind() for kind in subclasses_in(__name__, Family).values())
+
+
+def family_of(config: Any) -> Family:
+    """The family of the model that a transformers config describes."""
+    for family in families():
+        if config.model_type in family.model_types:
+            return family
+    return Unlisted(transformers.MODEL_MAPPING[type(config)].base_model_prefix)
+
+
+def family_among(names: Iterable[str]) -> Family:
+    """Where only a message's tensors are at hand: the family whose encoder they are named after."""
+    prefixes = Counter(plain_name(name).partition(".")[0] for name in names)
+    for family in families():
+        if family.prefix in prefixes:
+            return family
+    return Unlisted(max(prefixes, key=prefixes.__getitem__, default=""))

@@ -1,0 +1,130 @@
+"""What a model family must say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from fedsim.models import Model
+from fedsim.models.names import without_adapter
+
+
+class Layer(NamedTuple):
+    """The paths of a transformer layer's modules."""
+
+    query: str
+    key: str
+    value: str
+    attention_output: str
+    attention_norm: str
+    # The feed-forward block.
+    expand: str
+    activation: str
+    contract: str
+    output_norm: str
+
+
+class Head(NamedTuple):
+    """A sequence classifier's two linear layers, by their paths, and the activation between them."""
+
+    hidden: str
+    activation: str
+    output: str
+
+
+class Family(ABC):
+    """Where a kind of encoder keeps its parts, so that no other code needs to know a tensor's name."""
+
+    # The values of `model_type` in config.json.
+    model_types: tuple[str, ...]
+    # The attribute under which a model with a head holds the encoder.
+    prefix: str
+
+    # Paths within the encoder. None where the family has no such part.
+    embeddings: str
+    words: str
+    positions: str | None
+    token_types: str | None
+    embedding_norm: str
+    embedding_dropout: str
+    layers: str
+    # Paths within one of `layers`.
+    layer_parts: Layer
+    # Paths within the whole model.
+    sequence_head: Head
+    token_head: str
+    # The names of the modules that hold a head of any task, the encoder's pooler among them.
+    head_modules: tuple[str, ...]
+
+    # Whether a layer's input is the normalised sum of word, position and token type, attention is plain
+    # softmax, and each norm follows its residual. Attacks may then run the layers' parts by themselves.
+    computes_like_bert: bool
+    # Whether one layer's weights serve at several depths.
+    shares_layers: bool = False
+
+    @abstractmethod
+    def first_position(self, model: Model) -> int:
+        """The position id of a record's first token."""
+
+    def longest_input(self, model: Model) -> int:
+        return model.config.max_position_embeddings - self.first_position(model)
+
+    def attention_dropout(self, attention: Any) -> Any:
+        """The layer that drops the weights of this attention module."""
+        return attention.dropout
+
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        """What LoRA adapts by default: the query and value projections."""
+        return tuple(path.rpartition(".")[2] for path in (self.layer_parts.query, self.layer_parts.value))
+
+    def path(self, within_encoder: str) -> str:
+        return f"{self.prefix}.{within_encoder}"
+
+    def module(self, model: Model, within_encoder: str) -> Any:
+        return model.base_model.get_submodule(within_encoder)
+
+    def has_module(self, model: Model, within_encoder: str | None) -> bool:
+        return within_encoder in dict(model.base_model.named_modules())
+
+    def layer(self, index: int) -> Layer:
+        """With paths within the whole model."""
+        return Layer(*(f"{self.layer_path(index)}.{part}" for part in self.layer_parts))
+
+    def layer_path(self, index: int) -> str:
+        return self.path(f"{self.layers}.{index}")
+
+    @property
+    def word_table(self) -> str:
+        """The name of the word embeddings' tensor."""
+        return self.path(f"{self.words}.weight")
+
+    @property
+    def position_table(self) -> str | None:
+        return self.positions and self.path(f"{self.positions}.weight")
+
+    def is_embedding_table(self, name: str) -> bool:
+        """Whether a batch touches only the rows of this tensor that it looks up."""
+        tables = (self.words, self.positions, self.token_types)
+        return any(name == self.path(f"{table}.weight") for table in tables if table)
+
+    def has_no_gradient(self, name: str) -> bool:
+        """Softmax ignores a key's bias, so its gradient is rounding error."""
+        return without_adapter(name).endswith(f".{self.layer_parts.key}.bias")
+
+    def is_in_encoder(self, name: str) -> bool:
+        return name.startswith(f"{self.prefix}.")
+
+    def is_in_head(self, name: str) -> bool:
+        return not set(self.head_modules).isdisjoint(name.split("."))
+
+    def output_layer(self, names: Collection[str]) -> str | None:
+        """The path of the layer that gives the logits, if one of its tensors is among `names`."""
+        for path in (self.sequence_head.output, self.token_head):
+            if f"{path}.weight" in names or f"{path}.bias" in names:
+                return path
+        return None
+
+    def last_norm(self, names: Collection[str]) -> str | None:
+        """The name of the scale of the last norm before the head, if it is among `names`."""
+        scales = [name for name in names if name.endswith(f".{self.layer_parts.output_norm}.weight")]
+        return scales[-1] if scales else None

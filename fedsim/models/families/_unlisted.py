@@ -1,0 +1,30 @@
+"""An encoder without a file of its own, such as ERNIE or RoFormer."""
+
+from collections.abc import Collection
+from typing import Any
+
+from fedsim.models import Model
+from fedsim.models.families.bert import Bert
+
+
+class Unlisted(Bert):
+    """It trains if its word embeddings lie where BERT's do. Other parts count if named as BERT's are."""
+
+    model_types = ()
+    head_modules = ("pooler", "pre_classifier", "classifier")
+    computes_like_bert = False
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.sequence_head = Bert.sequence_head._replace(hidden=self.path("pooler.dense"))
+
+    def first_position(self, model: Model) -> int:
+        table = getattr(self.module(model, self.embeddings), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        return 0 if padding is None else padding + 1
+
+    def attention_dropout(self, attention: Any) -> Any:
+        return attention.attention_dropout if hasattr(attention, "attention_dropout") else attention.dropout
+
+    def output_layer(self, names: Collection[str]) -> str | None:
+        return "classifier.out_proj" if "classifier.out_proj.weight" in names else super().output_layer(names)
