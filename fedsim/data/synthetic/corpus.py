@@ -1,6 +1,7 @@
 """Fills each split of a domain with distinct records that meet its quotas of entities."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from random import Random
 from typing import NamedTuple, get_args
 
@@ -34,7 +35,12 @@ def generate(domain: str, language: Language, seed: int = 0) -> Splits:
         raise InputError(
             f"There is no synthetic text in '{language}'. {suggest(language, get_args(Language))}"
         )
+    return Splits(*map(list, _generate(domain, language, seed)))
 
+
+@lru_cache(maxsize=16)
+def _generate(domain: str, language: Language, seed: int) -> Splits:
+    """Kept, since a study reads the same domains for each of its runs."""
     sizes, mentions, plan = _DOMAINS[domain]
     rules = load_rules(domain)
     # `Random` hashes a string with SHA-512, so PYTHONHASHSEED plays no part.
