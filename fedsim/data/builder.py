@@ -10,9 +10,9 @@ from fedsim.data.labels import label_studio_choices, read_label
 from fedsim.data.limits import MAX_RECORD_CHARACTERS
 from fedsim.data.mentions import Mention, MentionFinder
 from fedsim.data.notes import BadRecord, excerpt
-from fedsim.data.offsets import check_bounds, pin
+from fedsim.data.offsets import check_bounds, locate
 from fedsim.data.records import Entity, Record
-from fedsim.data.source import DataSource
+from fedsim.data.source import DataSource, Unit
 from fedsim.data.tagged import (
     Offsets,
     TagLayer,
@@ -22,20 +22,35 @@ from fedsim.data.tagged import (
     join_tokens,
     locate_tokens,
 )
+from fedsim.data.units import to_characters
 from fedsim.data.values import is_blank, unpacked
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Label Studio exports these in place of the texts that it was given as files.
+_LABEL_STUDIO_FILE = re.compile(r"(?:https?://[^/\s]+)?/data/(?:upload|local-files)/.*")
+_LINK = re.compile(
+    r"[a-z][a-z\d+]*://\S+|(?:[.~]*/|[A-Z]:[\\/]|\\\\)\w[^\n]{0,250}\.[a-z]{3,4}|\S{1,250}\.(?:txt|pdf|docx?|html?)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(slots=True)
 class Draft:
-    """A record whose mentions wait for the whole file to show whether ends are inclusive."""
+    """A record whose mentions wait for the whole file to show how their offsets count."""
 
     text: str
     label: str | None = None
     entities: list[Entity] = field(default_factory=list)
     mentions: list[Mention] = field(default_factory=list)
     sensitive: list[Mention] = field(default_factory=list)
+
+    @property
+    def is_link(self) -> bool:
+        return _LINK.fullmatch(self.text) is not None
+
+    def recount(self, unit: Unit, inclusive: bool) -> None:
+        self.mentions = to_characters(self.text, self.mentions, unit, inclusive)
+        self.sensitive = to_characters(self.text, self.sensitive, unit, inclusive)
 
 
 class RecordBuilder:
@@ -65,6 +80,8 @@ class RecordBuilder:
         if is_blank(text):
             self._notes.warn("a record without text was left out", place)
             return None
+        if _LABEL_STUDIO_FILE.fullmatch(text):
+            raise BadRecord(f"{excerpt(text)} is the path of a file in Label Studio, in place of its text.")
         if not text.isascii() and _SURROGATE.search(text):
             self._notes.warn("half of a surrogate pair, which is no character, became U+FFFD", place)
             text = _SURROGATE.sub("\ufffd", text)
@@ -81,12 +98,12 @@ class RecordBuilder:
         return draft
 
     def finish(self, draft: Draft, inclusive: bool, place: int) -> Record:
-        entities, repeats = pin(draft.text, draft.mentions, inclusive, self._notes, place)
+        entities, repeats = locate(draft.text, draft.mentions, inclusive, self._notes, place)
         if repeats:
             self._notes.remark(
                 "Where a listed value recurs in its text, the repeats are marked as sensitive."
             )
-        marked, _ = pin(draft.text, draft.sensitive, inclusive, self._notes, place)
+        marked, _ = locate(draft.text, draft.sensitive, inclusive, self._notes, place)
         return Record(
             draft.text, draft.label, tuple(sorted(draft.entities + entities)), tuple(sorted(marked + repeats))
         )

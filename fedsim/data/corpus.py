@@ -1,6 +1,7 @@
 """Reading one source, whatever its format, into records."""
 
 import gc
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,12 +12,17 @@ from fedsim.data.fields import Field, Fields, Roles
 from fedsim.data.formats.detect import read_rows
 from fedsim.data.formats.rows import Row, Rows
 from fedsim.data.labels import look_alikes
+from fedsim.data.mentions import Mention
 from fedsim.data.notes import BadRecord, Notes, excerpt, listed
 from fedsim.data.offsets import ends_are_inclusive
 from fedsim.data.records import Language, Record, Splits
+from fedsim.data.review import drop_withdrawn
 from fedsim.data.sensitive import Marker
-from fedsim.data.source import BUILTIN_PREFIX, DataSource
+from fedsim.data.source import BUILTIN_PREFIX, DataSource, SpanFields
+from fedsim.data.units import check_whole_words, find_unit
 from fedsim.data.values import as_name
+
+Drafts = list[tuple[int, Row, Draft]]
 
 
 @dataclass
@@ -88,6 +94,7 @@ def _without_cycle_collection() -> Iterator[None]:
 @_without_cycle_collection()
 def _read_file(source: DataSource, marker: Marker, notes: Notes) -> Corpus:
     rows = read_rows(source, notes)
+    drop_withdrawn(rows, source)
     if not rows.items:
         raise _no_records(notes)
     fields = Fields(rows)
@@ -97,9 +104,9 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes) -> Corpus:
     group = fields.named(by, "partition.by") if by and by != "label" else None
     builder = RecordBuilder(rows, roles, source)
     drafts = _draft_all(rows, builder)
-    inclusive = source.span.inclusive
-    if inclusive is None:
-        inclusive = ends_are_inclusive(((draft.text, draft.mentions) for _, _, draft in drafts), notes)
+    _check_links(drafts, source, notes)
+    # Beside tokens and no text, offsets counted tokens, and the drafts have them in characters already.
+    drafts, inclusive = _settle_offsets(drafts, source.span if roles.text else SpanFields(), notes)
     corpus = Corpus([], notes, rows.format, rows.encoding, label_candidates=roles.label_candidates)
     for place, row, draft in drafts:
         try:
@@ -128,7 +135,7 @@ def _no_records(notes: Notes) -> InputError:
     return InputError(" ".join([f"{notes.name} holds no records.", *notes.warnings]))
 
 
-def _draft_all(rows: Rows, builder: RecordBuilder) -> list[tuple[int, Row, Draft]]:
+def _draft_all(rows: Rows, builder: RecordBuilder) -> Drafts:
     drafts = []
     for place, row in zip(rows.places, rows.items, strict=True):
         try:
@@ -137,6 +144,39 @@ def _draft_all(rows: Rows, builder: RecordBuilder) -> list[tuple[int, Row, Draft
         except BadRecord as problem:
             rows.notes.reject(str(problem), place + problem.token * rows.has_token_per_line)
     return drafts
+
+
+def _check_links(drafts: Drafts, source: DataSource, notes: Notes) -> None:
+    links = [(place, excerpt(draft.text)) for place, _, draft in drafts if draft.is_link]
+    if 2 * len(links) > len(drafts) and not (source.text or source.format):
+        raise notes.error(
+            f"its texts are paths or URLs, such as {links[0][1]}, and fedsim does not open those. Put the "
+            "texts themselves in the file. To train on the paths, set `text` or `format`.",
+            links[0][0],
+        )
+    for place, link in links:
+        notes.warn("a text is only a path or URL, which was not opened", place, link)
+
+
+def _settle_offsets(drafts: Drafts, span: SpanFields, notes: Notes) -> tuple[Drafts, bool]:
+    """The drafts with offsets that count characters, and whether their ends are inclusive."""
+
+    def annotated() -> Iterator[tuple[int, str, list[Mention]]]:
+        return ((place, draft.text, draft.mentions) for place, _, draft in drafts)
+
+    unit = span.unit or find_unit(annotated(), span.inclusive, notes)
+    recounted = []
+    for place, row, draft in drafts:
+        try:
+            draft.recount(unit, bool(span.inclusive))
+            recounted.append((place, row, draft))
+        except BadRecord as problem:
+            notes.reject(str(problem), place)
+    drafts, inclusive = recounted, span.inclusive
+    if inclusive is None:
+        inclusive = ends_are_inclusive((each[1:] for each in annotated()), notes)
+    check_whole_words(annotated(), inclusive, bool(span.unit) or span.inclusive is not None, notes)
+    return drafts, inclusive
 
 
 def _describe(fields: Fields, roles: Roles, sensitive: list[Field]) -> dict[str, list[str]]:
@@ -155,5 +195,8 @@ def _check_labels(corpus: Corpus) -> None:
     for place, record in zip(corpus.places, corpus.records, strict=True):
         if labels and record.label is None:
             corpus.notes.warn("a record has no label, though others do", place)
+    for label in sorted(labels):
+        if label not in (parts := re.split(r" ?[|;,#] ?", label)) and not labels.isdisjoint(parts):
+            corpus.notes.warn("what looks like several labels was read as one class", example=excerpt(label))
     for group in look_alikes(labels):
         corpus.notes.warn(f"the labels {listed(group)} differ only in case, and stay separate classes")

@@ -11,7 +11,7 @@ from fedsim.data.labels import label_studio_choices
 from fedsim.data.limits import MAX_COLUMNS
 from fedsim.data.mentions import MentionFinder
 from fedsim.data.notes import BadRecord, excerpt, listed
-from fedsim.data.offsets import fold, occurrences
+from fedsim.data.offsets import occurrences
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import are_chunk_tags, are_tags, as_sequence
 from fedsim.data.values import as_integer, as_name, is_blank, is_categorical, mean_word_count, unpacked
@@ -146,7 +146,7 @@ class Fields:
         restated = []
         for found in self.unused(roles):
             pairs = [(text.get(row), as_name(found.get(row)) or "") for row in self._samples[found][:30]]
-            hits = sum(len(value) > 1 and bool(occurrences(fold(str(body)), value)) for body, value in pairs)
+            hits = sum(len(value) > 1 and bool(occurrences(str(body), value)) for body, value in pairs)
             if hits > 0.7 * len(pairs):
                 restated.append(found)
         return restated

@@ -52,7 +52,7 @@ class _Keys(NamedTuple):
 @lru_cache(maxsize=1024)
 def _assign_keys(keys: tuple[Any, ...], given: SpanFields) -> _Keys:
     free = {names.simple(str(key)): key for key in keys}
-    chosen = {role: free.pop(names.simple(name), None) for role, name in given if isinstance(name, str)}
+    chosen = {role: free.pop(names.simple(name), None) for role, name in given if name and role in _ROLES}
     for role, patterns in _ROLES.items():
         if role not in chosen:
             matches = (name for pattern in patterns.split() for name in free if re.fullmatch(pattern, name))

@@ -1,7 +1,10 @@
-"""Pinning mentions to the text: checking offsets against quotes, and finding values that have none."""
+"""Locating mentions in the text: checking offsets against quotes, and finding values that have none."""
 
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import cycle, islice
 
 from fedsim.data.mentions import Mention
@@ -9,31 +12,42 @@ from fedsim.data.notes import BadRecord, Notes, excerpt
 from fedsim.data.records import Entity
 from fedsim.data.tags import UNTYPED
 
-_LOOK_ALIKES = str.maketrans("‘’“”–—\u00a0\u3000\n\t\u0130", "''\"\"--    i")
+_LOOK_ALIKES = str.maketrans("‘’“”–—\u0130", "''\"\"--i")
+# White space, and what takes no space at all: soft hyphens and zero-width characters.
+_VISIBLE = re.compile(r"[^\s\xad\u200b-\u200f\u2060\ufeff]")
 _LEAST_EVIDENCE = 3
 
 
-def fold(text: str) -> str:
-    """Text to compare, without case or typographic quotes, and of the same length."""
-    return text.translate(_LOOK_ALIKES).lower()
+@lru_cache(maxsize=8)
+def _fold(text: str) -> str:
+    """Text to compare: without case, typographic quotes or white space."""
+    return "".join(_VISIBLE.findall(text)).translate(_LOOK_ALIKES).lower().replace("ς", "σ")
 
 
-def _splits_word(text: str, position: int) -> bool:
+@lru_cache(maxsize=1)
+def _visible_positions(text: str) -> list[int]:
+    return [match.start() for match in _VISIBLE.finditer(text)]
+
+
+def splits_word(text: str, position: int) -> bool:
     """Only scripts that put spaces between their words can tell."""
     pair = text[position - 1 : position + 1] if position > 0 else ""
-    return len(pair) == 2 and pair.isalnum() and max(pair) < "\u2e80"
+    if len(pair) < 2 or max(pair) >= "\u2e80":
+        return False
+    return pair.isalnum() or all(unicodedata.category(char)[0] in "LMN" for char in pair)
 
 
-def occurrences(folded_text: str, value: str, whole_words: bool = True) -> list[tuple[int, int]]:
-    wanted, spans = fold(value.strip()), []
-    start = folded_text.find(wanted) if wanted else -1
-    while start >= 0:
-        end = start + len(wanted)
-        if whole_words and (_splits_word(folded_text, start) or _splits_word(folded_text, end)):
-            end = start + 1
+def occurrences(text: str, value: str, whole_words: bool = True) -> list[tuple[int, int]]:
+    folded, wanted, spans = _fold(text), _fold(value), []
+    at = folded.find(wanted) if wanted else -1
+    while at >= 0:
+        positions = _visible_positions(text)
+        start, end = positions[at], positions[at + len(wanted) - 1] + 1
+        if whole_words and (splits_word(text, start) or splits_word(text, end)):
+            at = folded.find(wanted, at + 1)
         else:
             spans.append((start, end))
-        start = folded_text.find(wanted, end)
+            at = folded.find(wanted, at + len(wanted))
     return spans
 
 
@@ -49,7 +63,7 @@ def ends_are_inclusive(annotated: Iterable[tuple[str, Sequence[Mention]]], notes
                     quoted[extra] += text[start : end + extra] == quote
                 else:
                     last = text[end + extra - 1 : end + extra]
-                    at_word_end[extra] += last.isalnum() and not _splits_word(text, end + extra)
+                    at_word_end[extra] += last.isalnum() and not splits_word(text, end + extra)
     if any(quoted):
         if quoted[1] > quoted[0]:
             notes.remark("Ends of spans are inclusive, as the quoted mentions show.")
@@ -69,7 +83,7 @@ def ends_are_inclusive(annotated: Iterable[tuple[str, Sequence[Mention]]], notes
     return True
 
 
-def pin(
+def locate(
     text: str, mentions: Sequence[Mention], inclusive: bool, notes: Notes, place: int
 ) -> tuple[list[Entity], list[Entity]]:
     """One entity for each mention, and the further occurrences of values that came without offsets."""
@@ -106,14 +120,14 @@ def _check_quote(
         # Label Studio spells out the line breaks in its quotes.
         if quote in (found, found.replace("\n", "\\n")):
             return start, end
-        if fold(found).split() == fold(quote).split():
+        if _fold(found) == _fold(quote):
             example = f"{excerpt(quote)} for {excerpt(found)}"
             notes.warn(
                 "a quoted mention differs from the text in case, quotes or spaces only", place, example
             )
             return start, end
     example = f"{excerpt(quote)} at {start}"
-    spans = occurrences(fold(text), quote, whole_words=False)
+    spans = occurrences(text, quote, whole_words=False)
     if not spans:
         notes.warn("a quoted mention is not in the text, and was left out", place, example)
         return None
@@ -125,10 +139,10 @@ def _place_values(
     text: str, values: list[tuple[str, str]], entities: list[Entity], notes: Notes, place: int
 ) -> list[Entity]:
     """Add each value to `entities`, and return its repeats. Long ones go first: they may hold others."""
-    folded, taken = fold(text), bytearray(len(text))
+    taken = bytearray(len(text))
     repeats: dict[tuple[int, int], str] = {}
     for (kind, value), count in sorted(Counter(values).items(), key=lambda item: -len(item[0][1])):
-        spans = occurrences(folded, value) or occurrences(folded, value, whole_words=False)
+        spans = occurrences(text, value) or occurrences(text, value, whole_words=False)
         if not spans:
             notes.warn("a listed value is not in the text, and was left out", place, excerpt(value))
             continue

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsim.data.notes import Notes, excerpt
-from fedsim.data.offsets import fold, occurrences
+from fedsim.data.offsets import occurrences
 from fedsim.data.patterns import READY_PATTERNS
 from fedsim.data.records import Entity, Record
 from fedsim.data.source import Sensitive
@@ -32,11 +32,10 @@ class Marker:
     def mark(self, record: Record, columns: Mapping[str, Any], place: int | None = None) -> Record:
         if not self._kinds:
             return record
-        folded = fold(record.text) if columns else ""
         spans = [
             Entity(start, end, name)
             for name, value in columns.items()
-            for start, end in self._locate(folded, name, unpacked(value), place)
+            for start, end in self._locate(record.text, name, unpacked(value), place)
         ]
         for kind, pattern in self._patterns:
             spans += [
@@ -57,11 +56,11 @@ class Marker:
             if not self._found[kind]:
                 self._notes.warn(f"nothing in the text matches {excerpt(kind)} of `sensitive`")
 
-    def _locate(self, folded: str, name: str, value: Any, place: int | None) -> list[tuple[int, int]]:
+    def _locate(self, text: str, name: str, value: Any, place: int | None) -> list[tuple[int, int]]:
         spans = []
         for item in filter(None, map(as_name, value if isinstance(value, list) else [value])):
-            found = occurrences(folded, item) or [
-                span for part in _LIST_SEPARATOR.split(item) for span in occurrences(folded, part)
+            found = occurrences(text, item) or [
+                span for part in _LIST_SEPARATOR.split(item) for span in occurrences(text, part)
             ]
             if not found:
                 self._notes.warn(

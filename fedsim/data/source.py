@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from fedsim.base.errors import suggest
 from fedsim.base.options import Options
 from fedsim.data.limits import MAX_CANARIES, MAX_CLIENTS
+from fedsim.data.names import simple
 from fedsim.data.patterns import READY_PATTERNS
 
 BUILTIN_PREFIX = "builtin:"
@@ -26,6 +27,9 @@ def _as_string(value: Any) -> Any:
 # A name, a dotted path into JSON, or a position counted from 1.
 Column = Annotated[str, BeforeValidator(_as_string), Field(min_length=1)]
 Columns = Annotated[list[Column], BeforeValidator(_as_list)]
+# What the offsets of a span count.
+Unit = Literal["characters", "utf-16", "utf-8"]
+_UNIT_SPELLINGS = {"utf16": "utf-16", "utf8": "utf-8", "bytes": "utf-8", "codepoints": "characters"}
 
 
 class SpanFields(Options):
@@ -36,6 +40,12 @@ class SpanFields(Options):
     type: str | None = None
     mention: str | None = None
     inclusive: bool | None = None
+    unit: Unit | None = None
+
+    @field_validator("unit", mode="before")
+    @classmethod
+    def _in_one_spelling(cls, unit: Any) -> Any:
+        return _UNIT_SPELLINGS.get(simple(str(unit)), unit)
 
 
 class Sensitive(Options):

@@ -1,38 +1,46 @@
 """From bytes on disk to text, in whichever encoding the file was saved."""
 
 import codecs
+import io
 import re
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from charset_normalizer import from_bytes
+
+from fedsim.base import terminal
 from fedsim.base.errors import InputError, suggest
 from fedsim.data.limits import MAX_FILE_BYTES
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    ("\ufeff".encode("gb18030"), "gb18030"),
-)
 _SAMPLE_BYTES = 2**18
+_SAMPLE_LINES = 1000
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_NON_ASCII_RUN = re.compile(r"[^\x00-\x7f]+")
-_HANZI_INSIDE_WORD = re.compile("(?<=[A-Za-z])[\u4e00-\u9fff](?=[a-z])")
-# What Mac Roman's apostrophe, closing quote and é look like in cp1252.
-_MAC_ROMAN_TRACE = re.compile("(?<=[a-z])[ÕÓŽ]")
+_GB_CHARACTER = re.compile(rb"[\xa1-\xf7][\xa1-\xfe]|[\x81-\x84]\d[\x81-\xfe]\d")
+_NON_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
 class Decoded(NamedTuple):
     text: str
     encoding: str
 
+    @property
+    def doubt(self) -> str | None:
+        """What to tell the user of an encoding that was detected, unless the bytes leave no other."""
+        if self.encoding in ("utf-8", "utf-16", "utf-32"):
+            return None
+        at = found.start() if (found := _NON_ASCII.search(self.text)) else 0
+        return (
+            f"it is not UTF-8 and was read as {self.encoding}, as in {self.text[max(at - 8, 0) : at + 12]!r}"
+        )
+
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, without a byte-order mark and with LF for every line break."""
-    return decode(read_bytes(path), str(path), encoding).text
+    decoded = decode(read_bytes(path), str(path), encoding)
+    if not encoding and decoded.doubt:
+        terminal.warn(f"{path}: {decoded.doubt}; save it as UTF-8 if that is wrong.")
+    return decoded.text
 
 
 def read_bytes(path: Path) -> bytes:
@@ -78,7 +86,7 @@ def decode(raw: bytes, name: str, encoding: str | None = None) -> Decoded:
         ) from None
     sample = text[:_SAMPLE_BYTES]
     if len(_CONTROL.findall(sample)) > 2 + len(sample) // 50:
-        raise _not_text(name)
+        raise _unreadable(name)
     text = text.lstrip("\ufeff").removesuffix("\x1a")
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -86,90 +94,29 @@ def decode(raw: bytes, name: str, encoding: str | None = None) -> Decoded:
     return Decoded(text.replace("\n\ufeff", "\n"), encoding)
 
 
-def _not_text(name: str) -> InputError:
+def _unreadable(name: str) -> InputError:
     return InputError(
-        f"{name} does not look like text. Save it as CSV, xlsx, JSON or plain text; "
-        "if it is text already, name its `encoding`."
+        f"{name} does not look like text in UTF-8, UTF-16, UTF-32, cp1252 or GB18030. "
+        "Save it as UTF-8 text or as xlsx, or name its `encoding`."
     )
 
 
 def _detect(raw: bytes, name: str) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    sample = raw[:_SAMPLE_BYTES]
-    if b"\0" in sample and (encoding_by_zeros := _unmarked_utf16(sample)):
-        return encoding_by_zeros
-    try:
-        raw.decode("utf-8")
-    except UnicodeDecodeError as error:
-        line_start = raw.rfind(b"\n", 0, error.start) + 1
-        if b"\0" in sample:
-            raise _not_text(name) from None
-        # Damaged UTF-8 is reported as such: any other reading would garble all that is sound.
-        if not _is_mostly_utf8(raw[max(0, line_start - _SAMPLE_BYTES) : error.start + _SAMPLE_BYTES]):
-            return _legacy_encoding(raw[line_start : error.start + _SAMPLE_BYTES], name)
-    return "utf-8"
-
-
-def _unmarked_utf16(sample: bytes) -> str | None:
-    """English shows by its ASCII. Chinese shows by its line breaks, which have a zero byte beside them."""
-    for encoding in sorted(("utf-16-le", "utf-16-be"), key=lambda name: -_ascii_share(sample, name)):
-        text = sample.decode(encoding, "replace")
-        breaks = text.count("\n") + text.count("\r")
-        has_breaks = breaks >= min(20, (sample.count(b"\n") + sample.count(b"\r") + 1) // 2) and breaks > 0
-        is_other = text.count("\ufffd") > 1 or "\ufffd" not in sample[:-3].decode("utf-8", "replace")
-        if _ascii_share(sample, encoding) > 0.4 or (has_breaks and not is_other):
-            return encoding
-    return None
-
-
-def _ascii_share(sample: bytes, encoding: str) -> float:
-    text = sample.decode(encoding, "replace")
-    return sum("\t" <= char <= "~" for char in text) / len(text)
-
-
-def _is_mostly_utf8(sample: bytes) -> bool:
-    text = sample.decode("utf-8", "replace")
-    bad = text.count("\ufffd")
-    return sum(map(len, _NON_ASCII_RUN.findall(text))) - bad >= bad
-
-
-def _legacy_encoding(sample: bytes, name: str) -> str:
-    """Choose between the two that Windows uses for English and Chinese.
-
-    General detectors often take a few accents in English text for a Baltic or Central European code
-    page, so one is asked only when neither reading is plausible.
-    """
-    if _is_plausible_gb18030(sample):
-        return "gb18030"
-    if _is_plausible_cp1252(sample):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    guess = from_bytes(sample).best()
-    if guess and guess.encoding in ("gb18030", "gbk", "gb2312"):
-        return "gb18030"
-    raise InputError(
-        f"{name} is not UTF-8, and its encoding is not certain. Save it as UTF-8, or set `encoding`"
-        + (f" (it may be {guess.encoding})." if guess else ".")
-    )
-
-
-def _is_plausible_gb18030(sample: bytes) -> bool:
-    try:
-        text = codecs.getincrementaldecoder("gb18030")().decode(sample, final=len(sample) < _SAMPLE_BYTES)
-    except UnicodeDecodeError:
-        return False
-    characters = "".join(_NON_ASCII_RUN.findall(text))
-    everyday = sum(
-        not "\u2e80" <= char <= "\uf8ff" or bool(char.encode("gb2312", "ignore")) for char in characters
-    )
-    return everyday - len(_HANZI_INSIDE_WORD.findall(text)) > 0.8 * len(characters)
-
-
-def _is_plausible_cp1252(sample: bytes) -> bool:
-    text = sample.decode("cp1252", "replace")
-    runs = [len(run) for run in _NON_ASCII_RUN.findall(text)]
-    odd = sum(run for run in runs if run > 3) + len(_MAC_ROMAN_TRACE.findall(text))
-    return "\ufffd" not in text and odd <= 0.2 * sum(runs)
+    """Left to choose among all, the library reads damaged UTF-8 as cp1252 and "Éric" as GB18030."""
+    # It looks at a few stretches only, and would miss a file's one accent.
+    sample = b"".join(islice(filterfalse(bytes.isascii, io.BytesIO(raw)), _SAMPLE_LINES))
+    sound = sample.decode("utf-8", "ignore")
+    stray_bytes = len(sample) - len(sound.encode())
+    if b"\0" in raw[:_SAMPLE_BYTES] or raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        sample, candidates, threshold = raw, ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"], 0.5
+    elif raw.startswith(codecs.BOM_UTF8) or stray_bytes <= len(sound) - len(sound.encode("ascii", "ignore")):
+        return "utf-8"
+    elif 4 * len(_GB_CHARACTER.findall(sample)) >= stray_bytes:
+        candidates, threshold = ["cp1252", "gb18030"], 0.5
+    else:
+        # A short line such as "37°C" is a mess by the library's measure.
+        candidates, threshold = ["cp1252"], 2.0
+    best = from_bytes(sample, cp_isolation=candidates, threshold=threshold, preemptive_behaviour=False).best()
+    if best is None:
+        raise _unreadable(name)
+    return codecs.lookup(best.encoding).name

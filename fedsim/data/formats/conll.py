@@ -13,13 +13,16 @@ from fedsim.data.formats.rows import GridRow, Rows, numbered_lines
 from fedsim.data.notes import Notes, excerpt, listed
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import are_chunk_tags, are_tags, has_positions
-from fedsim.data.tags import split_tag
+from fedsim.data.tags import OUTSIDE, split_tag
 from fedsim.data.values import HANZI, mean_word_count
 
 SAMPLE_LINES = 3000
 _DOCUMENT_START = "-DOCSTART-"
 _SPACES = re.compile(r"[ \t]+")
+_TYPED_TAG = re.compile(r"[BIMESLU][-_]\w")
 _TAG_HEADINGS = (*names.ENTITIES, "tag", "tags", "nertag", "bio", "iob", "ne", "标签")
+
+Splitter = Callable[[str], list[str]]
 
 
 @dataclass
@@ -41,6 +44,8 @@ def read_text(text: str, source: DataSource, notes: Notes) -> Rows | None:
     sample = [(number, line[:1000]) for number, line in islice(numbered_lines(text), SAMPLE_LINES)]
     for delimiter in source.delimiter or "\t ,;":
         split = _split_at_spaces if delimiter == " " else _line_splitter(delimiter)
+        if delimiter in "\t " and any(line.split()[-1:] == [OUTSIDE] for _, line in sample):
+            split = max(split, _with_spaces_in_types(split), key=lambda each: _evenness(sample, each))
         if layout := find_layout([(number, split(line)) for number, line in sample], source, notes):
             return read(((number, split(line)) for number, line in numbered_lines(text)), layout, notes)
     return None
@@ -52,7 +57,33 @@ def _split_at_spaces(line: str) -> list[str]:
     return cells[1:] if not cells[0] and len(cells) > 2 and not split_tag(cells[1]) else cells
 
 
-def _line_splitter(delimiter: str) -> Callable[[str], list[str]]:
+def _with_spaces_in_types(split: Splitter) -> Splitter:
+    """What follows a tag, and is none itself, is more of its type: `Mira B-Full Name`."""
+
+    def split_and_join(line: str) -> list[str]:
+        if "\t" in line:
+            return split(line)
+        cells: list[str] = []
+        for cell in split(line):
+            if (
+                len(cells) > 1
+                and _TYPED_TAG.match(cells[-1])
+                and not (cell == OUTSIDE or _TYPED_TAG.match(cell))
+            ):
+                cells[-1] += f" {cell}"
+            else:
+                cells.append(cell)
+        return cells
+
+    return split_and_join
+
+
+def _evenness(sample: list[tuple[int, str]], split: Splitter) -> int:
+    """The number of lines that have the commonest width."""
+    return max(Counter(len(split(line)) for _, line in sample if line.strip()).values(), default=0)
+
+
+def _line_splitter(delimiter: str) -> Splitter:
     splitter = CellSplitter(delimiter)
 
     def split_at_tabs(line: str) -> list[str]:
@@ -74,7 +105,8 @@ def find_layout(sample: list[GridRow], source: DataSource, notes: Notes) -> Layo
     if not filled:
         return None
     width, count = Counter(len(cells) for _, cells in filled).most_common(1)[0]
-    if width < 2 or count < 0.6 * len(filled):
+    is_one_sentence = count == 1 and width > 2 and source.format != "conll"
+    if width < 2 or count < 0.6 * len(filled) or is_one_sentence:
         return None
     regular = [row for row in filled if len(row[1]) == width]
     header_place, heading = _find_header(regular, source)

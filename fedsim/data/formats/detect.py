@@ -2,7 +2,7 @@
 
 import re
 
-from fedsim.data.formats import blocks, conll, delimited, hub, json_records, lines, workbook
+from fedsim.data.formats import blocks, conll, delimited, hub, json_records, lines, unsupported, workbook
 from fedsim.data.formats.rows import Rows
 from fedsim.data.notes import Notes
 from fedsim.data.source import DataSource, local_path
@@ -17,7 +17,7 @@ _UNREADABLE = {
     b"SQLite format 3": "a database. Export the table as CSV",
 }
 _CODE_FENCE = re.compile(r"\s*```[\w-]*[ \t]*(?=\n)")
-_MARKUP = re.compile(r"\s*<(?:\?xml|!doctype|html)", re.IGNORECASE)
+_MARKUP = re.compile(r"\s*<(?:\?xml|!doctype|!--|html|([\w:.-]+)[\s>](?s:.*)</\1>\s*\Z)", re.IGNORECASE)
 
 
 def read_rows(source: DataSource, notes: Notes) -> Rows:
@@ -32,12 +32,12 @@ def read_rows(source: DataSource, notes: Notes) -> Rows:
             raise notes.error(f"it is {description}.")
     if source.part:
         raise notes.error("`part` names a sheet or a split, and this file has neither.")
-    text, encoding = decode(raw, notes.name, source.encoding)
+    decoded = decode(raw, notes.name, source.encoding)
     del raw
-    if not source.encoding and not encoding.startswith("utf"):
-        notes.warn(f"it is not UTF-8 and was read as {encoding}; set `encoding` if that is wrong")
-    rows = _read_text(_without_code_fence(text, notes), source, notes)
-    rows.encoding = encoding
+    if not source.encoding and decoded.doubt:
+        notes.warn(f"{decoded.doubt}; set `encoding` if that is wrong")
+    rows = _read_text(_without_code_fence(decoded.text, notes), source, notes)
+    rows.encoding = decoded.encoding
     return rows
 
 
@@ -55,9 +55,14 @@ def _read_text(text: str, source: DataSource, notes: Notes) -> Rows:
         return json_records.read(text, source, notes)
     if wanted != "table" and (tagged := conll.read_text(text, source, notes)):
         return tagged
+    if wanted != "table":
+        unsupported.refuse(text, unsupported.LAYOUTS, notes)
     if wanted == "conll":
         raise notes.error("no column holds tags such as O, B-PER or I-PER beside a column of tokens.")
-    return delimited.read(text, source, notes) or lines.read(text, notes)
+    if table := delimited.read(text, source, notes):
+        return table
+    unsupported.refuse(text, unsupported.MARKUP, notes)
+    return lines.read(text, notes)
 
 
 def _without_code_fence(text: str, notes: Notes) -> str:

@@ -142,6 +142,7 @@ def test_canaries_are_planted_in_training_only(write, language):
     canaries = [record for record in client.splits.train if record.sensitive]
     assert [len(part) for part in client.splits] == [167, 20, 20]
     assert len(canaries) == 7
-    assert all(canary.label in "abcd" and canary.text.isascii() == (language == "en") for canary in canaries)
+    assert {canary.label for canary in canaries} <= set("abcd")
+    assert {canary.text.isascii() for canary in canaries} == {language == "en"}
     assert client == load(language=language, a=entry).clients[0]
     assert "B-CANARY_NAME" in load("ner", language, a=entry).labels

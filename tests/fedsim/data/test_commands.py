@@ -23,8 +23,11 @@ def test_inspect_as_json(write):
     summary = json.loads(
         run("inspect", write([RECORD] * 2), "--json", "--set", MODEL, "--set", "max_length=4")
     )
-    assert (summary["records"], summary["entities"], summary["labels"]) == (2, 2, {"a": 2})
-    assert (summary["format"], summary["encoding"]) == ("jsonl", "utf-8")
+    assert summary["records"] == 2
+    assert summary["entities"] == 2
+    assert summary["labels"] == {"a": 2}
+    assert summary["format"] == "jsonl"
+    assert summary["encoding"] == "utf-8"
     assert summary["coverage"]["truncated_records"] == 2
 
 
@@ -40,7 +43,8 @@ def test_inspect_follows_the_language_and_works_offline(write, monkeypatch):
 
     monkeypatch.setattr(models, "load_tokenizer", unreachable)
     summary = json.loads(run("inspect", write("患者头痛三天。\n"), "--json"))
-    assert (summary["records"], summary["coverage"]) == (1, None)
+    assert summary["records"] == 1
+    assert summary["coverage"] is None
     assert "bert-base-chinese cannot be reached" in summary["warnings"][0]
     with pytest.raises(InputError, match="cannot be reached"):
         run("inspect", write("患者头痛三天。\n"), "--set", MODEL)

@@ -87,11 +87,27 @@ def test_layouts(read, mentions, content):
     assert len(read(content).records) == 2
 
 
+@pytest.mark.parametrize("plain_tokens", [1, 20])
+@pytest.mark.parametrize("middle", [" ", " -X- _ ", "\t"])
+def test_types_may_hold_spaces(mentions, middle, plain_tokens):
+    tagged = [("Mira", "B-Full Name"), ("Holt", "I-Full Name"), *[("has", "O")] * plain_tokens]
+    tagged += [("HBV", "B-Hepatitis B or C"), ("Oslo", "B-LOC")]
+    content = "".join(f"{token}{middle}{tag}\n" for token, tag in tagged)
+    found = [("Mira Holt", "Full Name"), ("HBV", "Hepatitis B or C"), ("Oslo", "LOC")]
+    assert mentions(content, skip_bad_records=True) == found
+
+
+def test_a_column_after_the_tags_is_no_part_of_the_type(mentions):
+    assert mentions("Anna B-PER NNP\nleft O VBD\nOslo B-LOC NNP\n") == [("Anna", "PER"), ("Oslo", "LOC")]
+
+
 def test_chinese_is_joined_without_spaces(read):
     (characters,) = read("张 B-NAME\n伟 E-NAME\n4 O\n5 O\n  O\n\u3000 O\n岁 O\n").records
-    assert (characters.text, characters.entities) == ("张伟45 \u3000岁", ((0, 2, "NAME"),))
+    assert characters.text == "张伟45 \u3000岁"
+    assert characters.entities == ((0, 2, "NAME"),)
     (words,) = read("张伟 B-NAME\n加入 O\nAcme B-ORG\nLtd I-ORG\n。 O\n").records
-    assert (words.text, words.entities[1]) == ("张伟加入Acme Ltd。", (4, 12, "ORG"))
+    assert words.text == "张伟加入Acme Ltd。"
+    assert words.entities[1] == (4, 12, "ORG")
 
 
 def test_positions_in_words_are_not_text(mentions):

@@ -1,12 +1,11 @@
 import sys
 
+import datasets
 import pytest
 
 from fedsim.base.errors import InputError
 from fedsim.data.corpus import read_corpus
 from fedsim.data.source import DataSource
-
-datasets = pytest.importorskip("datasets")
 
 
 def reviews(labels):

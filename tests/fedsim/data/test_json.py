@@ -3,6 +3,7 @@ import json
 import pytest
 
 from fedsim.base.errors import InputError
+from fedsim.data.export import write_records
 
 TEXT = "Anna Berg lives in Oslo."
 FOUND = [("Anna Berg", "PER"), ("Oslo", "LOC")]
@@ -114,6 +115,13 @@ def test_shapes(read, mentions, shape, container):
     assert [record.label for record in read(content).records] == [None] * copies
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_survives_conversion(read, shape, tmp_path):
+    records = read([SHAPES[shape]] * 2).records
+    write_records(records, tmp_path / "converted")
+    assert read((tmp_path / "converted").read_bytes()).records == records
+
+
 @pytest.mark.parametrize(
     "document",
     [
@@ -136,6 +144,18 @@ def test_shapes(read, mentions, shape, container):
 )
 def test_class_labels(pairs, document):
     assert pairs(json.dumps(document)) == [("a fine film", "1"), ("dull", "0")]
+
+
+def test_several_labels_become_one_class_aloud(read):
+    corpus = read([{"text": "a note", "labels": ["I10", "N18"]}, {"text": "one more", "labels": ["I10"]}])
+    assert [record.label for record in corpus.records] == ["I10+N18", "I10"]
+    assert "line 1: a record has several labels" in corpus.notes.warnings[0]
+
+
+@pytest.mark.parametrize("separator", ["|", ";", ", ", "#"])
+def test_several_labels_in_one_string_are_pointed_out(read, separator):
+    corpus = read([{"text": "a note", "label": label} for label in ("I10", f"I10{separator}N18")])
+    assert "several labels" in corpus.notes.warnings[0]
 
 
 def test_tokens_paired_with_their_tags(mentions):
@@ -178,7 +198,7 @@ def test_inclusive_ends_without_quotes(read, mentions):
 
 def test_offsets_are_checked_against_the_quote(read):
     entities = [{"start": 3, "end": 7, "type": "PER", "text": quote} for quote in ("Anna", "Zed")]
-    corpus = read([{"text": TEXT}, {"text": "😀 Anna", "entities": entities}])
+    corpus = read([{"text": TEXT}, {"text": "a Anna", "entities": entities}])
     assert corpus.records[1].entities == ((2, 6, "PER"),)
     moved, missing = corpus.notes.warnings
     assert "line 2: offsets miss" in moved
@@ -187,7 +207,8 @@ def test_offsets_are_checked_against_the_quote(read):
 
 def test_values_take_whole_words_and_their_repeats_are_sensitive(read):
     (record,) = read([{"text": "Annabel met Anna, and Anna left.", "entities": {"PER": ["Anna"]}}]).records
-    assert (record.entities, record.sensitive) == (((12, 16, "PER"),), ((22, 26, "PER"),))
+    assert record.entities == ((12, 16, "PER"),)
+    assert record.sensitive == ((22, 26, "PER"),)
 
 
 def test_nested_spans_are_all_kept(mentions):

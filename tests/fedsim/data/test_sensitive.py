@@ -40,6 +40,22 @@ def test_columns_mark_every_whole_occurrence(read):
     assert "line 3: the value of 'name' is not in the text" in corpus.notes.warnings[0]
 
 
+@pytest.mark.parametrize("gap", ["  ", "\n", "\r\n", "\t", "\xa0", "\u202f", " \u3000", "\u200b ", ""])
+def test_columns_match_whatever_the_white_space(read, gap):
+    records = [
+        {"text": f"Mira Holt, or Mira{gap}Holt, met Mira Holten.", "name": "Mira Holt"},
+        {"text": "Mira Holt left.", "name": f" Mira{gap}Holt"},
+        {"text": f"患者张{gap}伟来了", "name": "张伟"},
+    ]
+    found = [text for text, _ in marked(read(records, sensitive={"columns": "name"}))]
+    assert found == ["Mira Holt", f"Mira{gap}Holt", "Mira Holt", f"张{gap}伟"]
+
+
+def test_a_vowel_sign_does_not_end_a_word(read):
+    corpus = read([{"text": "रामा और राम", "name": "राम"}], sensitive={"columns": "name"})
+    assert corpus.records[0].sensitive == ((8, 11, "name"),)
+
+
 def test_own_patterns_do_not_repeat_an_entity(read):
     records = [{"text": "Cases K-12 and K-34", "label": [[6, 10, "CASE"]]}]
     assert marked(read(records, sensitive={"regex": {"NUMBER": r"K-\d+"}})) == [("K-34", "NUMBER")]

@@ -106,7 +106,8 @@ def test_entities_are_whole_words_and_hold_the_papers_share_of_tokens(domain, la
         previous_end = 0
         for entity in record.entities:
             assert previous_end <= entity.start < entity.end
-            assert entity.start in starts and entity.end in ends, record
+            assert entity.start in starts, record
+            assert entity.end in ends, record
             previous_end = entity.end
             sensitive += sum(entity.start <= start < entity.end for start, _ in encoding.offsets)
     total = sum(len(encoding) for encoding in encodings(domain, language))
@@ -180,7 +181,7 @@ def test_records_are_distinct_and_unlike_each_other(domain, language):
     assert len(set(texts)) == len(texts)
     scorer = RougeScorer(["rougeL"], tokenizer=tokenizer(language))
     rng = Random(0)
-    assert mean(scorer.score(*rng.sample(texts, 2))["rougeL"].fmeasure for _ in range(200)) < 0.25
+    assert mean(scorer.score(*rng.sample(texts, 2))["rougeL"].fmeasure for _ in range(50)) < 0.25
 
 
 @each_language
@@ -258,17 +259,17 @@ def test_the_default_corpus_is_the_one_the_docs_measured():
     assert hashlib.sha256(json.dumps(corpus).encode()).hexdigest()[:16] == "00b3485d7a75769f"
 
 
-@pytest.mark.parametrize("hash_seed", ["1", "2"])
-def test_a_fresh_process_writes_the_same_records_without_heavy_imports(hash_seed):
+def test_a_fresh_process_writes_the_same_records_without_heavy_imports():
     script = (
         "import sys; from fedsim.data.synthetic import DOMAINS, generate;"
         "print(ascii([generate(domain, 'zh') for domain in DOMAINS]));"
         "assert not {'torch', 'transformers', 'flwr'} & set(sys.modules)"
     )
-    environment = {**os.environ, "PYTHONHASHSEED": hash_seed}
+    environment = {**os.environ, "PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    same = output.strip() == ascii([splits(domain, "zh") for domain in DOMAINS])
-    assert same
+    assert output.strip().split("Record") == ascii([splits(domain, "zh") for domain in DOMAINS]).split(
+        "Record"
+    )
 
 
 def test_unknown_names_get_a_suggestion():

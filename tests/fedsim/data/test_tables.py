@@ -204,7 +204,8 @@ def test_sheets(pairs):
 def test_typed_cells_in_a_workbook(read):
     rows = [("text", "label", "seen"), ("Seen on 2024-03-01.", 1.0, datetime.datetime(2024, 3, 1))]
     (record,) = read(workbook(a=rows), sensitive={"columns": "seen"}).records
-    assert (record.label, record.sensitive) == ("1", ((8, 18, "seen"),))
+    assert record.label == "1"
+    assert record.sensitive == ((8, 18, "seen"),)
 
 
 def test_record_length_limit(read):

@@ -21,10 +21,30 @@ CHINESE = "患者张伟，男，45岁。\n头痛三天\n"
         ("the situação was créée by Müller\n", "cp1252"),
         ("it’s a clichéd film\n", "cp1252"),
         ("label\n医疗\n", "gb18030"),
+        *((f"{word}\n", "cp1252") for word in ("é", "Éric came", "37°C", "Größe", "“Zoë”", "a\xa0\xa0b")),
+        *((f"name: {name}\n", "gbk") for name in ("男", "张伟", "王堃")),
+        ("张伟", "utf-16"),
+        ("🎉🎉 ★★★ → ok\n", "utf-8"),
+        ("# coding: cp1252\nZoë\n", "utf-8"),
     ],
 )
 def test_encodings_are_recognised(write, text, encoding, newline):
     assert read_text(write(text.replace("\n", newline).encode(encoding))) == text
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("Éric", "cp1252"), ("Müller", "latin-1"), ("张伟", "gbk")])
+def test_one_name_in_a_long_file_is_read_and_shown(read, name, encoding):
+    filler = "Nothing of note today.\n" * 700
+    corpus = read(f"{filler}{name} came.\n{filler * 2}".encode(encoding))
+    assert corpus.records[700].text == f"{name} came."
+    assert name in corpus.notes.warnings[0]
+
+
+def test_a_guess_is_announced_for_config_files_too(write, capsys):
+    read_text(write("a: café".encode("utf-8-sig")))
+    assert not capsys.readouterr().err
+    read_text(write("a: café".encode("cp1252")))
+    assert "read as cp1252" in capsys.readouterr().err
 
 
 def test_an_uncertain_encoding_is_refused_until_named(write):
@@ -35,9 +55,10 @@ def test_an_uncertain_encoding_is_refused_until_named(write):
     assert read_text(path, "cp1251") == text
 
 
-def test_damaged_utf8_is_reported_with_its_line(write):
+@pytest.mark.parametrize("sound", [CHINESE, ENGLISH, "Zoë\nleft\n", "\ufeffAnna\nleft\n"])
+def test_damaged_utf8_is_reported_with_its_line(write, sound):
     with pytest.raises(InputError, match="line 3: byte 0xe9"):
-        read_text(write(CHINESE.encode() + b"caf\xe9\n"))
+        read_text(write(sound.encode() + b"caf\xe9\n"))
 
 
 @pytest.mark.parametrize("encoding", ["klingon", "hex"])
