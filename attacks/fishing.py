@@ -16,7 +16,7 @@ from attacks.untangle import Untangle
 from fedsim import AttackContext, NotApplicable, Observation, Reconstruction, Tensors
 from fedsim.base.tensors import total_norm
 
-# In float32, tanh has no slope beyond this.
+# In float32, tanh's derivative is zero beyond this.
 _WINDOW = 9.0
 _DECADES = 8
 # More hits in a batch bring ties, and fewer bring batches without any.

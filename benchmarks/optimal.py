@@ -39,33 +39,35 @@ def traces_at_equal_cost(
     it is held to the same cost in the mean, and the others in each batch.
     """
     generator, noise, left = torch.Generator().manual_seed(0), OptimalNoise(), defaultdict[str, float](float)
-    energies = slopes = torch.zeros(())
+    energies = sensitivities = torch.zeros(())
     shapes = {name: tensor.shape for name, tensor in trained_tensors(model).items()}
 
     def flat(tensor_of: Callable[[str], torch.Tensor]) -> torch.Tensor:
         return torch.cat([tensor_of(name).expand(shape).flatten() for name, shape in shapes.items()]).double()
 
-    def after_pruning(first_to_go: torch.Tensor, energy: torch.Tensor, slope: torch.Tensor) -> float:
+    def after_pruning(first_to_go: torch.Tensor, energy: torch.Tensor, sensitivity: torch.Tensor) -> float:
         order = first_to_go.argsort(descending=True)
-        return float(slope[order][energy[order].cumsum(0) > _PRUNING_COST * energy.sum()].sum())
+        return float(sensitivity[order][energy[order].cumsum(0) > _PRUNING_COST * energy.sum()].sum())
 
-    def add(form: str, moments: Moments, energy: torch.Tensor, slope: torch.Tensor) -> None:
+    def add(form: str, moments: Moments, energy: torch.Tensor, sensitivity: torch.Tensor) -> None:
         variance = flat(noise.deviations(moments)).square()
         cost = (energy * variance).sum() / energy.sum()
-        left[f"optimal noise, {form}"] += float((slope / variance).sum() * cost)
-        left[f"optimal pruning, {form}"] += after_pruning(flat(moments.ratio).nan_to_num(0), energy, slope)
+        left[f"optimal noise, {form}"] += float((sensitivity / variance).sum() * cost)
+        left[f"optimal pruning, {form}"] += after_pruning(
+            flat(moments.ratio).nan_to_num(0), energy, sensitivity
+        )
 
     for batch in batches:
         linear = Linearised(model, batch)
         setting, judging = (
             linear.sensitivities(draw_probe(model, batch, generator) for _ in range(probes)) for _ in range(2)
         )
-        energy, slope = flat(linear.gradient.__getitem__).square(), flat(judging.__getitem__)
-        left["magnitude pruning"] += after_pruning(-energy, energy, slope)
-        add("private batch", Moments.of(setting, linear.gradient), energy, slope)
-        energies, slopes = energies + energy, slopes + slope
-    add("public", calibrate(plan, None, noise.probes), energies, slopes)
-    return {name: trace / float(slopes.sum()) for name, trace in left.items()}
+        energy, sensitivity = flat(linear.gradient.__getitem__).square(), flat(judging.__getitem__)
+        left["magnitude pruning"] += after_pruning(-energy, energy, sensitivity)
+        add("private batch", Moments.of(setting, linear.gradient), energy, sensitivity)
+        energies, sensitivities = energies + energy, sensitivities + sensitivity
+    add("public", calibrate(plan, None, noise.probes), energies, sensitivities)
+    return {name: trace / float(sensitivities.sum()) for name, trace in left.items()}
 
 
 def main() -> None:

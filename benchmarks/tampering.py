@@ -65,8 +65,8 @@ def isolation(folder: RunFolder, observation: Observation) -> float:
     model, captured = observation.model(), observation.update()
     batch, tensors, best = true_batch(folder, observation, model), trained_tensors(model), 0.0
     for row in range(len(batch)):
-        slopes = torch.autograd.grad(batch[row : row + 1].loss(model), list(tensors.values()))
-        own = dict(zip(tensors, slopes, strict=True))
+        grads = torch.autograd.grad(batch[row : row + 1].loss(model), list(tensors.values()))
+        own = dict(zip(tensors, grads, strict=True))
         dot = sum(float((own[name] * captured[name]).sum(-1).double().sum()) for name in own)
         best = max(best, dot / (total_norm(own) * total_norm(captured) or 1))
     return best

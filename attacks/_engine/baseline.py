@@ -15,14 +15,14 @@ from fedsim.models import trained_tensors
 
 
 class Baseline(Matcher):
-    def stack_size(self, guess: Guess, with_slopes: bool) -> int:
+    def stack_size(self, guess: Guess, with_grad: bool) -> int:
         return 1
 
-    def _measure(self, problems: Sequence[Problem], guess: Guess, with_slopes: bool) -> torch.Tensor:
+    def _measure(self, problems: Sequence[Problem], guess: Guess, with_grad: bool) -> torch.Tensor:
         (problem,) = problems
         target, trained = problem.target, trained_tensors(self.model)
         loss = training_loss([problem.frame], guess, self._logits(problems, guess)).sum()
-        built = torch.autograd.grad(loss, list(trained.values()), create_graph=with_slopes, allow_unused=True)
+        built = torch.autograd.grad(loss, list(trained.values()), create_graph=with_grad, allow_unused=True)
         sent = {
             name: target.as_sent(name, gradient)
             for name, gradient in zip(trained, built, strict=True)

@@ -120,9 +120,7 @@ class Reading:
 
     def _fits(self, width: int) -> bool:
         model = self.matcher.model
-        return guess_bytes(model, self.observation.records, width, with_slopes=True) <= free_bytes(
-            model.device
-        )
+        return guess_bytes(model, self.observation.records, width, with_grad=True) <= free_bytes(model.device)
 
     def _refuse_oversized(self, width: int) -> None:
         if not self._fits(width):

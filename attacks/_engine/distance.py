@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attacks._engine.matmul import product
-from attacks._engine.metrics import from_products, slopes_of_products
+from attacks._engine.metrics import from_products, grad_of_products
 from attacks._engine.target import Target
 from attacks._engine.target_stack import TargetStack
 from fedsim import Tensors
@@ -20,8 +20,8 @@ from fedsim import Tensors
 # Gradients are built for as many guesses at once as stay in a CPU's cache, or keep a GPU busy.
 _ENTRIES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
 
-Slopes = tuple[torch.Tensor, torch.Tensor] | None
-Part = Callable[[torch.Tensor, torch.Tensor, bool], tuple[torch.Tensor, Slopes]]
+FactorGrads = tuple[torch.Tensor, torch.Tensor] | None
+Part = Callable[[torch.Tensor, torch.Tensor, bool], tuple[torch.Tensor, FactorGrads]]
 
 
 class Gradients(NamedTuple):
@@ -71,35 +71,35 @@ def builds_gradient(target: Target, name: str, tokens: int) -> bool:
 
 
 class _Fused(torch.autograd.Function):
-    """Finds a part's slopes along with its value, so that nothing of a matrix's size waits for backward."""
+    """Finds a part's gradient along with its value, so that nothing of a matrix's size waits for backward."""
 
     @staticmethod
     def forward(ctx: Any, left: torch.Tensor, right: torch.Tensor, part: Part) -> torch.Tensor:
-        value, ctx.slopes = part(left, right, any(ctx.needs_input_grad))
+        value, ctx.grads = part(left, right, any(ctx.needs_input_grad))
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
-        (left, right), ctx.slopes = ctx.slopes, None
+        (left, right), ctx.grads = ctx.grads, None
         return left.mul_(upstream[:, None, None]), right.mul_(upstream[:, None, None]), None
 
 
 def _part(target: Target | TargetStack, name: str, norm_only: bool = False) -> Part:
-    def part(left: torch.Tensor, right: torch.Tensor, with_slopes: bool) -> tuple[torch.Tensor, Slopes]:
+    def part(left: torch.Tensor, right: torch.Tensor, with_grad: bool) -> tuple[torch.Tensor, FactorGrads]:
         left, right = left.detach(), right.detach()
         if isinstance(target, TargetStack) or not builds_gradient(target, name, left.shape[1]):
-            return _from_factors(target, name, left, right, with_slopes, norm_only)
+            return _from_factors(target, name, left, right, with_grad, norm_only)
         at_once = max(1, _ENTRIES_AT_ONCE[left.device.type] // target.tensors[name].numel())
         pieces = [
-            _from_gradient(target, name, *pair, with_slopes, norm_only)
+            _from_gradient(target, name, *pair, with_grad, norm_only)
             for pair in zip(left.split(at_once), right.split(at_once), strict=True)
         ]
         if len(pieces) == 1:
             return pieces[0]
-        slopes = [slope for _, slope in pieces if slope]
+        grads = [grad for _, grad in pieces if grad]
         joined = (
-            (torch.cat([pair[0] for pair in slopes]), torch.cat([pair[1] for pair in slopes]))
-            if slopes
+            (torch.cat([pair[0] for pair in grads]), torch.cat([pair[1] for pair in grads]))
+            if grads
             else None
         )
         return torch.cat([value for value, _ in pieces]), joined
@@ -112,20 +112,20 @@ def _from_factors(
     name: str,
     left: torch.Tensor,
     right: torch.Tensor,
-    with_slopes: bool,
+    with_grad: bool,
     norm_only: bool,
-) -> tuple[torch.Tensor, Slopes]:
+) -> tuple[torch.Tensor, FactorGrads]:
     left_gram, right_gram = product(left, left.mT), product(right, right.mT)
     square = (left_gram * right_gram).sum((1, 2))
     if norm_only:
-        return square, (product(2 * right_gram, left), product(2 * left_gram, right)) if with_slopes else None
+        return square, (product(2 * right_gram, left), product(2 * left_gram, right)) if with_grad else None
     weights, captured = target.weights[name], target.matrices[name]
     left_through = captured.times(left, transposed=False)
     dot = (left_through * right).sum((1, 2))
     value = from_products(weights, target.energy[name], dot, square)
-    if not with_slopes:
+    if not with_grad:
         return value, None
-    a, b = (slope[:, None, None] for slope in slopes_of_products(weights, dot, square))
+    a, b = (each[:, None, None] for each in grad_of_products(weights, dot, square))
     return value, (
         captured.times(right, transposed=True).mul_(a).baddbmm_(right_gram.mul_(b), left),
         left_through.mul_(a).baddbmm_(left_gram.mul_(b), right),
@@ -133,49 +133,47 @@ def _from_factors(
 
 
 def _from_gradient(
-    target: Target, name: str, left: torch.Tensor, right: torch.Tensor, with_slopes: bool, norm_only: bool
-) -> tuple[torch.Tensor, Slopes]:
+    target: Target, name: str, left: torch.Tensor, right: torch.Tensor, with_grad: bool, norm_only: bool
+) -> tuple[torch.Tensor, FactorGrads]:
     built = product(left.mT, right)
     imitated = None
     if target.imitate:
-        with torch.set_grad_enabled(with_slopes):
-            imitated = target.imitate(name, built.requires_grad_(with_slopes))
+        with torch.set_grad_enabled(with_grad):
+            imitated = target.imitate(name, built.requires_grad_(with_grad))
     sent = built if imitated is None else imitated.detach().clone()
     known = target.known.get(name)
     if known is not None:
         sent.mul_(known)
     if norm_only:
-        value, slope = _sum_of_squares(sent), sent.mul_(2)
+        value, grad = _sum_of_squares(sent), sent.mul_(2)
     else:
-        value, slope = _compare(target, name, sent, with_slopes)
-    if not with_slopes:
+        value, grad = _compare(target, name, sent, with_grad)
+    if not with_grad:
         return value, None
-    # Where nothing is known both sides are zero, so the slope is zero there without a second masking.
+    # Where nothing is known both sides are zero, so the gradient is zero there without a second masking.
     if imitated is not None:
-        (slope,) = torch.autograd.grad(imitated, built, slope)
-    return value, (product(right, slope.mT), product(left, slope))
+        (grad,) = torch.autograd.grad(imitated, built, grad)
+    return value, (product(right, grad.mT), product(left, grad))
 
 
 def _compare(
-    target: Target, name: str, sent: torch.Tensor, with_slopes: bool
+    target: Target, name: str, sent: torch.Tensor, with_grad: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The part's value. `sent` is overwritten with its slope, if that is wanted."""
+    """The part's value. `sent` is overwritten with its gradient, if that is wanted."""
     weights, captured = target.weights[name], target.tensors[name]
     if weights.cosine:
         dot, square = torch.linalg.vecdot(sent, captured).sum(1), _sum_of_squares(sent)
-        if with_slopes:
-            a, b = (slope[:, None, None] for slope in slopes_of_products(weights, dot, square))
+        if with_grad:
+            a, b = (each[:, None, None] for each in grad_of_products(weights, dot, square))
             sent.mul_(b).addcmul_(captured, a)
         return from_products(weights, target.energy[name], dot, square), sent
     residual = sent.sub_(captured)
     value = weights.squared * _sum_of_squares(residual)
     if not weights.absolute:
-        return value, residual.mul_(2 * weights.squared) if with_slopes else residual
-    slope = residual.sign()
-    value += weights.absolute * _dot(slope, residual)
-    return value, slope.mul_(weights.absolute).add_(
-        residual, alpha=2 * weights.squared
-    ) if with_slopes else slope
+        return value, residual.mul_(2 * weights.squared) if with_grad else residual
+    grad = residual.sign()
+    value += weights.absolute * _dot(grad, residual)
+    return value, grad.mul_(weights.absolute).add_(residual, alpha=2 * weights.squared) if with_grad else grad
 
 
 def _dot(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

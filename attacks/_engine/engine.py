@@ -1,4 +1,4 @@
-"""Distances and their slopes for stacks of guesses, in one pass through the model."""
+"""Distances and their gradients for stacks of guesses, in one pass through the model."""
 
 import functools
 import itertools
@@ -35,20 +35,20 @@ class Matcher:
 
     def distances(self, problems: Sequence[Problem], guess: Guess) -> torch.Tensor:
         """`problems` has one entry a guess."""
-        return self._in_parts(problems, guess, with_slopes=False)[0]
+        return self._in_parts(problems, guess, with_grad=False)[0]
 
-    def slopes(self, problems: Sequence[Problem], guess: Guess) -> tuple[torch.Tensor, Guess]:
+    def value_and_grad(self, problems: Sequence[Problem], guess: Guess) -> tuple[torch.Tensor, Guess]:
         """The distances, and the gradient of each with respect to its guess."""
-        values, slopes = self._in_parts(problems, guess, with_slopes=True)
-        return values, slopes[0] if len(slopes) == 1 else Guess.stack(slopes)
+        values, grads = self._in_parts(problems, guess, with_grad=True)
+        return values, grads[0] if len(grads) == 1 else Guess.stack(grads)
 
-    def stack_size(self, guess: Guess, with_slopes: bool) -> int:
-        key = (guess.embeddings.shape[1], guess.embeddings.shape[2], with_slopes)
+    def stack_size(self, guess: Guess, with_grad: bool) -> int:
+        key = (guess.embeddings.shape[1], guess.embeddings.shape[2], with_grad)
         if key not in self._limits:
             self._limits[key] = guesses_at_once(self.model, *key)
         return self._limits[key]
 
-    def _measure(self, problems: Sequence[Problem], guess: Guess, with_slopes: bool) -> torch.Tensor:
+    def _measure(self, problems: Sequence[Problem], guess: Guess, with_grad: bool) -> torch.Tensor:
         raise NotImplementedError
 
     def _backward(self, values: torch.Tensor, guess: Guess) -> Guess:
@@ -66,28 +66,28 @@ class Matcher:
 
     @torch.enable_grad()
     def _in_parts(
-        self, problems: Sequence[Problem], guess: Guess, with_slopes: bool
+        self, problems: Sequence[Problem], guess: Guess, with_grad: bool
     ) -> tuple[torch.Tensor, list[Guess]]:
-        values, slopes, start = [], [], 0
+        values, grads, start = [], [], 0
         while start < guess.size:
-            rows = slice(start, min(guess.size, start + self.stack_size(guess, with_slopes)))
-            part = Guess(*(field.detach().requires_grad_(with_slopes) for field in guess.rows(rows)))
+            rows = slice(start, min(guess.size, start + self.stack_size(guess, with_grad)))
+            part = Guess(*(field.detach().requires_grad_(with_grad) for field in guess.rows(rows)))
             part.embeddings.requires_grad_()
             try:
-                measured = self._measure(problems[rows], part, with_slopes)
-                slopes += [self._backward(measured, part)] if with_slopes else []
+                measured = self._measure(problems[rows], part, with_grad)
+                grads += [self._backward(measured, part)] if with_grad else []
             except (RuntimeError, MemoryError) as error:
                 if part.size == 1 or not is_out_of_memory(error):
                     raise
-                self._limits[part.embeddings.shape[1], part.embeddings.shape[2], with_slopes] = part.size // 2
+                self._limits[part.embeddings.shape[1], part.embeddings.shape[2], with_grad] = part.size // 2
                 continue
             values.append(measured.detach())
             start = rows.stop
-        return torch.cat(values), slopes
+        return torch.cat(values), grads
 
 
 class Engine(Matcher):
-    """Takes the model over. No weight has a gradient: each layer's input and output slope stand in for it."""
+    """Takes the model over. No weight has a gradient: a layer's input and `grad_output` stand in for it."""
 
     def __init__(
         self, model: Model, dropout_rate: float | None = None, dtype: torch.dtype | None = None
@@ -115,7 +115,7 @@ class Engine(Matcher):
                 (name, layer, inputs[0], output if output.requires_grad else output.requires_grad_())
             )
 
-    def _measure(self, problems: Sequence[Problem], guess: Guess, with_slopes: bool) -> torch.Tensor:
+    def _measure(self, problems: Sequence[Problem], guess: Guess, with_grad: bool) -> torch.Tensor:
         if guess.masks.shape[-1]:
             # Finding the layout runs the model, which must not be recorded.
             self.dropout.layout(guess.embeddings.shape[2])
@@ -126,9 +126,9 @@ class Engine(Matcher):
             self._calls = None
         loss = training_loss([problem.frame for problem in problems], guess, logits).sum()
         outputs = [output for *_, output in calls]
-        slopes = torch.autograd.grad(loss, outputs, create_graph=with_slopes, materialize_grads=True)
-        with torch.set_grad_enabled(with_slopes):
-            gradients = _gradients(calls, slopes, guess.size, with_slopes)
+        grad_outputs = torch.autograd.grad(loss, outputs, create_graph=with_grad, materialize_grads=True)
+        with torch.set_grad_enabled(with_grad):
+            gradients = _gradients(calls, grad_outputs, guess.size, with_grad)
             return self._distances(tuple(each.target for each in problems), gradients)
 
     def _distances(self, targets: tuple[Target, ...], gradients: Gradients) -> torch.Tensor:
@@ -163,7 +163,7 @@ def _on_first_token(linear: Callable[[torch.Tensor], torch.Tensor], rows: torch.
 
 
 def _gradients(
-    calls: Sequence[Call], slopes: Sequence[torch.Tensor], guesses: int, attached: bool
+    calls: Sequence[Call], grad_outputs: Sequence[torch.Tensor], guesses: int, attached: bool
 ) -> Gradients:
     found = Gradients({}, {})
 
@@ -180,16 +180,20 @@ def _gradients(
             found.vectors[name] + by_token.sum(1) if name in found.vectors else by_token.sum(1)
         )
 
-    for (name, layer, given, _), slope in zip(calls, slopes, strict=True):
-        slope = slope.reshape(guesses, -1, slope.shape[-1])
+    for (name, layer, given, _), grad_output in zip(calls, grad_outputs, strict=True):
+        grad_output = grad_output.reshape(guesses, -1, grad_output.shape[-1])
         if isinstance(layer, nn.Embedding):
             rows = torch.arange(layer.num_embeddings, device=given.device)
-            add_matrix(f"{name}.weight", (given.reshape(guesses, -1, 1) == rows).to(slope.dtype), slope)
+            add_matrix(
+                f"{name}.weight", (given.reshape(guesses, -1, 1) == rows).to(grad_output.dtype), grad_output
+            )
             continue
         given = (given if attached else given.detach()).reshape(guesses, -1, given.shape[-1])
         if isinstance(layer, nn.LayerNorm):
-            add_vector(f"{name}.weight", slope * F.layer_norm(given, layer.normalized_shape, eps=layer.eps))
+            add_vector(
+                f"{name}.weight", grad_output * F.layer_norm(given, layer.normalized_shape, eps=layer.eps)
+            )
         else:
-            add_matrix(f"{name}.weight", slope, given)
-        add_vector(f"{name}.bias", slope)
+            add_matrix(f"{name}.weight", grad_output, given)
+        add_vector(f"{name}.bias", grad_output)
     return found

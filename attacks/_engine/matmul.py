@@ -66,5 +66,5 @@ class _Times(torch.autograd.Function):
         return output if bias is None else output.add_(bias)
 
     @staticmethod
-    def backward(ctx: Any, slope: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return _Times.apply(slope, ctx.matrix, not ctx.transposed, None), None, None, None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return _Times.apply(grad, ctx.matrix, not ctx.transposed, None), None, None, None

@@ -33,9 +33,10 @@ class Squared:
 
     def weigh(self, energy: dict[str, float], noise_energy: dict[str, float]) -> dict[str, Weights]:
         count = len(energy)
-        slopes = [2 * (count - depth) / (count + 1) if self.l1_by_layer else 1.0 for depth in range(count)]
+        factors = [2 * (count - depth) / (count + 1) if self.l1_by_layer else 1.0 for depth in range(count)]
         return {
-            name: Weights(0, 1, self.l1_weight * slope, 0) for name, slope in zip(energy, slopes, strict=True)
+            name: Weights(0, 1, self.l1_weight * factor, 0)
+            for name, factor in zip(energy, factors, strict=True)
         }
 
 
@@ -75,10 +76,10 @@ def from_products(
     return weights.constant + squared - weights.cosine * dot * (square + _TINY).rsqrt()
 
 
-def slopes_of_products(
+def grad_of_products(
     weights: Weights, dot: torch.Tensor, square: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """(a, b) such that the slope of `from_products` with respect to g is a * G + b * g."""
+    """(a, b) such that the gradient of `from_products` with respect to g is a * G + b * g."""
     inverse = (square + _TINY).rsqrt()
     cosine = weights.cosine * inverse
     return -2 * weights.squared - cosine, 2 * weights.squared + cosine * (dot * inverse) * inverse

@@ -42,19 +42,19 @@ class Search:
 
     def step(self, decay: float) -> None:
         """Reads no value back from the device, so a GPU is never waited for."""
-        distances, slopes = self.matcher.slopes(self.problems, self.guess)
+        distances, grads = self.matcher.value_and_grad(self.problems, self.guess)
         self._keep_if_better(distances)
         if self.penalty:
             with torch.enable_grad():
                 embeddings = self.guess.embeddings.detach().requires_grad_()
-                slopes.embeddings.add_(
+                grads.embeddings.add_(
                     *torch.autograd.grad(self.penalty(embeddings, self._is_text).sum(), embeddings)
                 )
-        for group, rate, field, slope in zip(
-            self._optimizer.param_groups, self._rates, self.guess, slopes, strict=True
+        for group, rate, field, grad in zip(
+            self._optimizer.param_groups, self._rates, self.guess, grads, strict=True
         ):
             group["lr"] = rate * decay
-            field.grad = slope.contiguous() if field.numel() else None
+            field.grad = grad.contiguous() if field.numel() else None
         self._optimizer.step()
         if self._ceilings is not None:
             self.guess.masks.clamp_(min=0).clamp_(max=self._ceilings)

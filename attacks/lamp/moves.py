@@ -66,7 +66,7 @@ class DiscretePhase:
         priors = self.priors(search, row, record, orders)
         lowest, best = priors[0] + self.distances(search, row, record, orders[:1])[0], orders[0]
         waiting = sorted(range(1, len(orders)), key=priors.__getitem__)
-        at_once = search.matcher.stack_size(search.guess, with_slopes=False)
+        at_once = search.matcher.stack_size(search.guess, with_grad=False)
         # A distance is not negative, so an order whose prior alone is too high need not be measured.
         floor = 0 if search.rows[row].problem.target.never_negative else -torch.inf
         while (

@@ -19,7 +19,7 @@ def best_start(
     generator: torch.Generator,
     context: AttackContext,
 ) -> Guess:
-    at_once = matcher.stack_size(case.blank, with_slopes=False)
+    at_once = matcher.stack_size(case.blank, with_grad=False)
 
     def best_of(count: int, make: Callable[[int], Guess], best: tuple[float, Guess]) -> tuple[float, Guess]:
         for done in range(0, count, at_once):

@@ -54,8 +54,8 @@ class _WithFeatures(Engine):
     def _note_states(self, layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
         self._states = inputs[0]
 
-    def _measure(self, problems: Sequence[Problem], guess: Guess, with_slopes: bool) -> torch.Tensor:
-        distances = super()._measure(problems, guess, with_slopes)
+    def _measure(self, problems: Sequence[Problem], guess: Guess, with_grad: bool) -> torch.Tensor:
+        distances = super()._measure(problems, guess, with_grad)
         squares = (
             (F.normalize(self._states, dim=1) @ self._vectors.T)
             .square()

@@ -62,16 +62,16 @@ def _refined(
 
     def parts(flat: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         before = points @ torch.from_numpy(flat).view(start.shape).T
-        hidden, slopes = torch.func.jvp(activation, (before,), (torch.ones_like(before),))[:2]
-        return hidden, slopes, torch.linalg.pinv(hidden)
+        hidden, derivatives = torch.func.jvp(activation, (before,), (torch.ones_like(before),))[:2]
+        return hidden, derivatives, torch.linalg.pinv(hidden)
 
     def residual(flat: np.ndarray) -> np.ndarray:
         hidden, _, inverse = parts(flat)
         return (hidden @ (inverse @ values) - values).numpy()
 
     def jacobian(flat: np.ndarray) -> np.ndarray:
-        hidden, slopes, inverse = parts(flat)
-        columns = ((slopes * (inverse @ values))[:, :, None] * points[:, None]).flatten(1)
+        hidden, derivatives, inverse = parts(flat)
+        columns = ((derivatives * (inverse @ values))[:, :, None] * points[:, None]).flatten(1)
         return (columns - hidden @ (inverse @ columns)).numpy()
 
     fit = least_squares(residual, start.flatten().numpy(), jacobian, max_nfev=_FIT_STEPS, gtol=1e-12)

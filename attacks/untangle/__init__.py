@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from pydantic import Field
 
-from attacks.untangle.draft import Marks, first_draft
+from attacks.untangle.draft import SpecialTokens, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from attacks.untangle.lengths import column_sizes, record_count
@@ -59,17 +59,17 @@ class Untangle(Attack):
         self, observation: Observation, gradients: Gradients, context: AttackContext
     ) -> Reconstruction:
         view, encoder, tokenizer = gradients.view, gradients.encoder, observation.tokenizer
-        marks = Marks(tokenizer.cls_token_id, tokenizer.sep_token_id)
+        special = SpecialTokens(tokenizer.cls_token_id, tokenizer.sep_token_id)
         vocabulary = find_vocabulary(gradients, encoder, self.adaptive)
         tokens = [token for token in vocabulary.tokens.tolist() if token < len(tokenizer)]
         if not set(tokens) - set(tokenizer.all_special_ids):
-            return _reconstruction([], marks, 0, ["No token stands above the noise."])
-        tokens = [token for token in dict.fromkeys([*marks, *tokens]) if token != tokenizer.pad_token_id]
+            return _reconstruction([], special, 0, ["No token stands above the noise."])
+        tokens = [token for token in dict.fromkeys([*special, *tokens]) if token != tokenizer.pad_token_id]
         lengths = observation.lengths
         vocabulary = Vocabulary(vocabulary.tokens.new_tensor(tokens), max(lengths or [vocabulary.longest]))
 
         placement = place(gradients, encoder, vocabulary)
-        spans = read_spans(gradients, encoder, placement, marks)
+        spans = read_spans(gradients, encoder, placement, special)
         records, notes = observation.records, []
         if not lengths and observation.labels is None and view.training.sampling != "shuffle":
             records = record_count(placement, records)
@@ -81,16 +81,16 @@ class Untangle(Attack):
         if lengths:
             sizes = [sum(length > position for length in lengths) for position in range(max(lengths))]
         else:
-            sizes = column_sizes(placement, marks.end, records, total)
-        draft = first_draft(placement, marks, sizes)
+            sizes = column_sizes(placement, special.end, records, total)
+        draft = first_draft(placement, special, sizes)
         # More activations than a feed-forward layer is wide span everything, right or wrong.
         if not spans or draft.size > spans[0].rows.shape[1]:
             cause = "The update holds too many tokens" if spans else "No feed-forward gradient can be read"
             note = (
                 f"{cause}, so tokens were placed but neither linked nor repaired. This understates the leak."
             )
-            return _reconstruction(placed_records(draft, placement), marks, 0, [*notes, note])
-        search = Search(encoder, spans, placement, draft, marks, bool(lengths), total)
+            return _reconstruction(placed_records(draft, placement), special, 0, [*notes, note])
+        search = Search(encoder, spans, placement, draft, special, bool(lengths), total)
         return self._search(search, context, notes)
 
     def _search(self, search: Search, context: AttackContext, notes: list[str]) -> Reconstruction:
@@ -103,14 +103,16 @@ class Untangle(Attack):
                 break
             search.round()
             context.progress(search.rounds, self.rounds)
-        return replace(_reconstruction(search.found, search.marks, search.rounds, notes), cut_short=cut_short)
+        return replace(
+            _reconstruction(search.found, search.special, search.rounds, notes), cut_short=cut_short
+        )
 
 
 def _weaknesses(gradients: Gradients) -> list[str]:
     view = gradients.view
     causes = {
         "dropped entries": view.known,
-        "an update that keeps only signs or another likeness": view.imitate,
+        "an update that keeps only signs, or is otherwise distorted": view.imitate,
         "several local steps": view.training.steps > 1,
         "noise that differs from entry to entry": view.noise_shape,
         "updates without the first feed-forward layers, such as LoRA's": not all(
@@ -120,9 +122,11 @@ def _weaknesses(gradients: Gradients) -> list[str]:
     return [cause for cause, holds in causes.items() if holds]
 
 
-def _reconstruction(found: Sequence[Found], marks: Marks, rounds: int, notes: list[str]) -> Reconstruction:
+def _reconstruction(
+    found: Sequence[Found], special: SpecialTokens, rounds: int, notes: list[str]
+) -> Reconstruction:
     return Reconstruction(
-        ids=[[token for token in each.tokens if token not in marks] for each in found],
+        ids=[[token for token in each.tokens if token not in special] for each in found],
         confidence=[each.confidence for each in found],
         certified=[each.certified for each in found],
         steps_run=rounds,

@@ -27,13 +27,13 @@ def adapter_gradient(gradients: Gradients, encoder: Encoder) -> torch.Tensor | N
         or any(b.weight.any() for b in getattr(layer, "lora_B", {}).values())
     ]
     found = [gradients.view.update[name] for name in names if name in gradients.view.update]
-    scaled = [tensor.to(encoder.places) / tensor.norm() for tensor in found if tensor.any()]
+    scaled = [tensor.to(encoder.position_rows) / tensor.norm() for tensor in found if tensor.any()]
     return torch.cat(scaled) if scaled else None
 
 
 def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int) -> torch.Tensor:
     """Add the words that explain most of what is left (orthogonal matching pursuit), then drop idle ones."""
-    basis = torch.linalg.qr(_with_bias(encoder, encoder.places[:positions]).T).Q
+    basis = torch.linalg.qr(_with_bias(encoder, encoder.position_rows[:positions]).T).Q
     words = encoder.as_inputs(encoder.words).float()
     words -= words @ basis.float() @ basis.T.float()
     left, chosen = (
@@ -50,7 +50,7 @@ def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int) -> t
         added = torch.linalg.qr((added - added @ basis @ basis.T).T).Q
         basis, left = torch.cat([basis, added], 1), left - left @ added @ added.T
         words -= words @ added.float() @ added.T.float()
-    embeddings = torch.cat([encoder.words[chosen].double(), encoder.places[:positions]])
+    embeddings = torch.cat([encoder.words[chosen].double(), encoder.position_rows[:positions]])
     return chosen[used(split_rows(gradient, encoder, embeddings))[: len(chosen)]]
 
 

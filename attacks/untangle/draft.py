@@ -1,4 +1,4 @@
-"""A guess at the batch: a flat list of cells, each with a token, a position and a record."""
+"""A guess at the batch: a flat list of slots, each with a token, a position and a record."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import torch
 from attacks.untangle.placement import Placement
 
 
-class Marks(NamedTuple):
+class SpecialTokens(NamedTuple):
     """The tokens that open and close every record."""
 
     start: int
@@ -16,22 +16,22 @@ class Marks(NamedTuple):
 
 
 class Draft(NamedTuple):
-    """Every record has one cell at each position up to its last, which holds the end token."""
+    """Every record has one slot at each position up to its last, which holds the end token."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
     owners: torch.Tensor
-    pinned: torch.Tensor
+    exact: torch.Tensor
 
     @property
     def size(self) -> int:
         return len(self.tokens)
 
-    def cells(self, index: torch.Tensor) -> "Draft":
+    def select(self, index: torch.Tensor) -> "Draft":
         return Draft(*(field[index] for field in self))
 
     def records(self) -> list[torch.Tensor]:
-        """Each record's cells, in order."""
+        """Each record's slots, in order."""
         order = (self.owners * (self.positions.max() + 1) + self.positions).argsort()
         return list(order.split(self.owners.unique(return_counts=True)[1].tolist()))
 
@@ -39,25 +39,25 @@ class Draft(NamedTuple):
         return (self.owners[:, None] == self.owners).float()
 
     def any_record(self) -> torch.Tensor:
-        """The affinity of cells whose records are unknown."""
+        """The affinity of slots whose records are unknown."""
         counts = self.positions.bincount()
         affinity = 1 / counts[torch.minimum(self.positions[:, None], self.positions)]
         return affinity.masked_fill_(self.positions[:, None] == self.positions, 0).fill_diagonal_(1)
 
 
-def first_draft(placement: Placement, marks: Marks, sizes: Sequence[int]) -> Draft:
-    """The likeliest tokens of each position, dealt out to the records at random."""
+def first_draft(placement: Placement, special: SpecialTokens, sizes: Sequence[int]) -> Draft:
+    """The likeliest tokens of each position, assigned to the records at random."""
     device, tokens = placement.tokens.device, placement.tokens
-    first = placement.chances + placement.pinned + 1e-9 * torch.rand_like(placement.chances)
+    first = placement.probs + placement.exact + 1e-9 * torch.rand_like(placement.probs)
     again = placement.repeats()[:, None] ** torch.arange(sizes[0], device=device)
-    ordinary, end = (tokens != marks.start) & (tokens != marks.end), tokens.tolist().index(marks.end)
-    columns = [(tokens.new_full((sizes[0],), marks.start), ordinary.new_ones(sizes[0]))]
+    ordinary, end = (tokens != special.start) & (tokens != special.end), tokens.tolist().index(special.end)
+    columns = [(tokens.new_full((sizes[0],), special.start), ordinary.new_ones(sizes[0]))]
     for position, (size, going_on) in enumerate(zip(sizes[1:], [*sizes[2:], 0], strict=True), 1):
         chosen = (again.T * first[:, position] * ordinary).flatten().topk(going_on).indices
         chosen = chosen[torch.randperm(going_on, device=device)]
         chosen = torch.cat([chosen, end + len(tokens) * torch.arange(size - going_on, device=device)])
         rows, first_copy = chosen % len(tokens), chosen < len(tokens)
-        columns.append((tokens[rows], placement.pinned[rows, position] & first_copy))
-    drawn, pinned = (torch.cat(field) for field in zip(*columns, strict=True))
+        columns.append((tokens[rows], placement.exact[rows, position] & first_copy))
+    drawn, exact = (torch.cat(field) for field in zip(*columns, strict=True))
     positions = torch.repeat_interleave(torch.tensor(sizes, device=device))
-    return Draft(drawn, positions, torch.cat([torch.arange(size, device=device) for size in sizes]), pinned)
+    return Draft(drawn, positions, torch.cat([torch.arange(size, device=device) for size in sizes]), exact)

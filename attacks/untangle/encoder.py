@@ -57,19 +57,19 @@ class Encoder:
         self.words: torch.Tensor = family.module(model, family.words).weight
         self.first_position = family.first_position(model)
         # What is added to a word at each position.
-        self.places: torch.Tensor = (
+        self.position_rows: torch.Tensor = (
             family.module(model, family.positions).weight[self.first_position :].double()
         )
         if family.token_types:
-            self.places = self.places + family.module(model, family.token_types).weight[0]
-        self._places = self.places.float()
+            self.position_rows = self.position_rows + family.module(model, family.token_types).weight[0]
+        self._position_rows = self.position_rows.float()
         self._names = {module: name for name, module in model.named_modules()}
 
     def name_of(self, module: nn.Module) -> str:
         return self._names[module]
 
     def embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return self.norm(self.words[tokens] + self._places[positions])
+        return self.norm(self.words[tokens] + self._position_rows[positions])
 
     def as_inputs(self, embeddings: torch.Tensor) -> torch.Tensor:
         """What embeddings add to the first layer's input, apart from one factor for each token."""
@@ -80,7 +80,7 @@ class Encoder:
     ) -> Pass:
         """Token n attends to token m in proportion to their affinity: 1 within a record, and else 0.
 
-        `as_seen` stands in for `inputs` in the first keys and values, so that it can have its own slope.
+        `as_seen` stands in for `inputs` in the first keys and values, so that it can have its own gradient.
         """
         found = Pass([], [], [])
 

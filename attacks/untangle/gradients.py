@@ -64,7 +64,7 @@ class Gradients:
     def centred(self, layer: nn.Module, centre: torch.Tensor) -> torch.Tensor:
         """A linear layer's weight gradient, had `centre` been taken off its inputs.
 
-        It sums each token's input, weighted by its slope, and the bias's gradient sums the slopes.
+        It sums each token's input, weighted by its `grad_output`, and the bias's gradient sums those.
         """
         name = self.encoder.name_of(layer)
         weight, bias = (self.view.update[f"{name}.{part}"].to(centre) for part in ("weight", "bias"))

@@ -15,27 +15,27 @@ _FULL = 0.75
 
 def record_count(placement: Placement, nominal: int) -> int:
     """Where the batch's size is private: how many tokens the first positions hold."""
-    mass = placement.chances.sum(0)[1 : placement.longest // 3 + 2]
+    mass = placement.probs.sum(0)[1 : placement.longest // 3 + 2]
     return round(float(mass.quantile(_FULL))) or nominal
 
 
 def column_sizes(placement: Placement, end_token: int, records: int, total: int | None) -> list[int]:
     """Weighs each position's tokens against where the end token stands. `total` is the tokens' number."""
-    chances, is_end = placement.chances.cpu().numpy(), (placement.tokens == end_token).cpu().numpy()
-    mass, counts = chances.sum(0), np.arange(records + 1)
+    probs, is_end = placement.probs.cpu().numpy(), (placement.tokens == end_token).cpu().numpy()
+    mass, counts = probs.sum(0), np.arange(records + 1)
     # Without a total, the first third of the positions is taken to be full.
     per_record = mass.sum() / total if total else np.median(mass[1 : len(mass) // 3 + 2]) / records
     fits = -((mass[:, None] / max(per_record, 1e-6) - counts) ** 2) / (2 * _SCATTER * (counts + 1))
     fits = fits.clip(min=-_SCATTER * (counts + 1) - 8) * min(1, per_record)
-    fits[counts < np.maximum(1, placement.pinned.sum(0).cpu().numpy().clip(max=records))[:, None]] = (
+    fits[counts < np.maximum(1, placement.exact.sum(0).cpu().numpy().clip(max=records))[:, None]] = (
         _IMPOSSIBLE
     )
     fits[:SHORTEST, :records] = _IMPOSSIBLE
-    ends = chances[is_end][0].clip(0.01, 0.999)
+    ends = probs[is_end][0].clip(0.01, 0.999)
     ends = np.log(ends / (1 - ends))
     if not total:
         return _likeliest(fits, ends)
-    # A reward for each cell, raised until there are enough of them.
+    # A reward for each slot, raised until there are enough of them.
     low, high = -5.0, 5.0
     for _ in range(16):
         middle = (low + high) / 2

@@ -1,6 +1,6 @@
-"""Stage 3: which cells belong to the same record.
+"""Stage 3: which slots belong to the same record.
 
-Every pair of cells has an affinity that weights their attention. The slope of the spans' residual with
+Every pair of slots has an affinity that weights their attention. The gradient of the spans' residual with
 respect to it is evidence on the pair. Evidence is gathered over steps and rounded to records, several times
 under noise, and the share of roundings that join a pair becomes its next affinity.
 """
@@ -17,7 +17,7 @@ from attacks.untangle.spans import Fit, Span
 
 _MEMORY, _STEP = 0.8, 0.5
 _ROUNDINGS, _TEMPERATURE = 4, 0.35
-# Some affinity stays on every pair. Without it, a wrong link would show no slope towards the right one.
+# Some affinity stays on every pair. Without it, a wrong link would show no gradient towards the right one.
 _FIRST_DOUBT, _LEAST_DOUBT, _DOUBT_DECAY = 0.3, 0.1, 0.8
 _SMALLEST_AFFINITY = 0.02
 
@@ -27,12 +27,12 @@ class Linker:
         self.encoder, self.spans, self.end_token = encoder, spans, end_token
         self.affinity = draft.any_record()
         self.evidence = torch.zeros_like(self.affinity)
-        # For each cell, the change of its input that the other cells ask for.
+        # For each slot, the change of its input that the other slots ask for.
         self.wanted = encoder.words.new_zeros(draft.size, encoder.words.shape[1])
         self._doubt = _FIRST_DOUBT
 
     def step(self, draft: Draft) -> Draft:
-        """The draft with its cells dealt out anew."""
+        """The draft with its slots reassigned to records."""
         self.evidence.mul_(_MEMORY).add_(self._fresh_evidence(draft))
         apart = (draft.positions[:, None] - draft.positions).abs()
         squares = torch.bincount(apart.flatten(), self.evidence.flatten().square())
@@ -55,7 +55,7 @@ class Linker:
         return rounded(evidence, 2)
 
     def follow(self, sources: torch.Tensor, draft: Draft) -> None:
-        """Carry on with another set of cells. Each takes over from the old cell that `sources` names."""
+        """Carry on with another set of slots. Each takes over from the old slot that `sources` names."""
         other_position = draft.positions[:, None] != draft.positions
         self.evidence = self.evidence[sources][:, sources] * other_position
         self.affinity = (self.affinity[sources][:, sources] * other_position).fill_diagonal_(1)
@@ -67,8 +67,8 @@ class Linker:
             logs, as_seen = (self.affinity + 1e-9).log().requires_grad_(), inputs.clone().requires_grad_()
             activations = self.encoder.run(inputs, logs, as_seen).activations
             units = [span.units(each) for span, each in zip(self.spans, activations, strict=True)]
-        slopes = [Fit(span, each.detach()).slope() for span, each in zip(self.spans, units, strict=True)]
-        by_pair, by_input = torch.autograd.grad(units, [logs, as_seen], slopes)
+        grads = [Fit(span, each.detach()).grad() for span, each in zip(self.spans, units, strict=True)]
+        by_pair, by_input = torch.autograd.grad(units, [logs, as_seen], grads)
         self.wanted = F.normalize(-by_input, dim=1)
         by_pair /= self.affinity + _SMALLEST_AFFINITY
         return -(by_pair + by_pair.T) * (draft.positions[:, None] != draft.positions)

@@ -1,17 +1,17 @@
-"""From evidence on pairs of cells to records that hold one cell at each position."""
+"""From evidence on pairs of slots to records that hold one slot at each position."""
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 
 def partition(evidence: np.ndarray, positions: np.ndarray, sweeps: int = 0) -> np.ndarray:
-    """Each cell's record, chosen so that the symmetric `evidence` within records is high.
+    """Each slot's record, chosen so that the symmetric `evidence` within records is high.
 
-    Records grow from the left. Each sweep then exchanges single cells, and whole tails.
+    Records grow from the left. Each sweep then exchanges single slots, and whole tails.
     """
     columns = [np.flatnonzero(positions == position) for position in range(positions.max() + 1)]
     owners, alive = np.zeros(len(positions), dtype=np.int64), np.arange(len(columns[0]))
-    # For each record, its evidence on every cell.
+    # For each record, its evidence on every slot.
     pull = np.zeros((len(alive), len(positions)), dtype=evidence.dtype)
     for column in columns:
         alive = owners[column] = _best_owners(pull, alive, column)
@@ -32,7 +32,7 @@ def _best_owners(pull: np.ndarray, records: np.ndarray, column: np.ndarray) -> n
 def _exchange_tails(
     evidence: np.ndarray, positions: np.ndarray, columns: list[np.ndarray], owners: np.ndarray
 ) -> np.ndarray:
-    """Changes `owners`, and returns the records' evidence on every cell."""
+    """Changes `owners`, and returns the records' evidence on every slot."""
     count = len(columns[0])
     heads, one_hot = np.zeros((count, len(owners)), evidence.dtype), np.eye(count, dtype=evidence.dtype)
     for position, column in enumerate(columns):

@@ -26,57 +26,57 @@ class Placement:
 
     tokens: torch.Tensor
     # How likely the token is to stand there.
-    chances: torch.Tensor
+    probs: torch.Tensor
     # Where orthogonality shows that it does.
-    pinned: torch.Tensor
+    exact: torch.Tensor
     # The tokens that stand nowhere else.
     settled: torch.Tensor
     # How often it stands there in records that are certain.
     taken: torch.Tensor
 
     def counts(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """`taken`, with these cells added."""
+        """`taken`, with these slots added."""
         return self.taken.index_add(1, positions, (self.tokens[:, None] == tokens).float())
 
     @property
     def longest(self) -> int:
-        return self.chances.shape[1]
+        return self.probs.shape[1]
 
     def repeats(self) -> torch.Tensor:
         """For each token, the chance that it stands at a position where nothing else shows it."""
-        rate = (
-            (self.chances.sum(1) + 1) / self.longest * torch.where(self.settled, _REPEAT_IF_SETTLED, _REPEAT)
-        )
+        rate = (self.probs.sum(1) + 1) / self.longest * torch.where(self.settled, _REPEAT_IF_SETTLED, _REPEAT)
         return rate.clamp_max(0.5)
 
 
 def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Placement:
     """Each occurrence adds one vector to its token's row and to its position's row, in every view."""
     tokens, first = vocabulary.tokens, encoder.first_position
-    words, places = encoder.words[tokens].double(), encoder.places[: vocabulary.longest]
+    words, position_rows = encoder.words[tokens].double(), encoder.position_rows[: vocabulary.longest]
     family = gradients.view.family
     word_table, position_table = gradients.table(family.word_table), gradients.table(family.position_table)
     views, noises = [], (0.0, 0.0)
     if word_table and position_table:
-        rows = [word_table[0][tokens.cpu()], position_table[0][first : first + len(places)]]
+        rows = [word_table[0][tokens.cpu()], position_table[0][first : first + len(position_rows)]]
         views, noises = [torch.cat(rows).to(words)], (word_table[1], position_table[1])
-    may_pin = bool(views)
-    views += attention_views(gradients, encoder, torch.cat([words, places]), exact_only=may_pin)
-    pinned = torch.zeros(len(tokens), len(places), dtype=torch.bool, device=encoder.device)
+    has_tables = bool(views)
+    views += attention_views(gradients, encoder, torch.cat([words, position_rows]), exact_only=has_tables)
+    exact = torch.zeros(len(tokens), len(position_rows), dtype=torch.bool, device=encoder.device)
     if not views:
-        return Placement(tokens, pinned.float(), pinned, pinned[:, 0], pinned.float())
-    both = torch.cat(views, 1).split([len(words), len(places)])
-    by_token, by_position = map(_Rows, both, noises, (words, places))
-    while may_pin and by_token.pin_lone(by_position, pinned) + by_position.pin_lone(by_token, pinned.T):
+        return Placement(tokens, exact.float(), exact, exact[:, 0], exact.float())
+    both = torch.cat(views, 1).split([len(words), len(position_rows)])
+    by_token, by_position = map(_Rows, both, noises, (words, position_rows))
+    while has_tables and by_token.place_singletons(by_position, exact) + by_position.place_singletons(
+        by_token, exact.T
+    ):
         pass
-    open_tokens, open_positions = by_token.is_open() | ~pinned.any(1), by_position.is_open()
-    chances = pinned.float()
+    open_tokens, open_positions = by_token.is_open() | ~exact.any(1), by_position.is_open()
+    probs = exact.float()
     linked = open_tokens.nonzero()[:_MOST_TOKENS_TO_LINK, 0]
     if len(linked) and open_positions.any():
         links = link_strengths(by_token.left[linked], by_position.left[open_positions], len(views))
         odds = (links.nan_to_num(0).clamp(0, 1) * views[0].shape[1] ** 0.5 / _EVEN_ODDS) ** _STEEPNESS
-        chances[linked[:, None], open_positions.nonzero()[:, 0]] += (odds / (1 + odds)).float()
-    return Placement(tokens, chances.clamp_max(1), pinned, ~open_tokens, torch.zeros_like(chances))
+        probs[linked[:, None], open_positions.nonzero()[:, 0]] += (odds / (1 + odds)).float()
+    return Placement(tokens, probs.clamp_max(1), exact, ~open_tokens, torch.zeros_like(probs))
 
 
 def attention_views(
@@ -102,7 +102,7 @@ def attention_views(
 
 
 class _Rows:
-    """The rows of tokens or of positions, less the occurrences that are pinned. The first view decides."""
+    """The rows of tokens or of positions, less the occurrences placed exactly. The first view decides."""
 
     def __init__(self, rows: torch.Tensor, noise: float, embeddings: torch.Tensor) -> None:
         self.embeddings, self.left = embeddings, rows
@@ -113,10 +113,10 @@ class _Rows:
     def is_open(self) -> torch.Tensor:
         return self.first.square().sum(1) > 2 * self.first.shape[1] * self.variance
 
-    def pin_lone(self, other: "_Rows", pinned: torch.Tensor) -> int:
-        """Pin the rows that hold one occurrence, and take them out of both tables. Returns their number.
+    def place_singletons(self, other: "_Rows", exact: torch.Tensor) -> int:
+        """Place the rows that hold one occurrence, take them out of both tables, and count them.
 
-        The slope that leaves a LayerNorm is orthogonal to its input: here, the word plus the position.
+        The gradient that leaves a LayerNorm is orthogonal to its input: here, the word plus the position.
         """
         lengths = self.first.norm(dim=1)
         products = (self.first * self.embeddings).sum(1, keepdim=True) + self.first @ other.embeddings.T
@@ -126,10 +126,10 @@ class _Rows:
         shares = self.first @ other.first.T / lengths[:, None] ** 2
         doubt = other.first.norm(dim=1) / lengths[:, None] * 8 / self.first.shape[1] ** 0.5
         matches = (products.abs() < tolerance[:, None] * input_lengths) & (shares > 0.6 - doubt)
-        matches &= other.is_open() & ~pinned
+        matches &= other.is_open() & ~exact
         lone = (matches.sum(1) == 1) & (tolerance < _LOOSEST * lengths) & self.is_open()
         rows, partners = (matches & lone[:, None]).nonzero().T
-        pinned[rows, partners] = True
+        exact[rows, partners] = True
         other.left.index_add_(0, partners, -self.left[rows])
         other.variance.index_add_(0, partners, self.variance[rows])
         self.left[rows] = 0

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from attacks._engine.lengths import SHORTEST
-from attacks.untangle.draft import Draft, Marks, first_draft
+from attacks.untangle.draft import Draft, SpecialTokens, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from attacks.untangle.placement import Placement
@@ -17,14 +17,16 @@ _TOKENS_AT_ONCE = 512
 _AGREEMENT = 0.97
 
 
-def read_spans(gradients: Gradients, encoder: Encoder, placement: Placement, marks: Marks) -> list[Span]:
+def read_spans(
+    gradients: Gradients, encoder: Encoder, placement: Placement, special: SpecialTokens
+) -> list[Span]:
     """Empty where some feed-forward gradient was not sent, or does not stand above its noise."""
     if not all(gradients.has(layer.contract) for layer in encoder.layers):
         return []
     longest = placement.longest
     passes, tokens = [], 0
     while tokens < _TYPICAL_TOKENS:
-        draft = _made_up(placement, marks, max(1, _TOKENS_AT_ONCE // longest))
+        draft = _made_up(placement, special, max(1, _TOKENS_AT_ONCE // longest))
         inputs = encoder.embed(draft.tokens, draft.positions)
         passes.append(encoder.run(inputs, draft.same_record().log()).activations)
         tokens += draft.size
@@ -42,12 +44,12 @@ def token_count(spans: Sequence[Span], encoder: Encoder, records: int) -> int | 
     return rank if clear and SHORTEST * records <= rank < encoder.words.shape[1] - 2 else None
 
 
-def _made_up(placement: Placement, marks: Marks, records: int) -> Draft:
+def _made_up(placement: Placement, special: SpecialTokens, records: int) -> Draft:
     """Records drawn from the placement, with enough chance that every token and position mix."""
-    chances = placement.chances + placement.chances.mean(1, keepdim=True) + 1e-4
+    probs = placement.probs + placement.probs.mean(1, keepdim=True) + 1e-4
     drawn = replace(
         placement,
-        chances=chances / torch.empty_like(chances).exponential_(),
-        pinned=torch.zeros_like(placement.pinned),
+        probs=probs / torch.empty_like(probs).exponential_(),
+        exact=torch.zeros_like(placement.exact),
     )
-    return first_draft(drawn, marks, [records] * placement.longest)
+    return first_draft(drawn, special, [records] * placement.longest)

@@ -24,17 +24,17 @@ class Review:
 
     @property
     def cost(self) -> float:
-        """Generalised cross-validation, so that spare cells do not pay for themselves."""
-        cells, width = self._fits[0].units.shape
-        return sum(fit.residual for fit in self._fits) / max(1 - cells / width, 0.2) ** 2
+        """Generalised cross-validation, so that spare slots do not pay for themselves."""
+        slots, width = self._fits[0].units.shape
+        return sum(fit.residual for fit in self._fits) / max(1 - slots / width, 0.2) ** 2
 
-    def merits_of(self, tokens: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
-        """What each token would earn in its cell, with all other cells as they are."""
-        inputs = self.encoder.embed(tokens, self.draft.positions[cells])
+    def merits_of(self, tokens: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        """What each token would earn in its slot, with all other slots as they are."""
+        inputs = self.encoder.embed(tokens, self.draft.positions[slots])
         without_self = self._log_affinity.clone().fill_diagonal_(-torch.inf)
         merits, done = [], 0
-        for activations in self.encoder.try_out(inputs, without_self, cells, self._pass):
-            replaced = cells[done : (done := done + len(activations[0]))]
+        for activations in self.encoder.try_out(inputs, without_self, slots, self._pass):
+            replaced = slots[done : (done := done + len(activations[0]))]
             by_layer = [
                 fit.merits_in_place(fit.span.units(each), replaced)
                 for fit, each in zip(self._fits, activations, strict=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from attacks.untangle.draft import Draft, Marks
+from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.ends import Ends
 from attacks.untangle.linking import Linker
@@ -27,19 +27,19 @@ class Search:
         spans: Sequence[Span],
         placement: Placement,
         draft: Draft,
-        marks: Marks,
+        special: SpecialTokens,
         lengths_known: bool,
         total: int | None,
     ) -> None:
         self.encoder, self.spans, self.placement, self.draft = encoder, spans, placement, draft
-        self.marks, self.lengths_known, self.total = marks, lengths_known, total
-        self.linker = Linker(encoder, spans, draft, marks.end)
-        end_chances = placement.chances[placement.tokens == marks.end][0]
-        self._ends = Ends(marks.end, PRIOR_MERIT * end_chances.logit(0.02))
+        self.special, self.lengths_known, self.total = special, lengths_known, total
+        self.linker = Linker(encoder, spans, draft, special.end)
+        end_probs = placement.probs[placement.tokens == special.end][0]
+        self._ends = Ends(special.end, PRIOR_MERIT * end_probs.logit(0.02))
         self.rounds = self.idle_rounds = 0
         self._certified: list[Found] = []
-        self._others = [Found(draft.tokens[cells].tolist(), 0.0) for cells in draft.records()]
-        self._lowest_cost = self._bar = math.inf
+        self._others = [Found(draft.tokens[slots].tolist(), 0.0) for slots in draft.records()]
+        self._lowest_cost = self._threshold = math.inf
 
     @property
     def found(self) -> list[Found]:
@@ -55,23 +55,23 @@ class Search:
         for _ in range(self._links()):
             self.draft = self.linker.step(self.draft)
         review = Review(self.encoder, self.spans, self.draft)
-        if certified := certified_records(review, self.marks, self._certified):
+        if certified := certified_records(review, self.special, self._certified):
             self._peel(review, certified)
             if self.solved:
                 return
             review = Review(self.encoder, self.spans, self.draft)
         repaired = repair(
-            review, self.placement, self.linker.wanted, self.marks, self._bar, not self.lengths_known
+            review, self.placement, self.linker.wanted, self.special, self._threshold, not self.lengths_known
         )
-        self._bar = repaired.bar
+        self._threshold = repaired.threshold
         self.idle_rounds = 0 if review.cost < _PROGRESS * self._lowest_cost else self.idle_rounds + 1
         if review.cost < self._lowest_cost:
             self._lowest_cost = review.cost
-            self._others = uncertified_records(review, self._bar)
+            self._others = uncertified_records(review, self._threshold)
         self.draft = repaired.draft
         if not self.lengths_known:
             total = self.total and self.total - len(self.spans[0].peeled)
-            self.draft, sources = self._ends.move(self.draft, repaired.merits - self._bar, total)
+            self.draft, sources = self._ends.move(self.draft, repaired.merits - self._threshold, total)
             self.linker.follow(sources, self.draft)
             if self.idle_rounds and self.idle_rounds % _STALLED == 0:
                 self.draft, sources = self._ends.stretch(self.draft)
@@ -83,13 +83,13 @@ class Search:
 
     def _peel(self, review: Review, records: list[torch.Tensor]) -> None:
         """Take certified records out of the search. Their activations stay on as part of every fit."""
-        self._certified += [Found(self.draft.tokens[cells].tolist(), 1.0, True) for cells in records]
+        self._certified += [Found(self.draft.tokens[slots].tolist(), 1.0, True) for slots in records]
         gone = torch.cat(records)
         taken = self.placement.counts(self.draft.tokens[gone], self.draft.positions[gone])
         self.placement = replace(self.placement, taken=taken)
         for span, units in zip(self.spans, review.units, strict=True):
             span.peeled = torch.cat([span.peeled, units[gone]])
-        rest = torch.ones_like(self.draft.pinned).index_fill_(0, gone, False).nonzero()[:, 0]
-        self.draft = self.draft.cells(rest)
+        rest = torch.ones_like(self.draft.exact).index_fill_(0, gone, False).nonzero()[:, 0]
+        self.draft = self.draft.select(rest)
         self.linker.follow(rest, self.draft)
         self._others, self._lowest_cost = [], math.inf

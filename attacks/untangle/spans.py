@@ -65,7 +65,7 @@ class Fit:
     def _inverse(self) -> torch.Tensor:
         return torch.cholesky_inverse(self._root)
 
-    def slope(self) -> torch.Tensor:
+    def grad(self) -> torch.Tensor:
         """Of the residual, with respect to the tokens' unit vectors."""
         return -2 * self._weights[: self.count] @ (self.span.rows - self._weights.T @ self.units)
 

@@ -50,10 +50,10 @@ def _from_first_layer(gradients: Gradients, encoder: Encoder, positions: int) ->
     def squared_sums(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         return left.square().sum(1)[:, None] + 2 * left @ right.T + right.square().sum(1)
 
-    places = encoder.as_inputs(encoder.places[:positions])
+    position_rows = encoder.as_inputs(encoder.position_rows[:positions])
     distances = torch.cat(
         [
-            squared_sums(words @ outside, places @ outside) / squared_sums(words, places)
+            squared_sums(words @ outside, position_rows @ outside) / squared_sums(words, position_rows)
             for words in (encoder.as_inputs(part.double()) for part in encoder.words.split(_WORDS_AT_ONCE))
         ]
     ).clamp_min(1e-14)
@@ -78,7 +78,7 @@ def _from_adapters(gradients: Gradients, encoder: Encoder, positions: int) -> Vo
     positions = min(positions, gradient.shape[1] // 3)
     tokens = pursue_tokens(gradient, encoder, positions)
     rows = split_rows(
-        gradient, encoder, torch.cat([encoder.words[tokens].double(), encoder.places[:positions]])
+        gradient, encoder, torch.cat([encoder.words[tokens].double(), encoder.position_rows[:positions]])
     )
     # Dropout leaves some weight on every position, and then only the tokens' number bounds the length.
     last = max([0, *used(rows)[len(tokens) :].nonzero()[:, 0].tolist()])

@@ -48,10 +48,8 @@ class Calibrated(Defense):
             elif calibrated is None:
                 raise ValueError("it needs the federation's model to calibrate on.")
             else:
-                slopes = torch.autograd.grad(
-                    batch.loss(model), list(tensors.values()), materialize_grads=True
-                )
-                values = {name: slope.contiguous() for name, slope in zip(tensors, slopes, strict=True)}
+                grads = torch.autograd.grad(batch.loss(model), list(tensors.values()), materialize_grads=True)
+                values = {name: grad.contiguous() for name, grad in zip(tensors, grads, strict=True)}
                 self.change(values, calibrated, generator)
             for name, tensor in tensors.items():
                 tensor.grad = values[name]

@@ -15,7 +15,7 @@ class Moments:
     """Its tensors are built one at a time, and may be single rows that hold for every row."""
 
     shapes: dict[str, tuple[int, ...]]
-    # The squared slope with respect to the word vectors, and the squared gradient.
+    # Each entry's squared derivative with respect to the word vectors, and its own square.
     sensitivity: Callable[[str], torch.Tensor]
     energy: Callable[[str], torch.Tensor]
 

@@ -25,14 +25,14 @@ def jacobian(observe: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tens
     return along(columns).T
 
 
-def fisher_information(slopes: torch.Tensor, deviation: float | torch.Tensor) -> torch.Tensor:
+def fisher_information(matrix: torch.Tensor, deviation: float | torch.Tensor) -> torch.Tensor:
     """Of a Jacobian whose rows are seen under independent Gaussian noise."""
     deviations = torch.as_tensor(deviation, dtype=torch.float64).reshape(-1, 1)
-    if not (deviations > 0).all() or not slopes.isfinite().all():
+    if not (deviations > 0).all() or not matrix.isfinite().all():
         raise InputError(
-            "Fisher information needs finite slopes and noise above zero. Without noise the bound is 0."
+            "Fisher information needs a finite Jacobian and noise above zero. Without noise the bound is 0."
         )
-    whitened = slopes.double() / deviations
+    whitened = matrix.double() / deviations
     return whitened.T @ whitened
 
 

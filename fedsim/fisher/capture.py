@@ -81,7 +81,7 @@ def _bound(
         report(done + 1, settings.probes)
     trace, table = statistics.fmean(traces), model.get_input_embeddings().weight.detach()
     if not trace > 0:
-        raise NotApplicable("the update does not depend on the text, or its slopes overflow.")
+        raise NotApplicable("the update does not depend on the text, or its Jacobian overflows.")
     unknowns, finite = tokens * table.shape[1], math.isfinite(trace)
     return {
         "fisher_trace": trace if finite else None,

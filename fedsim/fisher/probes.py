@@ -34,7 +34,7 @@ class Linearised:
         shift = words.weight.new_zeros(*batch.ids.shape, words.weight.shape[1]).requires_grad_()
         with words.register_forward_hook(lambda layer, inputs, output: output + shift):
             loss = batch.loss(model)
-        self._slope, *self._graphs = torch.autograd.grad(
+        self._input_grad, *self._graphs = torch.autograd.grad(
             loss, [shift, *self._tensors.values()], create_graph=True, materialize_grads=True
         )
         self.gradient = {
@@ -44,7 +44,7 @@ class Linearised:
     @torch.enable_grad()
     def along(self, probe: torch.Tensor, drift: Tensors | None = None) -> Tensors:
         """`drift` is how the weights move with the same probe, after earlier local steps."""
-        inner = (self._slope * probe).sum()
+        inner = (self._input_grad * probe).sum()
         for name, graph in zip(self._tensors, self._graphs, strict=True):
             inner = inner + (graph * drift[name]).sum() if drift else inner
         moved = torch.autograd.grad(
@@ -53,7 +53,7 @@ class Linearised:
         return dict(zip(self._tensors, moved, strict=True))
 
     def sensitivities(self, probes: Iterable[torch.Tensor]) -> Tensors:
-        """Each entry's squared slope with respect to the word vectors, as a mean over Gaussian probes."""
+        """Each entry's squared derivative with respect to the word vectors, averaged over Gaussian probes."""
         sums, count = {name: torch.zeros_like(tensor) for name, tensor in self.gradient.items()}, 0
         for probe in probes:
             count += 1

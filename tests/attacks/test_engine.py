@@ -70,21 +70,21 @@ def set_up(folder, attack, device="cpu", count=3):
 
 
 def assert_agree(fast, plain, problems, guess):
-    (values, slopes), (expected, expected_slopes) = (
-        fast.slopes(problems, guess),
-        plain.slopes(problems, guess),
+    (values, grads), (expected, expected_grads) = (
+        fast.value_and_grad(problems, guess),
+        plain.value_and_grad(problems, guess),
     )
     torch.testing.assert_close(values, expected, rtol=1e-4, atol=0)
     torch.testing.assert_close(fast.distances(problems, guess), expected, rtol=1e-4, atol=0)
-    assert expected_slopes.embeddings.norm() > 0
-    for slope, wanted in zip(slopes, expected_slopes, strict=True):
-        assert (slope - wanted).norm() <= 1e-4 * wanted.norm() + 1e-6 * expected_slopes.embeddings.norm()
+    assert expected_grads.embeddings.norm() > 0
+    for grad, wanted in zip(grads, expected_grads, strict=True):
+        assert (grad - wanted).norm() <= 1e-4 * wanted.norm() + 1e-6 * expected_grads.embeddings.norm()
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("loss", ATTACKS)
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_distance_and_slopes_equal_double_backward(folders, setting, loss, device):
+def test_distance_and_gradients_equal_double_backward(folders, setting, loss, device):
     assert_agree(*set_up(folders(setting), ATTACKS[loss], device))
 
 
@@ -146,11 +146,11 @@ def test_a_stack_is_halved_when_memory_runs_out(folders, monkeypatch):
     fast, plain, problems, guess = set_up(folders("ner"), Lamp(), count=5)
     measure, sizes = engine.Engine._measure, []
 
-    def small_machine(self, problems, guess, with_slopes):
+    def small_machine(self, problems, guess, with_grad):
         sizes.append(guess.size)
         if guess.size > 2:
             raise torch.OutOfMemoryError
-        return measure(self, problems, guess, with_slopes)
+        return measure(self, problems, guess, with_grad)
 
     monkeypatch.setattr(engine.Engine, "_measure", small_machine)
     assert_agree(fast, plain, problems, guess)

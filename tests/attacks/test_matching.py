@@ -139,7 +139,9 @@ def test_bfloat16_stays_close_to_float32(tmp_path, monkeypatch):
         matcher = lamp.make_matcher(observation, torch.device("cpu"))
         (case,) = lamp.read([observation], matcher, AttackContext())
         values.append(
-            matcher.slopes([case.problem], case.random_guesses(1, case.generator(), 1.0))[1].embeddings
+            matcher.value_and_grad([case.problem], case.random_guesses(1, case.generator(), 1.0))[
+                1
+            ].embeddings
         )
     assert 0 < (values[0] - values[1]).norm() < 0.1 * values[0].norm()
 
@@ -192,7 +194,7 @@ def test_a_step_reads_no_value_back(tmp_path, each):
     )
     search.step(1.0)
     with torch.profiler.profile() as profile:
-        matcher.slopes(search.problems, search.guess)
+        matcher.value_and_grad(search.problems, search.guess)
     called = {event.key for event in profile.key_averages()}
     assert "aten::bmm" in called
     assert not called & {"aten::_local_scalar_dense", "aten::nonzero"}

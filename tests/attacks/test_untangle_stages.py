@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from attacks.untangle.draft import Draft, Marks
+from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.ends import Ends
 from attacks.untangle.gradients import Gradients, row_space
@@ -22,7 +22,7 @@ from fedsim.data.records import Record
 from fedsim.store.truth import read_truth
 from tests.helpers import RECORDS, capture, observe
 
-MARKS = Marks(101, 102)
+SPECIAL = SpecialTokens(101, 102)
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +32,8 @@ def quiet_and_seeded():
 
 
 def draft_of(records):
-    cells = [(token, at, owner) for owner, ids in enumerate(records) for at, token in enumerate(ids)]
-    tokens, positions, owners = torch.tensor(cells).T
+    slots = [(token, at, owner) for owner, ids in enumerate(records) for at, token in enumerate(ids)]
+    tokens, positions, owners = torch.tensor(slots).T
     return Draft(tokens, positions, owners, positions == 0)
 
 
@@ -47,7 +47,7 @@ class Stages:
         gradients = Gradients(self.observation.view(), None, self.encoder)
         self.vocabulary = find_vocabulary(gradients, self.encoder, True)
         self.placement = place(gradients, self.encoder, self.vocabulary)
-        self.spans = read_spans(gradients, self.encoder, self.placement, MARKS)
+        self.spans = read_spans(gradients, self.encoder, self.placement, SPECIAL)
 
     def review(self, draft):
         return Review(self.encoder, self.spans, draft)
@@ -76,9 +76,9 @@ def test_the_vocabulary_is_the_batchs(tmp_path, defenses):
     assert stages.vocabulary.longest == max(map(len, stages.records))
 
 
-def test_a_lone_record_is_pinned_whole_even_under_dropout(tmp_path):
+def test_a_lone_record_is_placed_exactly_even_under_dropout(tmp_path):
     stages = Stages(tmp_path, [Record("the cat and the dog and the other cat", "legal")], dropout=None)
-    positions, rows = stages.placement.pinned.T.nonzero().T
+    positions, rows = stages.placement.exact.T.nonzero().T
     assert stages.placement.tokens[rows].tolist() == stages.records[0]
     assert positions.tolist() == list(range(len(stages.records[0])))
 
@@ -86,7 +86,7 @@ def test_a_lone_record_is_pinned_whole_even_under_dropout(tmp_path):
 def test_rank_and_lengths_are_read_off_the_gradient(stages):
     total = token_count(stages.spans, stages.encoder, 4)
     assert total == stages.truth.size
-    assert column_sizes(stages.placement, MARKS.end, 4, total) == stages.truth.positions.bincount().tolist()
+    assert column_sizes(stages.placement, SPECIAL.end, 4, total) == stages.truth.positions.bincount().tolist()
 
 
 @pytest.mark.parametrize("noise", [0, 1e-3, 1e-1])
@@ -103,10 +103,10 @@ def test_the_fit_agrees_with_fitting_again(stages):
     torch.testing.assert_close(fit.merits_in_place(other, torch.tensor([0])), in_place, atol=1e-3, rtol=0)
     move = 1e-3 * torch.randn_like(units[1:])
     change = Fit(span, units[1:] + move).residual - Fit(span, units[1:] - move).residual
-    assert 2 * float((fit.slope() * move).sum()) == pytest.approx(change, rel=0.05, abs=1e-4)
+    assert 2 * float((fit.grad() * move).sum()) == pytest.approx(change, rel=0.05, abs=1e-4)
 
 
-def test_a_token_tried_in_its_own_cell_earns_its_own_merit(stages):
+def test_a_token_tried_in_its_own_slot_earns_its_own_merit(stages):
     review = stages.review(stages.truth)
     tried = review.merits_of(stages.truth.tokens, torch.arange(stages.truth.size))
     torch.testing.assert_close(tried, review.merits, atol=1e-3, rtol=0)
@@ -116,7 +116,7 @@ def test_a_token_tried_in_its_own_cell_earns_its_own_merit(stages):
 def test_partition_finds_planted_records(seed):
     rng = np.random.default_rng(seed)
     draft = draft_of([range(length) for length in rng.integers(3, 20, 6)])
-    draft = draft.cells(torch.from_numpy(rng.permutation(draft.size)))
+    draft = draft.select(torch.from_numpy(rng.permutation(draft.size)))
     noise = rng.normal(0, 0.2, (draft.size, draft.size))
     owners = partition(draft.same_record().numpy() + noise + noise.T, draft.positions.numpy(), sweeps=2)
     assert torch.equal(draft._replace(owners=torch.from_numpy(owners)).same_record(), draft.same_record())
@@ -126,21 +126,21 @@ def test_repair_puts_back_a_wrong_token(stages):
     tokens = stages.truth.tokens.clone()
     tokens[2] = tokens[10]
     review, wanted = stages.review(stages.truth._replace(tokens=tokens)), torch.zeros(len(tokens), 128)
-    repaired = repair(review, stages.placement, wanted, MARKS, torch.inf, may_grow=True)
+    repaired = repair(review, stages.placement, wanted, SPECIAL, torch.inf, may_grow=True)
     assert repaired.draft.tokens.tolist() == stages.truth.tokens.tolist()
 
 
-def test_ends_cut_idle_cells_and_close_open_records():
+def test_ends_cut_idle_slots_and_close_open_records():
     draft = draft_of([[101, 5, 6, 7, 8, 9, 9, 102], [101, 5, 6, 7]])
     margins = torch.tensor([1, 1, 1, 1, 1, 1, -1, 0, 1, 1, 1, 1.0])
     moved, _ = Ends(102, torch.zeros(8)).move(draft, margins, None)
-    records = [moved.tokens[cells].tolist() for cells in moved.records()]
+    records = [moved.tokens[slots].tolist() for slots in moved.records()]
     assert records == [[101, 5, 6, 7, 8, 9, 102], [101, 5, 6, 7, 102]]
 
 
 def test_only_true_records_are_certified(stages):
     first, second, third, fourth = stages.records
-    assert len(certified_records(stages.review(stages.truth), MARKS, [])) == 4
-    crossed = draft_of([first[:3] + second[3:], second[:3] + first[3:], third, [*fourth[:-2], MARKS.end]])
-    certified = certified_records(stages.review(crossed), MARKS, [])
-    assert [crossed.tokens[cells].tolist() for cells in certified] == [third]
+    assert len(certified_records(stages.review(stages.truth), SPECIAL, [])) == 4
+    crossed = draft_of([first[:3] + second[3:], second[:3] + first[3:], third, [*fourth[:-2], SPECIAL.end]])
+    certified = certified_records(stages.review(crossed), SPECIAL, [])
+    assert [crossed.tokens[slots].tolist() for slots in certified] == [third]

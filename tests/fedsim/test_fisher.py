@@ -76,10 +76,10 @@ def test_probes_estimate_the_exact_jacobians_rows(micro):
 
 def clip_each(model, batch, generator):
     for row in range(len(batch)):
-        slopes = torch.autograd.grad(batch[row : row + 1].loss(model), list(model.parameters()))
-        factor = min(1, 0.01 / float(torch.cat([each.flatten() for each in slopes]).norm())) / 2
-        for tensor, slope in zip(model.parameters(), slopes, strict=True):
-            tensor.grad = factor * slope + (0 if tensor.grad is None else tensor.grad)
+        grads = torch.autograd.grad(batch[row : row + 1].loss(model), list(model.parameters()))
+        factor = min(1, 0.01 / float(torch.cat([each.flatten() for each in grads]).norm())) / 2
+        for tensor, grad in zip(model.parameters(), grads, strict=True):
+            tensor.grad = factor * grad + (0 if tensor.grad is None else tensor.grad)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def clip_each(model, batch, generator):
     ],
     ids=["local steps", "clipped weights", "dropout", "clipped records", "pruning"],
 )
-def test_a_rounds_slope_is_that_of_the_real_training(micro, settings, defense):
+def test_a_rounds_jacobian_is_that_of_the_real_training(micro, settings, defense):
     from fedsim.base.seeds import derive_seed
 
     training = Training(**{"dropout": 0, "batch_size": 2, **settings})
