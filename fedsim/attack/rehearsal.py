@@ -1,6 +1,6 @@
 """One client's round without Flower, stored as a run stores it. For tests, benchmarks and notebooks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -23,10 +23,13 @@ from fedsim.training.settings import Training
 
 
 class Rehearsal:
-    """A first round on `model`. Of the defenses, only subclasses of Defense can run here."""
+    """Rounds on `model`. Of the defenses, only subclasses of Defense can run here."""
 
-    def __init__(self, path: Path, model: AgreedModel, defenses: Sequence[PluginEntry] = ()) -> None:
+    def __init__(
+        self, path: Path, model: AgreedModel, defenses: Sequence[PluginEntry] = (), rounds: int = 1
+    ) -> None:
         self.folder, self.stack = RunFolder(path), load_stack(defenses)
+        self.round, self._rounds = 1, rounds
         tunings = tuple(listed.entry for listed in self.stack if isinstance(listed.mod, Tuning))
         self.plan = model.model_copy(update={"tunings": tunings})
         self._writer = CaptureWriter(self.folder.captures)
@@ -43,12 +46,31 @@ class Rehearsal:
         training: Training,
         others: Sequence[Record] = (),
         seed: int = 0,
-    ) -> None:
-        """Train on `records` and store the reply and the truth. `others` serve as decoys only."""
+    ) -> Tensors:
+        """Train on `records`, and store the truth and the reply it returns. `others` serve as decoys only."""
         training, sent = self._reply(client, records, training, others, seed)
+        self._store((client,), training, sent)
+        return sent
+
+    def capture_mean(
+        self, clients: Mapping[str, Sequence[Record]], training: Training, seed: int = 0
+    ) -> None:
+        """Store only the mean of the clients' replies, which is what secure aggregation shows."""
+        mean: Tensors = {}
+        for client, records in clients.items():
+            used, sent = self._reply(client, records, training, (), seed)
+            mean = {name: mean.get(name, 0) + tensor.double() / len(clients) for name, tensor in sent.items()}
+        self._store(tuple(clients), used, {name: tensor.float() for name, tensor in mean.items()})
+
+    def next_round(self, weights: Tensors) -> None:
+        """Have later captures answer `weights`."""
+        self.round, self._weights = self.round + 1, weights
+        self._weights_file = self._writer.write_weights(f"r{self.round}", weights)
+
+    def _store(self, contributors: tuple[str, ...], training: Training, sent: Tensors) -> None:
         capture = Capture(
-            contributors=(client,),
-            round=1,
+            contributors=contributors,
+            round=self.round,
             training=training,
             defenses=tuple(listed.entry for listed in self.stack),
             tensors=tuple(sent),
@@ -84,8 +106,8 @@ class Rehearsal:
             model=self.plan,
             training=training,
             defenses=entries,
-            rounds=1,
-            truth_rounds=(1,),
+            rounds=self._rounds,
+            truth_rounds=(self.round,),
             device="auto",
             private_seed=seed,
             memory_file=self.folder.client_memories / f"{client}.json",
@@ -93,9 +115,11 @@ class Rehearsal:
         )
         participant = Participant(plan, self.folder)
         mods = [(listed.name, listed.mod) for listed in self.stack]
-        training = configure_training(mods, training, participant.in_round(1))
+        training = configure_training(mods, training, participant.in_round(self.round))
         weights = self._tampered or self._weights
-        sent = {name: tensor.cpu() for name, tensor in participant.train(weights, training, 1).items()}
+        sent = {
+            name: tensor.cpu() for name, tensor in participant.train(weights, training, self.round).items()
+        }
         start = weights if training.upload == "weights" else dict.fromkeys(sent, torch.tensor(0.0))
         for index, (_, defense) in enumerate(mods):
             assert isinstance(defense, Defense)
