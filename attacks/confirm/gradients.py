@@ -1,0 +1,66 @@
+"""Each record's gradient in factors: a linear layer's is the sum over tokens of slope times input."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from fedsim import Candidate
+from fedsim.data.encoding import Encoded
+from fedsim.models import Model
+from fedsim.training.batches import Batch
+
+# With padding. It bounds the memory of a pass, however many records there are.
+_TOKENS_AT_ONCE = 512
+
+
+class Factors(NamedTuple):
+    """With the axes (record, token, feature). Both are zero on padding."""
+
+    inputs: torch.Tensor
+    # The loss's gradient by the layer's output.
+    slopes: torch.Tensor
+
+
+def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[int], Batch]]:
+    """Records of like length, with their places in `records`."""
+    order = sorted(range(len(records)), key=lambda index: (-len(records[index].ids), records[index].ids))
+    while order:
+        count = max(1, _TOKENS_AT_ONCE // len(records[order[0]].ids))
+        places, order = order[:count], order[count:]
+        encoded = [Encoded(records[index].ids, records[index].labels or [], []) for index in places]
+        yield places, Batch.of(encoded, model)
+
+
+def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -> dict[str, Factors]:
+    """A layer that runs at several depths has their tokens one after the other."""
+    calls = []
+
+    def keep(name: str, _: object, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+        # DeBERTa also puts its table of relative positions through some layers.
+        if output.shape[:-1] in (batch.ids.shape, batch.ids.shape[:1]):
+            calls.append((name, inputs[0].detach(), output.requires_grad_()))
+
+    hooks = [layer.register_forward_hook(partial(keep, name)) for name, layer in layers.items()]
+    try:
+        loss = batch.record_losses(model).sum()
+    finally:
+        for hook in hooks:
+            hook.remove()
+    slopes = torch.autograd.grad(loss, [output for _, _, output in calls], materialize_grads=True)
+    parts = defaultdict(list)
+    for (name, inputs, _), slope in zip(calls, slopes, strict=True):
+        if slope.dim() == 2:
+            parts[name].append((inputs[:, None], slope[:, None]))
+        else:
+            parts[name].append((inputs * batch.mask[..., None], slope * batch.mask[..., None]))
+    return {
+        name: Factors(*(torch.cat(side, 1) for side in zip(*own, strict=True))) for name, own in parts.items()
+    }
+
+
+def squared_norms(inputs: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
+    """Of each record's gradient, which is never built."""
+    return ((inputs @ inputs.mT) * (slopes @ slopes.mT)).sum((1, 2)).clamp_min(0)
