@@ -1,5 +1,7 @@
 """Dropout as a defense."""
 
+from types import MappingProxyType
+
 import torch
 from pydantic import Field
 
@@ -11,6 +13,7 @@ class Dropout(Defense):
 
     rate: float = Field(0.3, ge=0, lt=1)
     strength = Strength("rate", 0.1, 0.7)
+    plain_training = MappingProxyType({"dropout": None})
 
     def configure(self, training: Training, client: Client) -> Training:
         return training.replace(dropout=self.rate)

@@ -9,6 +9,7 @@ class FreezeEmbeddings(Tuning):
     """Leaves the embedding layer untrained and unsent: all of it, or the word table alone."""
 
     words_only: bool = False
+    undoable = True
 
     def prepare(self, model: Model) -> None:
         if hasattr(model, "peft_config"):

@@ -1,5 +1,7 @@
 """Local aggregation."""
 
+from types import MappingProxyType
+
 import torch
 from pydantic import Field
 
@@ -11,6 +13,7 @@ class LocalSteps(Defense):
 
     steps: int = Field(5, ge=1)
     strength = Strength("steps", 2, 50)
+    plain_training = MappingProxyType({"steps": 1})
 
     def configure(self, training: Training, client: Client) -> Training:
         if training.steps != 1 or training.sampling == "epochs":

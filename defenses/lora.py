@@ -17,6 +17,7 @@ class Lora(Tuning):
     target_modules: tuple[str, ...] | None = Field(None, min_length=1)
     train_embeddings: bool = False
     strength = Strength("rank", 64, 1)
+    undoable = True
 
     def prepare(self, model: Model) -> None:
         import peft

@@ -8,10 +8,9 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from fedsim.base.telemetry import NO_TELEMETRY
+from fedsim.base.telemetry import switch_off_telemetry
 
-for _name, _value in NO_TELEMETRY.items():
-    os.environ.setdefault(_name, _value)
+switch_off_telemetry()
 # torch's threads spin for milliseconds between operations. When another program takes one of two cores, they
 # then wait on each other, and an attack step takes 30 times as long.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
@@ -82,6 +83,9 @@ class HonestButCurious(Wrapper):
             weights=self._weights_file[replies[0].metadata.src_node_id],
             tampered=self.tamper is not None,
             records=sum(header.training.batch_size * header.training.steps for header in headers),
+            examples=tuple(
+                cast(int, each.content["metrics"]["num-examples"]) for each in replies if replies[1:]
+            ),
             rounding=fullest.rounding or 0.0,
             uneven_defenses=tuple(sorted(uneven)),
         )

@@ -11,6 +11,7 @@ from flwr.serverapp.strategy.fedopt import FedOpt
 from fedsim.base.files import read_metadata, read_tensors, write_tensors
 from fedsim.flower.arrays import to_array, views
 from strategies.fedsgd import FedSGD
+from strategies.wrapper import Wrapper
 
 _FLOWER_MOMENTS = ("m_t", "v_t")
 
@@ -41,6 +42,4 @@ def restore_state(path: Path, strategy: Strategy) -> ArrayRecord:
 
 
 def _innermost(strategy: Strategy) -> Strategy:
-    # Flower's wrappers hold theirs as `strategy`.
-    inner = getattr(strategy, "inner", None) or getattr(strategy, "strategy", None)
-    return _innermost(inner) if inner else strategy
+    return _innermost(strategy.inner) if isinstance(strategy, Wrapper) else strategy

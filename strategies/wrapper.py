@@ -7,6 +7,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedsim.flower.arrays import to_array, view
+
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
 
@@ -41,6 +43,16 @@ class FixedModel(Wrapper):
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         return None, None
+
+
+class SinglePrecision(Wrapper):
+    """Flower's FedAdam returns float64, which would double every download."""
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
+        arrays, metrics = super().aggregate_train(server_round, replies)
+        if arrays is None:
+            return None, metrics
+        return ArrayRecord({name: to_array(view(arrays.pop(name)).float()) for name in list(arrays)}), metrics
 
 
 class GridWrapper(Grid):

@@ -21,6 +21,7 @@ class Calibrated(Defense):
     text: str | None = None
     # Under `public`, each probe has a batch of its own.
     probes: int = Field(16, ge=1)
+    file_options = ("text",)
 
     def change(self, gradient: Tensors, moments: Moments, generator: torch.Generator) -> None:
         """In place."""

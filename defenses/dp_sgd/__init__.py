@@ -26,6 +26,7 @@ class DpSgd(Defense):
     accountant: Literal["rdp", "prv"] = "rdp"
     strength = Strength("noise_multiplier", 1e-3, 2.0)
     configures_last = True
+    reports_epsilon = True
 
     @model_validator(mode="after")
     def _one_way_to_set_the_noise(self) -> Self:

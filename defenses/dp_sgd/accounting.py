@@ -9,10 +9,10 @@ from opacus.accountants import create_accountant
 from opacus.accountants.utils import get_noise_multiplier
 
 from fedsim import Client
+from fedsim.defense.base import PRIVACY
 
 # Runs of equal steps, as Opacus keeps them: noise multiplier, sample rate, count.
 History = list[tuple[float, float, int]]
-_MEMORY_KEY = "privacy"
 # Opacus warns when its best Renyi order is the first or last that it tried. The bound holds all the same.
 _LOOSE_BOUND = "Optimal order is the"
 
@@ -30,8 +30,10 @@ def noise_for_epsilon(epsilon: float, delta: float, rate: float, steps: int, acc
                 accountant=accountant,
             )
         except ValueError as error:
+            tighter = "Set `accountant: prv`, which is tighter, or raise" if accountant == "rdp" else "Raise"
             raise ValueError(
-                f"no amount of noise reaches epsilon {epsilon:g}. Raise target_epsilon."
+                f"the accountant '{accountant}' cannot show an epsilon as low as {epsilon:g} at delta "
+                f"{delta:g}. {tighter} target_epsilon."
             ) from error
 
 
@@ -52,21 +54,24 @@ class Budget:
             )
 
     def spend_step(self) -> None:
-        history = self._history_after(1)
-        epsilon = self._epsilon(history)
-        spent = {
-            "epsilon": epsilon if math.isfinite(epsilon) else None,
-            "delta": self.delta,
-            "accountant": self.accountant,
-            "noise_multiplier": self.noise,
-            "sample_rate": self.rate,
-            "steps": sum(count for _, _, count in history),
-            "history": history,
-        }
-        self.client.remember(_MEMORY_KEY, spent)
+        with self.client.exclusively():
+            # Another run on the ledger may have spent since this round was checked.
+            self.refuse_overspending(1)
+            history = self._history_after(1)
+            epsilon = self._epsilon(history)
+            spent = {
+                "epsilon": epsilon if math.isfinite(epsilon) else None,
+                "delta": self.delta,
+                "accountant": self.accountant,
+                "noise_multiplier": self.noise,
+                "sample_rate": self.rate,
+                "steps": sum(count for _, _, count in history),
+                "history": history,
+            }
+            self.client.remember(PRIVACY, spent)
 
     def _history_after(self, steps: int) -> History:
-        history = [tuple(run) for run in (self.client.recall(_MEMORY_KEY) or {}).get("history", [])]
+        history = [tuple(run) for run in (self.client.recall(PRIVACY) or {}).get("history", [])]
         if history and history[-1][:2] == (self.noise, self.rate):
             steps += history.pop()[2]
         return [*history, (self.noise, self.rate, steps)]
@@ -78,4 +83,5 @@ class Budget:
         accountant.history = history
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _LOOSE_BOUND)
-            return float(accountant.get_epsilon(self.delta))
+            # Where delta alone covers the whole loss, Opacus's formula goes below zero.
+            return max(float(accountant.get_epsilon(self.delta)), 0.0)

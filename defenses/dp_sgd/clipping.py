@@ -1,11 +1,13 @@
-"""One step's gradient: Opacus clips each record's, sums them and adds the noise."""
+"""One step's gradient: Opacus clips each record's and sums them, and noise is added."""
 
 import warnings
 
+import numpy as np
 import torch
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 
+from fedsim.base.seeds import secure_rng_from
 from fedsim.models import Model, trained_tensors
 from fedsim.training.batches import Batch
 
@@ -24,10 +26,10 @@ def private_gradient(
     hooked = GradSampleModule(model, loss_reduction="sum")
     optimizer = DPOptimizer(
         torch.optim.SGD(tensors, lr=0),
-        noise_multiplier=noise,
+        noise_multiplier=0,
         max_grad_norm=max_norm,
-        expected_batch_size=expected_size,
-        generator=generator,
+        expected_batch_size=None,
+        loss_reduction="sum",
     )
     try:
         for tensor in tensors:
@@ -40,10 +42,12 @@ def private_gradient(
             optimizer.clip_and_accumulate()
             for tensor in tensors:
                 tensor.grad = tensor.grad_sample = None  # type: ignore[attr-defined]
-        optimizer.add_noise()
+        # Opacus would draw from torch's generator, whose state can be worked out from rows of pure noise.
+        rng = secure_rng_from(generator)
         for tensor in tensors:
-            assert tensor.grad is not None
-            tensor.grad /= expected_size
+            normal = torch.from_numpy(rng.standard_normal(tuple(tensor.shape), dtype=np.float32)).to(tensor)
+            summed = tensor.summed_grad  # type: ignore[attr-defined]
+            tensor.grad = summed.add_(normal, alpha=noise * max_norm).div_(expected_size)
     finally:
         hooked.to_standard_module()
         for tensor in tensors:

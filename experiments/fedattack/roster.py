@@ -2,6 +2,7 @@
 
 import random
 import time
+from typing import cast
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -27,6 +28,10 @@ class Roster:
         replies = StrictGrid(grid, nodes, "The roll call", patience).send_and_receive(messages)
         answers = {reply.metadata.src_node_id: str(reply.content[ROLL_CALL]["client"]) for reply in replies}
         self.names = {node: name for node, name in answers.items() if name}
+        # What each reply will weigh in the mean. 0: its batch size.
+        self.examples = {
+            reply.metadata.src_node_id: cast(int, reply.content[ROLL_CALL]["examples"]) for reply in replies
+        }
         if sorted(self.names.values()) != sorted(plan.clients):
             raise RunError(
                 f"The nodes answer as {sorted(self.names.values())}, but the config's clients are "

@@ -1,11 +1,11 @@
 """The ServerApp: the configured strategy under the curious wrapper, from the last finished round on."""
 
 import contextlib
+import secrets
 import shutil
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp import strategy as flower
@@ -14,8 +14,8 @@ from experiments.fedattack.journal import Journal
 from experiments.fedattack.roster import Roster
 from fedsim.attack.loading import load_attack
 from fedsim.base.errors import describe_failure
-from fedsim.base.files import write_tensors
-from fedsim.base.seeds import derive_seed
+from fedsim.base.files import sync, write_tensors
+from fedsim.base.seeds import derive_seed, private_seed, seeded_numpy
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import ServerSettings
 from fedsim.defense.agreed import AgreedModel
@@ -26,11 +26,12 @@ from fedsim.runtime.environment import active_run_folder
 from fedsim.store.captures import CaptureWriter
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
+from strategies.central_dp import NoisyMean
 from strategies.curious import HonestButCurious
 from strategies.fedsgd import DEFAULT_LR, FedSGD
 from strategies.secure import SecureGrid
 from strategies.state import restore_state, save_state
-from strategies.wrapper import FixedModel
+from strategies.wrapper import FixedModel, SinglePrecision
 
 server_app = ServerApp()
 
@@ -74,6 +75,7 @@ class Server:
             self.journal.evaluate_if_due(round_number, arrays, self.roster)
         if self.learns:
             write_tensors(self.folder.final_weights, views(arrays))
+            sync(self.folder.final_weights)
         self.journal.finish()
         shutil.rmtree(self.folder.server_state(0).parent, ignore_errors=True)
 
@@ -87,21 +89,33 @@ class Server:
     def _round(self, round_number: int, arrays: ArrayRecord) -> ArrayRecord:
         grid: Grid = self.roster.sample(round_number)
         if self.plan.masking:
-            grid = SecureGrid(grid, self.plan.masking)
+            heaviest = max(self.roster.examples[node] for node in grid.get_node_ids())
+            weights = {"max_weight": heaviest or self.plan.masking.max_weight}
+            grid = SecureGrid(grid, self.plan.masking.model_copy(update=weights))
         replies = list(
             grid.send_and_receive(self.strategy.configure_train(round_number, arrays, ConfigRecord(), grid))
         )
         headers = list(map(Header.read, replies))
-        # Flower's central DP draws its noise from NumPy's global generator.
-        np.random.seed(derive_seed(self.plan.model.seed, "server", round_number) % 2**32)
-        arrays = self.strategy.aggregate_train(round_number, replies)[0] or arrays
+        with seeded_numpy(self._noise_seed(round_number)):
+            arrays = self.strategy.aggregate_train(round_number, replies)[0] or arrays
         del replies
         if self.learns:
             save_state(self.folder.server_state(round_number), self.strategy, arrays)
+        self._sync(round_number)
         rounding = {"rounding_error": grid.relative_error} if isinstance(grid, SecureGrid) else {}
         self.journal.round_done(round_number, headers, **rounding)
         self.folder.server_state(round_number - 1).unlink(missing_ok=True)
         return arrays
+
+    def _noise_seed(self, round_number: int) -> int:
+        fixed = self.plan.noise_seed
+        return derive_seed(private_seed(secrets.randbits(256) if fixed is None else fixed), round_number)
+
+    def _sync(self, round_number: int) -> None:
+        """A finished round is never repeated, so its files must be on the disk before the journal says so."""
+        for folder in (self.folder.captures, self.folder.server_state(round_number).parent):
+            if folder.exists():
+                sync(*folder.rglob("*"), folder, folder.parent)
 
 
 def make_strategy(settings: ServerSettings, clients: int) -> flower.Strategy:
@@ -118,13 +132,12 @@ def make_strategy(settings: ServerSettings, clients: int) -> flower.Strategy:
     elif settings.strategy == "fedprox":
         strategy = flower.FedProx(proximal_mu=settings.proximal_mu, **sampling)
     elif settings.strategy in adaptive:
-        strategy = adaptive[settings.strategy](**sampling, **({"eta": settings.lr} if settings.lr else {}))
+        rate = {"eta": settings.lr} if settings.lr else {}
+        strategy = SinglePrecision(adaptive[settings.strategy](**sampling, **rate))
     else:
         strategy = flower.FedAvg(**sampling)
-    if dp := settings.central_dp:
-        strategy = flower.DifferentialPrivacyClientSideFixedClipping(
-            strategy, dp.noise_multiplier, dp.clipping_norm, clients
-        )
+    if settings.central_dp:
+        strategy = NoisyMean(strategy, settings.central_dp, clients)
     return FixedModel(strategy) if settings.lr == 0 else strategy
 
 

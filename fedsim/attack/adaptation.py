@@ -1,5 +1,6 @@
 """From an update as it arrived to the gradient that an attacker can match."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -40,7 +41,7 @@ def plain_view(received: View, decay: Tensors) -> View:
 
 
 def adaptive_view(
-    received: View, defenses: Sequence[tuple[str, object]], decay: Tensors, contributors: int = 1
+    received: View, defenses: Sequence[tuple[str, object]], decay: Tensors, shares: Sequence[float] = (1.0,)
 ) -> tuple[View, list[str]]:
     """Undo, last first, what happened to the update. Also names the defenses that were allowed for."""
     allowed_for = []
@@ -49,8 +50,8 @@ def adaptive_view(
         for name, defense in reversed(defenses):
             if isinstance(defense, Defense) and overrides(defense, "protect") == on_the_way_out:
                 answer = defense.allow_for(view)
-                if answer is not None and contributors > 1:
-                    answer = _for_a_mean(view, answer, contributors)
+                if answer is not None and len(shares) > 1:
+                    answer = _for_a_mean(view, answer, shares)
                 if answer is not None:
                     view = answer
                     allowed_for.append(name)
@@ -65,12 +66,12 @@ def adaptive_view(
     return _at_an_ordinary_size(_with_noise_as_it_arrived(allow(view, on_the_way_out=False))), allowed_for
 
 
-def _for_a_mean(before: View, answer: View, contributors: int) -> View | None:
+def _for_a_mean(before: View, answer: View, shares: Sequence[float]) -> View | None:
     """A defense answers for one update. In a mean, noise averages out, and masks and signs are lost."""
     if answer.known.keys() != before.known.keys() or answer.imitate is not before.imitate:
         return None
     added = {name: max(0, total**2 - before.noise.get(name, 0) ** 2) for name, total in answer.noise.items()}
-    averaged = {name: (variance / contributors) ** 0.5 for name, variance in added.items()}
+    averaged = {name: variance**0.5 * math.hypot(*shares) for name, variance in added.items()}
     return answer.replace(noise=before.noise).with_noise(averaged)
 
 

@@ -4,10 +4,10 @@ It is made from the truth, so it lies apart from captures/, and serves only as a
 """
 
 from fedsim.attack.observation import CaptureFolder, Observation
-from fedsim.base.plugins import short_name
 from fedsim.base.seeds import derive_seed
 from fedsim.base.tensors import choose_device
 from fedsim.defense.agreed import AgreedModel
+from fedsim.defense.base import Defense, Tuning
 from fedsim.models import Model, trained_tensors
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.store.folder import RunFolder
@@ -16,15 +16,13 @@ from fedsim.training.batches import Batch
 from fedsim.training.local import train_locally
 from fedsim.training.settings import Training
 
-# Another tuning may have changed the model past undoing, so it stays in the control.
-_UNDOABLE = {"lora", "freeze_embeddings"}
-
 
 def write_control(folder: RunFolder, load_code: bool, device: str) -> bool:
     """False if no capture is both defended and has its truth."""
     captures = CaptureFolder(folder.captures, load_code)
     plan, written = captures.plan, False
-    if plan.tunings and {short_name(entry.name) for entry in plan.tunings} <= _UNDOABLE:
+    # A tuning that has changed the model past undoing stays in the control.
+    if all(isinstance(tuning, Tuning) and tuning.undoable for tuning in map(captures.load, plan.tunings)):
         plan = plan.model_copy(update={"tunings": ()})
     for observation in captures.observations():
         defended = observation.defenses or observation._capture.uneven_defenses
@@ -78,12 +76,11 @@ def _write_capture(
 
 def _without_defenses(observation: Observation) -> Training:
     """Where the truth does not say how the client would have trained."""
-    names = {entry.name for entry in observation.defenses}
-    undone = {
-        **({"steps": 1} if "local_steps" in names else {}),
-        **({"dropout": None} if "dropout" in names else {}),
-    }
-    return observation.training.replace(sampling="shuffle", published={}, **undone)
+    training = observation.training.replace(sampling="shuffle", published={})
+    for defense in map(observation._folder.load, observation.defenses):
+        if isinstance(defense, Defense):
+            training = training.replace(**defense.plain_training)
+    return training
 
 
 def _model_for(observation: Observation, untune: bool) -> Model:

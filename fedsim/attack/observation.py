@@ -191,7 +191,7 @@ class Observation:
             return plain_view(received, self._decay())
         defenses = [(short_name(entry.name), self._folder.load(entry)) for entry in self.defenses]
         view, self._allowed_for = adaptive_view(
-            received.with_noise(self._capture.rounding), defenses, self._decay(), len(self.contributors)
+            received.with_noise(self._capture.rounding), defenses, self._decay(), self._capture.shares
         )
         if self._capture.declared:
             # Otherwise something that nobody declared may be what stops the attacks.

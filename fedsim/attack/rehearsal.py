@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from fedsim.attack.base import Attack
-from fedsim.base.seeds import derive_seed
+from fedsim.base.seeds import derive_seed, torch_generator
 from fedsim.base.tensors import Tensors
 from fedsim.client.participant import Participant
 from fedsim.config.schema import PluginEntry
@@ -123,7 +123,7 @@ class Rehearsal:
         start = weights if training.upload == "weights" else dict.fromkeys(sent, torch.tensor(0.0))
         for index, (_, defense) in enumerate(mods):
             assert isinstance(defense, Defense)
-            generator = torch.Generator().manual_seed(derive_seed(participant.seed, "mod", index))
+            generator = torch_generator(derive_seed(participant.seed, "mod", index))
             update = defense.protect({name: sent[name] - start[name] for name in sent}, generator)
             sent = {name: update[name] + start[name] for name in sent}
         return training, sent

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and carry the format's version."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -18,15 +19,29 @@ _PARTIAL = ".partial"
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """A temporary file that becomes `path` if the block succeeds."""
+def atomically(path: Path, durable: bool = False) -> Iterator[Path]:
+    """A temporary file that becomes `path` if the block succeeds. A durable one outlasts a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     # A folder, since safetensors makes a temporary file of its own beside the one that it is given.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".", suffix=_PARTIAL) as scratch:
         temporary = Path(scratch, "file")
         yield temporary
         temporary.chmod(0o600)
+        if durable:
+            sync(temporary)
         temporary.replace(path)
+    if durable:
+        sync(path.parent)
+
+
+def sync(*paths: Path) -> None:
+    """Wait until these files, or these folders' lists of names, are on the disk."""
+    for path in paths:
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def remove_partial_files(folder: Path) -> None:
@@ -36,7 +51,7 @@ def remove_partial_files(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomically(path) as temporary:
+    with atomically(path, durable=True) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 

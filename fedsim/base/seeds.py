@@ -5,17 +5,86 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
+from randomgen import AESCounter
+
+# Where the 624 words of the Mersenne Twister lie in the state of torch's CPU generator, read as int64.
+_TWISTER_WORDS = slice(3, 3 + 624)
+
+
+class Secret(int):
+    """A seed too long to be guessed. The seeds and generators that come from it keep its strength."""
+
+
+def private_seed(number: int) -> int:
+    return Secret(number) if number.bit_length() > 64 else number
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    digest = hashlib.sha256(json.dumps([seed, *purpose]).encode()).digest()
-    return int.from_bytes(digest[:8]) >> 1
+    """63 bits, which any library takes, or a Secret of 256 from a Secret."""
+    digest = _digest(seed, *purpose)
+    return Secret(int.from_bytes(digest)) if isinstance(seed, Secret) else int.from_bytes(digest[:8]) >> 1
+
+
+def secure_rng(seed: int, *purpose: str | int) -> np.random.Generator:
+    """AES-128 in counter mode: no amount of its output gives the key or other output away."""
+    return np.random.Generator(AESCounter(key=int.from_bytes(_digest(seed, "key", *purpose)[:16])))
+
+
+class _SecretGenerator(torch.Generator):
+    secret: Secret
+
+
+def torch_generator(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
+    if not isinstance(seed, Secret):
+        return torch.Generator(device).manual_seed(seed)
+    generator = _SecretGenerator(device)
+    generator.secret = seed
+    generator.manual_seed(_short(seed))
+    if generator.device.type == "cpu":
+        _fill_state(generator, seed)
+    return generator
+
+
+def secure_rng_from(generator: torch.Generator) -> np.random.Generator:
+    """A new stream with each call, as strong as the seed that `torch_generator` was given, on any device."""
+    drawn = torch.randint(1 << 62, (4,), generator=generator, device=generator.device)
+    return secure_rng(getattr(generator, "secret", 0), *drawn.tolist())
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's global generators, which dropout and initialisers use, for one block."""
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
+        torch.manual_seed(_short(seed))
+        if isinstance(seed, Secret):
+            _fill_state(torch.default_generator, seed)
         yield
+
+
+@contextmanager
+def seeded_numpy(seed: int) -> Iterator[None]:
+    """Put `secure_rng` behind NumPy's global functions, which Flower draws its noise from, for one block."""
+    before = np.random.get_bit_generator()
+    np.random.set_bit_generator(secure_rng(seed, "numpy").bit_generator)
+    try:
+        yield
+    finally:
+        np.random.set_bit_generator(before)
+
+
+def _digest(*parts: str | int) -> bytes:
+    return hashlib.sha256(json.dumps(parts).encode()).digest()
+
+
+def _short(seed: int) -> int:
+    return derive_seed(int(seed), "short") if isinstance(seed, Secret) else seed
+
+
+def _fill_state(generator: torch.Generator, seed: Secret) -> None:
+    """`manual_seed` keeps 32 bits of a seed on the CPU, few enough to try them all."""
+    state = generator.get_state()
+    words = state.view(torch.int64)[_TWISTER_WORDS]
+    words.copy_(torch.from_numpy(secure_rng(seed, "state").integers(1 << 32, size=len(words))))
+    generator.set_state(state)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from fedsim.base.seeds import derive_seed
+from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.base.tensors import Tensors, choose_device
 from fedsim.data.encoding import Encoded, encode
 from fedsim.data.records import Record, Splits
@@ -40,7 +40,7 @@ class Participant:
         self.splits = Splits(
             *([Record.from_json(row) for row in plan.records[part]] for part in Splits._fields)
         )
-        self.seed = derive_seed(plan.private_seed, plan.name)
+        self.seed = derive_seed(private_seed(plan.private_seed), plan.name)
 
     def in_round(self, round_number: int) -> Client:
         plan = self.plan
@@ -53,9 +53,12 @@ class Participant:
             AgreedModel.of(plan.model),
         )
 
-    def train(self, weights: Tensors, training: Training, round_number: int) -> Tensors:
-        model = self._model_with(weights)
-        drawn = draw_batches(len(self.splits.train), training, round_number, self.seed)
+    def seed_of(self, draw: int) -> int:
+        return derive_seed(self.seed, "draw", draw) if draw else self.seed
+
+    def train(self, weights: Tensors, training: Training, round_number: int, draw: int = 0) -> Tensors:
+        model, seed = self._model_with(weights), self.seed_of(draw)
+        drawn = draw_batches(len(self.splits.train), training, round_number, seed)
         records = [[self.splits.train[index] for index in batch] for batch in drawn]
         encoded = [self._encode(batch) for batch in records]
         if round_number in self.plan.truth_rounds:
@@ -67,7 +70,7 @@ class Participant:
                 undefended=self.plan.training,
             ).save(self.folder.truth(self.plan.name, round_number))
         batches = [Batch.of(batch, model) for batch in encoded]
-        return train_locally(model, batches, training, derive_seed(self.seed, "train", round_number))
+        return train_locally(model, batches, training, derive_seed(seed, "train", round_number))
 
     def evaluate(self, weights: Tensors) -> dict[str, Tally]:
         model, agreed = self._model_with(weights), self.plan.model

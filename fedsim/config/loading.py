@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.base.errors import InputError, suggest
-from fedsim.base.plugins import anchor_reference
+from fedsim.base.options import Options
+from fedsim.base.plugins import Kind, anchor_reference, find
 from fedsim.config.overrides import assign
 from fedsim.config.schema import DEFAULT_ATTACKS, DEFAULT_CLIENTS, ClientEntry, Config
 from fedsim.config.validation import validate
@@ -57,9 +58,10 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
             settings["model"] = str(local.resolve())
     if isinstance(settings.get("privacy_ledger"), str | Path):
         settings["privacy_ledger"] = str(folder / Path(settings["privacy_ledger"]).expanduser())
-    for key in ("attacks", "defenses"):
-        if key in settings:
-            settings[key] = anchored_plugins(settings[key], folder)
+    if "attacks" in settings:
+        settings["attacks"] = anchored_plugins(settings["attacks"], folder, "attack")
+    if "defenses" in settings:
+        settings["defenses"] = anchored_plugins(settings["defenses"], folder)
     if isinstance(settings.get("clients"), dict):
         settings["clients"] = {
             name: _anchored_client(entry, folder) for name, entry in settings["clients"].items()
@@ -79,7 +81,7 @@ def _anchored_client(entry: Any, folder: Path) -> Any:
     return entry
 
 
-def anchored_plugins(entries: Any, folder: Path) -> Any:
+def anchored_plugins(entries: Any, folder: Path, kind: Kind = "defense") -> Any:
     if not isinstance(entries, list | tuple):
         return entries
     anchored = []
@@ -87,7 +89,20 @@ def anchored_plugins(entries: Any, folder: Path) -> Any:
         entry = {"name": entry} if isinstance(entry, str) else entry
         if isinstance(entry, dict) and isinstance(entry.get("name"), str):
             entry = {**entry, "name": anchor_reference(entry["name"], folder)}
-            if entry["name"].startswith("optimal_") and isinstance(entry.get("text"), str) and entry["text"]:
-                entry["text"] = DataSource(path=entry["text"]).relative_to(folder).path
+            for option in _file_options(kind, entry):
+                entry[option] = DataSource(path=entry[option]).relative_to(folder).path
         anchored.append(entry)
     return anchored
+
+
+def _file_options(kind: Kind, entry: dict[str, Any]) -> list[str]:
+    """Those that the plug-in declares as files. It is loaded only if an option could be one."""
+    texts = [
+        option for option, value in entry.items() if option != "name" and value and isinstance(value, str)
+    ]
+    try:
+        declared = getattr(find(kind, entry["name"], Options), "file_options", ()) if texts else ()
+    except InputError:
+        # Planning names the fault.
+        return []
+    return [option for option in texts if option in declared]

@@ -1,11 +1,13 @@
 """The base classes of defenses. docs/extending.md shows how to write one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
+from filelock import FileLock
 
 from fedsim.base.files import read_json, write_json
 from fedsim.base.options import Options
@@ -20,6 +22,9 @@ if TYPE_CHECKING:
     from flwr.app import Context, Message
 
     from fedsim.defense.agreed import AgreedModel
+
+# The key under which a defense that reports an epsilon remembers its account.
+PRIVACY = "privacy"
 
 
 class Strength(NamedTuple):
@@ -52,10 +57,18 @@ class Client:
 
     def remember(self, key: str, value: Any) -> None:
         """Keep a JSON value. It is on disk when this returns, and never sent."""
-        self.recall(key)
-        self._memory[key] = value
-        if self.memory_file:
-            write_json(self.memory_file, self._memory)
+        with self.exclusively():
+            self.recall(key)
+            self._memory[key] = value
+            if self.memory_file:
+                write_json(self.memory_file, self._memory)
+
+    def exclusively(self) -> AbstractContextManager[Any]:
+        """Keep other processes from changing the memory for one block. Blocks may be nested."""
+        if self.memory_file is None:
+            return nullcontext()
+        self.memory_file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        return FileLock(f"{self.memory_file.resolve()}.lock", mode=0o600, is_singleton=True)
 
 
 class Defense(Options):
@@ -64,6 +77,12 @@ class Defense(Options):
     strength: ClassVar[Strength | None] = None
     # For a defense that must see the final settings, such as one that counts steps.
     configures_last: ClassVar[bool] = False
+    # For a defense that remembers a differential privacy account under "privacy".
+    reports_epsilon: ClassVar[bool] = False
+    # The options that name data files. In a config file, they are relative to that file.
+    file_options: ClassVar[tuple[str, ...]] = ()
+    # The settings that `configure` changes, as they are without it. For the control of someone else's app.
+    plain_training: ClassVar[Mapping[str, Any]] = {}
 
     def configure(self, training: Training, client: Client) -> Training:
         """Change how the client trains. Raise ValueError to refuse the settings.
@@ -102,6 +121,9 @@ class Defense(Options):
 
 class Tuning(Defense):
     """A choice of which tensors exist and train. It holds for the server and every client."""
+
+    # Whether merging its adapters and unfreezing every tensor gives the untuned model, for the control.
+    undoable: ClassVar[bool] = False
 
     def prepare(self, model: Model) -> None:
         """Change the freshly built model in place. Tensors left with `requires_grad` train and travel."""

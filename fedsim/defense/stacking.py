@@ -31,6 +31,10 @@ def tunings_of(stack: Sequence[Listed]) -> list[Listed]:
     return [listed for listed in stack if isinstance(listed.mod, Tuning)]
 
 
+def reports_epsilon(stack: Sequence[Listed]) -> bool:
+    return any(isinstance(listed.mod, Defense) and listed.mod.reports_epsilon for listed in stack)
+
+
 def client_stack(config: Config, entry_name: str) -> list[Listed]:
     """A client's own list replaces the shared one, apart from those that hold for everyone."""
     shared, own_entries = load_stack(config.defenses), config.clients[entry_name].defenses

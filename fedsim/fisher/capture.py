@@ -72,7 +72,7 @@ def _bound(
             sent = as_sent(
                 mean_gradient(model, batches, training, probes, seed), defenses, captures.plan, seed
             )
-            total = sent.scaled(1 / len(rounds)).plus(total)
+            total = sent.scaled(observation._capture.shares[seed]).plus(total)
         assert total
         noisy = bool(total.variance) and all(
             torch.as_tensor(each).min() > 0 for each in total.variance.values()

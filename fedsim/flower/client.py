@@ -3,14 +3,13 @@
 import random
 from typing import cast
 
-import numpy as np
 from flwr.app import Context, Message, MetricRecord, RecordDict
 
 from fedsim.base.errors import RunError
 from fedsim.base.plugins import short_name
-from fedsim.base.seeds import derive_seed, seeded
-from fedsim.client.replay import booked_once
-from fedsim.defense.base import Masking, configure_training, overrides
+from fedsim.base.seeds import derive_seed, seeded, seeded_numpy
+from fedsim.client.replay import answer_once
+from fedsim.defense.base import Client, Masking, configure_training, overrides
 from fedsim.defense.loading import Mod, load_defense
 from fedsim.flower.arrays import only_arrays, to_record, views
 from fedsim.flower.header import Header
@@ -41,24 +40,31 @@ def defenses_mod(message: Message, context: Context, call_next: Next) -> Message
 
 def _train_defended(mods: list[tuple[str, Mod]], message: Message, context: Context, train: Next) -> Message:
     participant, round_number = participant_of(context), _round_number(message)
-    plan, seed = participant.plan, derive_seed(participant.seed, "mods", round_number)
-    # Plain mods, Flower's among them, draw from the global generators.
-    random.seed(seed)
-    np.random.seed(divmod(seed, 2**32))
-    remembers = any(overrides(mod, "configure") for _, mod in mods)
-    sent = [array.data for array in only_arrays(message)[1].values()]
-    asked = repr([seed, list(only_arrays(message)[1]), sorted(message.content["config"].items())])
-    request = [asked.encode(), *sent] if remembers else None
-    with booked_once(participant.in_round(round_number), request) as client, seeded(seed):
-        exchange = Exchange(plan.training, seed, client, participant.agreed_shapes)
-        reply = run_chain(mods, exchange, message, context, train)
+    plan, client = participant.plan, participant.in_round(round_number)
+
+    def answer(client: Client, draw: int) -> Message:
+        seed = derive_seed(participant.seed_of(draw), "mods", round_number)
+        exchange = Exchange(plan.training, seed, client, participant.agreed_shapes, draw)
+        # Plain mods, Flower's among them, draw from the global generators.
+        random.seed(seed)
+        with seeded(seed), seeded_numpy(seed):
+            reply = run_chain(mods, exchange, message, context, train)
         if reply.has_error():
             raise Withheld(reply.error.reason)
-    size = sum(len(array.data) for array in only_arrays(reply)[1].values())
-    Header(client=plan.name, training=exchange.training, defenses=plan.defenses, bytes_sent=size).attach(
-        reply
-    )
-    return reply
+        size = sum(map(len, _array_bytes(reply)))
+        header = Header(client=plan.name, training=exchange.training, defenses=plan.defenses, bytes_sent=size)
+        header.attach(reply)
+        return reply
+
+    if not any(overrides(mod, "configure") for _, mod in mods):
+        return answer(client, 0)
+    names, config = list(only_arrays(message)[1]), sorted(message.content["config"].items())
+    asked = repr([derive_seed(participant.seed, "mods", round_number), names, config])
+    return answer_once(client, [asked.encode(), *_array_bytes(message)], answer, _array_bytes)
+
+
+def _array_bytes(message: Message) -> list[bytes]:
+    return [array.data for array in only_arrays(message)[1].values()]
 
 
 def train(message: Message, context: Context) -> Message:
@@ -67,10 +73,10 @@ def train(message: Message, context: Context) -> Message:
         raise RuntimeError("train must be registered with mods=[defenses_mod], or no defense would run.")
     asked = exchange.training.replace(proximal_mu=message.content["config"].get("proximal-mu", 0.0))
     exchange.training = configure_training(exchange.entered, asked, exchange.client)
-    weights = views(only_arrays(message)[1])
-    update = participant_of(context).train(weights, exchange.training, _round_number(message))
-    # The nominal size alone: a loss or a token count would be a leak that no defense covers.
-    metrics = MetricRecord({"num-examples": exchange.training.batch_size})
+    participant, weights = participant_of(context), views(only_arrays(message)[1])
+    update = participant.train(weights, exchange.training, _round_number(message), exchange.draw)
+    # A count that is fixed before the run: a loss or a token count would be a leak that no defense covers.
+    metrics = MetricRecord({"num-examples": participant.plan.examples or exchange.training.batch_size})
     return Message(RecordDict({"arrays": to_record(update), "metrics": metrics}), reply_to=message)
 
 

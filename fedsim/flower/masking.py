@@ -31,7 +31,9 @@ def answer_masked(message: Message, context: Context, train: Next) -> Message:
         sent = _name_arrays(message)
         result = _as_fit_result(train(message, context), sent, cast(float, agreed["clipping_range"]))
         if result.num_examples > cast(float, agreed["max_weight"]):
-            raise Withheld("its batch is larger than the server allowed for, and the sum could overflow.")
+            raise Withheld(
+                "its number of examples is larger than the server allowed for, and the sum could overflow."
+            )
         return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
 
     return secaggplus_mod(message, context, fit)
@@ -63,6 +65,5 @@ def _as_fit_result(reply: Message, sent: ArrayRecord, limit: float) -> FitRes:
         tensors.append(to_array(update).data)
     header = header.model_copy(update={"bytes_sent": sum(map(len, tensors))})
     parameters = Parameters(tensors, "numpy.ndarray")
-    return FitRes(
-        Status(Code.OK, ""), parameters, header.training.batch_size, {HEADER: header.model_dump_json()}
-    )
+    examples = cast(int, reply.content.metric_records["metrics"]["num-examples"])
+    return FitRes(Status(Code.OK, ""), parameters, examples, {HEADER: header.model_dump_json()})

@@ -22,7 +22,7 @@ from flwr.app import (
 from flwr.client.mod import make_ffn
 from flwr.common.constant import ErrorCode
 
-from fedsim.base.seeds import derive_seed
+from fedsim.base.seeds import Secret, derive_seed, torch_generator
 from fedsim.base.tensors import Tensors
 from fedsim.defense.base import Client, Defense, DefenseError, Masking, overrides
 from fedsim.defense.faults import update_fault
@@ -43,6 +43,8 @@ class Exchange:
     client: Client = field(default_factory=lambda: Client("client", 0))
     # The shapes of the model that the federation agreed on.
     agreed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # Above 0 where a repeated round must not use the batches and noise of an earlier answer.
+    draw: int = 0
     # The mods that the message has passed on its way in, innermost first.
     entered: list[tuple[str, Mod]] = field(default_factory=list)
     # The mods that the reply has passed on its way out.
@@ -141,14 +143,15 @@ def run_defense(defense: Defense, message: Message, context: Context, call_next:
     reply = call_next(message, context)
     if reply.has_error() or not overrides(defense, "protect"):
         return reply
-    seed = derive_seed(exchange.seed, "mod", len(exchange.finished)) if exchange else secrets.randbits(63)
+    fresh = Secret(secrets.randbits(256))
+    seed = derive_seed(exchange.seed, "mod", len(exchange.finished)) if exchange else fresh
     gradients = exchange and exchange.training.upload == "gradients"
     start = {} if gradients else views(only_arrays(message)[1])
     key, update = _take_update(reply, start)
     shapes = {name: tuple(tensor.shape) for name, tensor in update.items()}
     dtypes = {name: tensor.dtype for name, tensor in update.items()}
     with torch.no_grad():
-        protected = defense.protect(update, torch.Generator().manual_seed(seed))
+        protected = defense.protect(update, torch_generator(seed))
     del update
     if fault := update_fault(shapes, protected):
         raise ValueError(fault)

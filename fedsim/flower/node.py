@@ -26,8 +26,9 @@ def answer_roll_call(message: Message, context: Context) -> Message:
     context.state[_STATE] = ConfigRecord(
         {"plan": str(plan), "folder": str(folder.path), "run": str(model.run_id)}
     )
-    name = participant_of(context).plan.name if plan.exists() else ""
-    return Message(RecordDict({ROLL_CALL: ConfigRecord({"client": name})}), reply_to=message)
+    own = participant_of(context).plan if plan.exists() else None
+    answer = ConfigRecord({"client": own.name if own else "", "examples": (own and own.examples) or 0})
+    return Message(RecordDict({ROLL_CALL: answer}), reply_to=message)
 
 
 def _locate(context: Context, offered: RunFolder, model: ModelPlan) -> tuple[RunFolder, Path]:

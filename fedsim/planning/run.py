@@ -1,32 +1,33 @@
 """The plan of a whole run."""
 
 import math
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from fedsim.attack.base import NotApplicable
 from fedsim.attack.loading import PlannedAttack, load_attack
 from fedsim.base.errors import InputError
-from fedsim.base.seeds import derive_seed
+from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.config.schema import Config, PluginEntry, ServerSettings
 from fedsim.data.clients import ClientData, Federation, load_clients
-from fedsim.data.encoding import coverage_warnings
+from fedsim.data.encoding import coverage_warnings, encode
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Masking
 from fedsim.defense.stacking import Listed, client_stack, load_stack, try_configuring
-from fedsim.models import Model, trained_tensors
+from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.planning.launch import Launch, check_runtime
+from fedsim.planning.ledger import claim_seed, memory_file
 from fedsim.planning.model import build_checked, fixed_labels, plan_model, read_checkpoint
 from fedsim.planning.needs import Footprint, measure_footprint
 from fedsim.planning.resources import backend_for
+from fedsim.planning.trial import try_step
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan, ServerPlan
 from fedsim.training.settings import Training
 
 # Several times what BERT-base needs for 512 tokens on one core.
 _PATIENCE_SECONDS, _SECONDS_PER_TRAINED_RECORD, _SECONDS_PER_SCORED_RECORD = 600, 20, 3
+_TRIAL_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,9 @@ class RunPlan:
             rounds=config.rounds,
             truth_rounds=config.capture.rounds,
             device=config.device,
-            private_seed=_private_seed(config, memory),
+            private_seed=claim_seed(config, memory),
             memory_file=memory,
+            examples=_examples(config, client.data),
             records={
                 part: [record.to_json() for record in records]
                 for part, records in client.data.splits._asdict().items()
@@ -77,18 +79,12 @@ class RunPlan:
         )
 
 
-def memory_file(config: Config, folder: RunFolder, client: str) -> Path:
-    return (
-        Path(config.privacy_ledger) if config.privacy_ledger else folder.client_memories
-    ) / f"{client}.json"
-
-
-def _private_seed(config: Config, memory: Path) -> int:
-    if config.private_seed == "random":
-        return secrets.randbits(128)
-    # Runs on one ledger are accounted as independent, so a later one must not repeat the noise.
-    spent = Client("", 0, memory_file=memory).recall("privacy")
-    return derive_seed(config.private_seed, "after", spent["steps"]) if spent else config.private_seed
+def _examples(config: Config, data: ClientData) -> int | None:
+    """Weights count by the records behind them, as in FedAvg, and gradients by their batch size."""
+    if config.server.central_dp:
+        # Its noise is sized for a mean in which all clients weigh the same.
+        return 1
+    return len(data.splits.train) if config.upload == "weights" else None
 
 
 def plan_attacks(config: Config) -> list[PlannedAttack]:
@@ -151,6 +147,7 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
             warnings.append(f"{name}: it has only {len(train)} training records, so that is its batch size.")
     server = _plan_server(config, agreed, names, clients).model_copy(update={"tampering": tampering})
     _try_tampering(tampering, model)
+    _try_gradients(clients, agreed, model, tokenizer)
     footprint = measure_footprint(
         model, tokenizer, [(each.defended, each.data.splits.train) for each in clients]
     )
@@ -170,6 +167,16 @@ def _try_tampering(entries: Sequence[PluginEntry], model: Model) -> None:
             )
         except NotApplicable as error:
             raise InputError(f"The attack '{entry.name}' cannot run, because {error}") from error
+
+
+def _try_gradients(
+    clients: list[PlannedClient], agreed: AgreedModel, model: Model, tokenizer: Tokenizer
+) -> None:
+    own = {repr([listed.entry for listed in each.stack]): each for each in clients if each.defended.gradient}
+    for client in own.values():
+        records, length = client.data.splits.train[:2], min(_TRIAL_TOKENS, client.training.max_length)
+        encoded = encode(records, tokenizer, task=agreed.task, labels=agreed.labels, max_length=length)
+        try_step(model, client.stack, client.defended, encoded)
 
 
 def _plan_client(config: Config, model: AgreedModel, data: ClientData, stack: list[Listed]) -> PlannedClient:
@@ -224,6 +231,9 @@ def _plan_server(
         timeout=config.server.timeout
         or _PATIENCE_SECONDS + max(work, sum(held_out) * _SECONDS_PER_SCORED_RECORD),
         masking=masking.settings(heaviest) if masking else None,
+        noise_seed=derive_seed(private_seed(config.private_seed), "server")
+        if config.server.central_dp and config.private_seed != "random"
+        else None,
     )
 
 

@@ -48,9 +48,16 @@ class Capture(Stored):
     records: int | None = None
     rounding: float = 0.0
     uneven_defenses: tuple[str, ...] = ()
+    # For an aggregate: what each contributor weighs in it. None named: all the same.
+    examples: tuple[int, ...] = ()
     half_precision: bool = False
     # Whether the settings are someone's word, and not what a client of fedsim's stated.
     declared: bool = False
+
+    @property
+    def shares(self) -> list[float]:
+        examples = self.examples or (1,) * len(self.contributors)
+        return [count / sum(examples) for count in examples]
 
     @property
     def client(self) -> str:

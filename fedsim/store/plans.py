@@ -63,6 +63,8 @@ class ServerPlan(Stored):
     # The longest wait for the next reply, in seconds.
     timeout: float = 3600
     masking: MaskingSettings | None = None
+    # For central DP's noise, where an experiment fixes it. None: the system's own randomness.
+    noise_seed: int | None = Field(None, repr=False)
 
     @property
     def clients_per_round(self) -> int:
@@ -79,6 +81,8 @@ class ClientPlan(Stored):
     device: Device
     private_seed: int = Field(repr=False)
     memory_file: Path
+    # What its replies weigh in the server's mean. None: its batch size.
+    examples: int | None = None
     # Records as `Record.to_json` gives them, under train, dev and test.
     records: dict[str, list[dict[str, Any]]] = Field(repr=False)
 

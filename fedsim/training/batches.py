@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedsim.base.seeds import derive_seed
+from fedsim.base.seeds import derive_seed, secure_rng
 from fedsim.data.encoding import IGNORED, Encoded
 from fedsim.models import Model
 from fedsim.models.building import task_of
@@ -20,7 +20,7 @@ def draw_batches(records: int, training: Training, round_number: int, seed: int)
     steps = range((round_number - 1) * training.steps, round_number * training.steps)
     size = training.batch_size
     if training.sampling == "poisson":
-        draws = (np.random.default_rng(derive_seed(seed, "poisson", step)).random(records) for step in steps)
+        draws = (secure_rng(seed, "poisson", step).random(records) for step in steps)
         return [np.flatnonzero(draw < size / records).tolist() for draw in draws]
     per_epoch = math.ceil(records / size) if training.sampling == "epochs" else max(1, records // size)
     orders = {

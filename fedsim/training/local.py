@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from fedsim.base.seeds import derive_seed, seeded
+from fedsim.base.seeds import derive_seed, seeded, torch_generator
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import OptimizerName
 from fedsim.models import Model, trained_tensors
@@ -32,7 +32,7 @@ def train_locally(model: Model, batches: Sequence[Batch], training: Training, se
     Weights are returned as views of the model's own tensors.
     """
     sent = trained_tensors(model)
-    generator = torch.Generator(model.device).manual_seed(derive_seed(seed, "gradient"))
+    generator = torch_generator(derive_seed(seed, "gradient"), model.device)
     sums: Tensors = {}
     with set_up(model, training), seeded(derive_seed(seed, "dropout")):
         trained = trained_tensors(model)

@@ -7,13 +7,13 @@ from typing import Any
 from fedsim.base.files import FORMAT, read_json, write_json
 from fedsim.config.schema import Config
 from fedsim.data.tasks import find_task
-from fedsim.defense.base import Client
 from fedsim.planning.origin import config_as_data
-from fedsim.planning.run import RunPlan, memory_file
+from fedsim.planning.run import RunPlan
 from fedsim.scoring.rows import RowMaker
 from fedsim.scoring.verdict import judge
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
+from fedsim.workflow.privacy import describe_privacy
 
 _PACKAGES = ("fedsim", "flwr", "ray", "torch", "transformers", "peft", "opacus")
 
@@ -75,16 +75,13 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, Any]:
     """The part of the results that comes from the federation."""
     progress, clients = Progress.of(folder), read_json(folder.results)["clients"]
     final = next((entry for entry in progress.evaluations if entry["round"] == config.rounds), {})
+    privacy = describe_privacy(folder)
     for client in clients:
         name = client["name"]
         replies = [entry["replies"][name] for entry in progress.rounds if name in entry["replies"]]
         client["bytes_sent"] = sum(reply["bytes_sent"] for reply in replies)
         client["defenses"] = replies[0]["defenses"] if replies else client["defenses"]
-        # Only DP-SGD earns an epsilon. A ledger's entry from an earlier run says nothing of a run without it.
-        if {"dp_sgd", "DpSgd"} & set(client["defenses"]):
-            client["privacy"] = Client(name, 0, memory_file=memory_file(config, folder, name)).recall(
-                "privacy"
-            )
+        client["privacy"] = privacy.get(name)
     return {
         "clients": clients,
         "rounds": progress.rounds,

@@ -1,8 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from opacus.accountants import PRVAccountant, RDPAccountant
 
 from defenses.dp_sgd import DpSgd, clipping
+from defenses.dp_sgd.accounting import Budget
 from defenses.dp_sgd.clipping import private_gradient
 from defenses.local_steps import LocalSteps
 from fedsim import Client, Training
@@ -57,7 +60,8 @@ def test_an_empty_batch_gives_the_noise_alone():
 def test_batches_are_drawn_by_poisson():
     training = DpSgd().configure(Training(batch_size=2, steps=2000), Client("a", 100))
     sizes = torch.tensor([len(batch) for batch in draw_batches(100, training, 1, seed=0)]).double()
-    assert (sizes.mean(), sizes.var()) == pytest.approx((2, 2 * 0.98), rel=0.1)
+    assert sizes.mean() == pytest.approx(2, rel=0.1)
+    assert sizes.var() == pytest.approx(2 * 0.98, rel=0.1)
     assert (sizes == 0).double().mean() == pytest.approx(0.98**100, abs=0.03)
 
 
@@ -79,7 +83,8 @@ def test_epsilon_equals_opacus_across_restarts(tmp_path, name, kind):
         spent = spend(defenses, tmp_path / "a.json", round_number)
         for _ in range(2):
             accountant.step(noise_multiplier=noise, sample_rate=0.1)
-    assert (spent["epsilon"], spent["steps"]) == (pytest.approx(accountant.get_epsilon(1e-5)), 6)
+    assert spent["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5))
+    assert spent["steps"] == 6
 
 
 def test_a_target_epsilon_is_met_by_the_last_round(tmp_path):
@@ -97,3 +102,23 @@ def test_the_cap_stops_a_round_before_it_spends(tmp_path):
 
 def test_without_noise_epsilon_is_unbounded(tmp_path):
     assert spend([DpSgd(noise_multiplier=0)], tmp_path / "a.json", 1)["epsilon"] is None
+
+
+def test_epsilon_is_never_negative(tmp_path):
+    assert spend([DpSgd(noise_multiplier=50, delta=0.1)], tmp_path / "a.json", 1)["epsilon"] == 0
+
+
+def test_the_tighter_accountant_reaches_what_rdp_cannot(tmp_path):
+    spent = spend([DpSgd(target_epsilon=0.1, accountant="prv")], tmp_path / "a.json", 1, rounds=1)
+    assert 0.08 <= spent["epsilon"] <= 0.1
+
+
+def test_steps_taken_side_by_side_on_one_ledger_are_all_booked(tmp_path):
+    def take_steps(_):
+        for _ in range(4):
+            Budget(Client("a", 100, memory_file=tmp_path / "a.json"), 1, 0.1, 1e-5, "rdp", None).spend_step()
+
+    # Each thread opens the lock file for itself, as a process does.
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(take_steps, range(3)))
+    assert Client("a", 100, memory_file=tmp_path / "a.json").recall("privacy")["steps"] == 12

@@ -46,7 +46,8 @@ def test_attacks_allow_for_uneven_noise_and_say_where_they_cannot(tmp_path):
     folder = capture(tmp_path, defenses=[{"name": "optimal_noise", "sigma": 1e-4}])
     assert attack(folder, "token_set")["token_precision"] == 100
     row = attack(folder, "lamp", steps=100, init_draws=4, move_candidates=0, knowledge=["labels", "lengths"])
-    assert (row["adaptive"], row["rouge1"] > 50) == (True, True)
+    assert row["adaptive"]
+    assert row["rouge1"] > 50
     assert "noise that differs from entry to entry" in attack(folder, "untangle")["weaknesses"]
 
 
@@ -59,7 +60,8 @@ def test_only_the_private_form_has_a_mask_that_follows_the_batch_and_it_says_so(
         masks[form] = [each.reply()[name] == 0 for each in observations(tmp_path / form).values()]
         assert any("reveal that batch" in warning for warning in found["warnings"]) == (form != "public")
     assert 0 < masks["public"][0].float().mean() < 1
-    assert (torch.equal(*masks["public"]), torch.equal(*masks["private_batch"])) == (True, False)
+    assert torch.equal(*masks["public"])
+    assert not torch.equal(*masks["private_batch"])
 
 
 def test_the_clamp_holds_and_no_epsilon_is_claimed(tmp_path):

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import fedsim
-from defenses.dp_sgd.accounting import Budget
 from fedsim.config.loading import load_config
 from fedsim.planning.launch import Launch
 from fedsim.planning.run import plan_run
@@ -44,6 +43,7 @@ def own(*defenses):
         ({"defenses": ["freeze_embeddings", "lora"]}, "Drop freeze_embeddings"),
         ({"defenses": [{"name": "lora", "target_modules": ["query", "vlaue"]}]}, "Did you mean 'value'"),
         ({"defenses": [{"name": "dp_sgd", "noise_multiplier": 1, "target_epsilon": 1}]}, "not both"),
+        ({"defenses": [{"name": "dp_sgd", "target_epsilon": 0.1}]}, "Set `accountant: prv`"),
         ({"defenses": [{"name": "dp_sgd", "max_epsilon": 0.01}]}, "past max_epsilon"),
         ({"defenses": [LOCAL_DP]}, "would corrupt a gradient"),
         ({"defenses": [{**LOCAL_DP, "epsilom": 1}], "upload": "weights"}, "Did you mean 'epsilon'"),
@@ -94,16 +94,47 @@ def test_a_local_file_is_not_passed_over_for_a_built_in(tmp_path, monkeypatch):
         fedsim.run({**BASE, "defenses": ["noise"]})
 
 
-def test_a_later_run_on_a_ledger_draws_anew(tmp_path):
+def test_runs_on_one_ledger_draw_apart_even_if_none_has_spent_yet(tmp_path):
     settings = {**BASE, "defenses": ["dp_sgd"], "privacy_ledger": str(tmp_path / "ledger")}
-    plan, seeds = plan_run(load_config(settings), Launch()), []
-    for name in ("first", "second"):
+    plan, seeds = plan_run(load_config(settings), Launch()), set()
+    for name in ("first", "second", "third"):
         folder = RunFolder.create(tmp_path / name)
         plan.save(folder)
         stored = ClientPlan.load(folder.client_plan(0))
-        seeds.append(stored.private_seed)
-        Budget(fedsim.Client("a", 9, memory_file=stored.memory_file), 1, 0.1, 1e-5, "rdp", None).spend_step()
-    assert seeds[0] != seeds[1]
+        seeds.add(stored.private_seed)
+    assert len(seeds) == 3
+    # The trial step of planning is not booked.
+    assert fedsim.Client("a", 9, memory_file=stored.memory_file).recall("privacy") is None
+
+
+OWN_GRADIENT = """
+from fedsim import Defense
+
+class Own(Defense):
+    notes: str = ""
+    title: str = ""
+    file_options = ("notes",)
+
+    def configure(self, training, client):
+        return training.replace(gradient=lambda model, batch, generator: model.no_such_layer)
+"""
+
+
+def test_a_gradient_function_that_cannot_run_is_refused_before_the_run(tmp_path):
+    (tmp_path / "own.py").write_text(OWN_GRADIENT)
+    with pytest.raises(fedsim.InputError, match=r"under Own: a trial step raised AttributeError"):
+        fedsim.run({**BASE, "defenses": [f"{tmp_path}/own.py:Own"]}, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_files_that_a_plug_in_declares_are_relative_to_the_config(tmp_path):
+    (tmp_path / "own.py").write_text(OWN_GRADIENT)
+    (tmp_path / "job.yaml").write_text(
+        "defenses: [{name: 'own.py:Own', notes: a.txt, title: a.txt}, {name: optimal_noise, text: b.txt}]"
+    )
+    own, optimal = load_config(tmp_path / "job.yaml").defenses
+    assert own.options == {"notes": str(tmp_path / "a.txt"), "title": "a.txt"}
+    assert optimal.options == {"text": str(tmp_path / "b.txt")}
 
 
 def test_truncation_and_unknown_tokens_are_warned_of():

@@ -4,8 +4,7 @@ import shutil
 
 import pytest
 
-from fedsim import Client, InputError, RunError
-from fedsim.client.replay import booked_once
+from fedsim import InputError, RunError
 from fedsim.workflow.audit import AttackSettings, attack_stored
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import assert_same_run, results
@@ -47,23 +46,6 @@ def test_a_resumed_run_equals_an_undisturbed_one_to_the_bit(tmp_path, server):
             run_job(tmp_path / "run", grid, resume=True, **job)
     run_job(tmp_path / "run", resume=True, **job)
     assert_same_run(tmp_path / "whole", tmp_path / "run")
-
-
-def test_only_the_very_same_request_may_be_repeated_and_is_booked_once(tmp_path):
-    def spend(round_number, request, fail=False):
-        with booked_once(Client("a", 1, round_number, memory_file=tmp_path / "a.json"), [request]) as client:
-            if fail:
-                raise KeyError
-            client.remember("steps", (client.recall("steps") or 0) + 1)
-        return Client("a", 1, memory_file=tmp_path / "a.json").recall("steps")
-
-    assert [spend(1, b"1"), spend(1, b"1"), spend(2, b"2")] == [1, 1, 2]
-    with pytest.raises(KeyError):
-        spend(2, b"2", fail=True)
-    assert Client("a", 1, memory_file=tmp_path / "a.json").recall("steps") == 2
-    for earlier in ((2, b"other weights"), (1, b"1")):
-        with pytest.raises(RunError, match="again, in another way"):
-            spend(*earlier)
 
 
 def test_a_run_whose_data_has_changed_is_not_resumed(tmp_path):

@@ -47,7 +47,8 @@ def test_no_update_can_be_read_from_anything_that_the_server_received(runs):
         if vectors := reply.content.config_records.get(RECORD_KEY_CONFIGS, {}).get(Key.MASKED_PARAMETERS):
             masked.append(np.concatenate([bytes_to_ndarray(each).ravel() for each in vectors[1:]]))
     # Keys and shares: far too little to hold an update.
-    assert (len(masked), other_bytes < len(updates[0]) / 50) == (3, True)
+    assert other_bytes < len(updates[0]) / 50
+    assert len(masked) == 3
     differences = [(first - second) % 2**32 for first, second in itertools.combinations(masked, 2)]
     for vector in masked + differences:
         counts = np.bincount(vector >> 26, minlength=64)
@@ -111,18 +112,18 @@ def test_weights_uneven_batches_and_more_clients_than_shares(tmp_path):
         "b": write_records(tmp_path / "b.jsonl", RECORDS[:1]),
     }
     job = {"clients": clients, "upload": "weights", "split": [1, 0, 0], "task": "classification"}
-    run_job(tmp_path / "plain", **job, defenses=["freeze_embeddings"])
+    plain = run_job(tmp_path / "plain", **job, defenses=["freeze_embeddings"])
     run_job(
         tmp_path / "secure",
         **job,
         defenses=["freeze_embeddings", {"name": "secure_aggregation", "shares": 3}],
     )
-    mean = sum(each.records * flat(each.update()) for each in observations(tmp_path / "plain").values()) / 9
+    sizes = {client["name"]: client["records"]["train"] for client in plain["clients"]}
+    seen = observations(tmp_path / "plain")
+    mean = sum(size * flat(seen[name].update()) for name, size in sizes.items()) / sum(sizes.values())
     (aggregate,) = observations(tmp_path / "secure").values()
-    assert (aggregate.records, float((flat(aggregate.update()) - mean).norm() / mean.norm()) < 0.01) == (
-        9,
-        True,
-    )
+    assert aggregate.records == 9
+    assert (flat(aggregate.update()) - mean).norm() / mean.norm() < 0.01
 
 
 def test_the_attacker_knows_that_noise_averages_out(tmp_path):
