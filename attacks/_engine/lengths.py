@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from attacks._engine.occurrences import link_strengths
-from attacks._engine.tokens import LAPLACE_KURTOSIS, used_rows
+from attacks._engine.tokens import LAPLACE_KURTOSIS, table_gradient, used_rows
 from fedsim import View
 
 SHORTEST = 3
@@ -34,10 +34,9 @@ def infer_lengths(
 
 def longest_record(view: View, first_position: int, adaptive: bool) -> int | None:
     """The last position whose embedding has a gradient."""
-    name = view.family.position_table
-    if name not in view.update:
+    if not (sent := table_gradient(view, view.family.position_table)):
         return None
-    gradient, limit = view.update[name][first_position:], view.training.max_length
+    name, gradient, limit = sent[0], sent[1][first_position:], view.training.max_length
     beyond = gradient[limit:][gradient[limit:] != 0]
     # No record reaches the rows past max_length, so they show the noise as it arrived.
     measured = float(beyond.square().mean().sqrt()) if len(beyond) else 0.0

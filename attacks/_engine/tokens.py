@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fedsim import View
+from fedsim.models.names import lora_embedding_a
 
 # In robust standard deviations. Noise alone passes this in about one row in a million.
 _THRESHOLD = 4.8
@@ -55,13 +56,23 @@ def used_rows(
     return Rows(found, complete)
 
 
+def table_gradient(view: View, table: str | None) -> tuple[str, torch.Tensor] | None:
+    """The name and gradient of an embedding table, or of its adapter, which has the same zero rows."""
+    if table in view.update:
+        return table, view.update[table]
+    if table and (name := lora_embedding_a(table)) in view.update:
+        return name, view.update[name].T
+    return None
+
+
 def leaked_tokens(view: View, adaptive: bool) -> Rows | None:
-    """None where the word embeddings were not sent."""
-    gradient = view.update.get(view.family.word_table)
-    if gradient is None:
+    """None where neither the word embeddings nor an adapter on them were sent."""
+    if not (sent := table_gradient(view, view.family.word_table)):
         return None
+    name, gradient = sent
     if view.noise_shape:
-        gradient = gradient / view.noise_shape(view.family.word_table)
+        even = view.update[name] / view.noise_shape(name)
+        gradient = even if name == view.family.word_table else even.T
     # Rows of zeros show that nothing was added, even where most of the vocabulary is in use.
     clean = not view.noise and not view.known and not gradient.any(1).all()
     return used_rows(gradient, adaptive, noise=0.0 if clean else None)

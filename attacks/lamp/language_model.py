@@ -10,7 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 from attacks._engine.matmul import FixedMatrix
-from fedsim.models.hub import from_pretrained, load_tokenizer
+from fedsim.models.checkpoints import load_weights, refuse_random
+from fedsim.models.hub import load_model_config, load_tokenizer
 
 DEFAULT_LANGUAGE_MODELS = {"en": "openai-community/gpt2", "zh": "google-bert/bert-base-chinese"}
 _TOKENS_AT_ONCE = 1024
@@ -24,11 +25,12 @@ class LanguageModel:
 
     def __init__(self, name: str, device: torch.device, passes: int, packed: bool = True) -> None:
         self.tokenizer, self.passes = load_tokenizer(name), passes
-        config = from_pretrained(transformers.AutoConfig.from_pretrained, name)
+        config = load_model_config(name)
         self.masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
         kind = transformers.AutoModelForMaskedLM if self.masked else transformers.AutoModelForCausalLM
-        self.model = from_pretrained(kind.from_pretrained, name, dtype=torch.float32).to(device).eval()
-        self.model.requires_grad_(False)
+        loaded = load_weights(kind, name)
+        refuse_random(name, loaded, list(loaded.random), " Give a language model that has its head.")
+        self.model = loaded.model.to(device).eval().requires_grad_(False)
         if packed:
             self._use_fixed_matrices()
 

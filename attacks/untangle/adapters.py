@@ -8,6 +8,7 @@ import torch
 
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
+from fedsim.models.adapters import adapter_has_trained
 from fedsim.models.names import lora_a
 
 _WORDS_AT_ONCE = 4
@@ -23,8 +24,7 @@ def adapter_gradient(gradients: Gradients, encoder: Encoder) -> torch.Tensor | N
     names = [
         lora_a(encoder.name_of(layer))
         for layer in (first.query, first.key, first.value)
-        if gradients.view.training.steps > 1
-        or any(b.weight.any() for b in getattr(layer, "lora_B", {}).values())
+        if gradients.view.training.steps > 1 or adapter_has_trained(layer)
     ]
     found = [gradients.view.update[name] for name in names if name in gradients.view.update]
     scaled = [tensor.to(encoder.position_rows) / tensor.norm() for tensor in found if tensor.any()]

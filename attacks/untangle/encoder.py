@@ -9,6 +9,7 @@ from torch import nn
 
 from fedsim import NotApplicable
 from fedsim.models import Model
+from fedsim.models.adapters import embedding_table
 from fedsim.models.families import family_of
 
 
@@ -54,14 +55,16 @@ class Encoder:
         self.heads, self.device = config.num_attention_heads, model.device
         self.norm: nn.LayerNorm = family.module(model, family.embedding_norm)
         self.dropout_rate: float = family.module(model, family.embedding_dropout).p
-        self.words: torch.Tensor = family.module(model, family.words).weight
+        self.words = embedding_table(family.module(model, family.words))
         self.first_position = family.first_position(model)
         # What is added to a word at each position.
-        self.position_rows: torch.Tensor = (
-            family.module(model, family.positions).weight[self.first_position :].double()
-        )
+        self.position_rows = embedding_table(family.module(model, family.positions))[
+            self.first_position :
+        ].double()
         if family.token_types:
-            self.position_rows = self.position_rows + family.module(model, family.token_types).weight[0]
+            self.position_rows = (
+                self.position_rows + embedding_table(family.module(model, family.token_types))[0]
+            )
         self._position_rows = self.position_rows.float()
         self._names = {module: name for name, module in model.named_modules()}
 

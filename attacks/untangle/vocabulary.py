@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from attacks._engine.lengths import SHORTEST, longest_record
-from attacks._engine.tokens import leaked_tokens
+from attacks._engine.tokens import leaked_tokens, table_gradient
 from attacks.untangle.adapters import adapter_gradient, pursue_tokens, split_rows, used
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
@@ -27,10 +27,16 @@ class Vocabulary:
 def find_vocabulary(gradients: Gradients, encoder: Encoder, adaptive: bool) -> Vocabulary:
     rows = leaked_tokens(gradients.view, adaptive)
     longest = longest_record(gradients.view, encoder.first_position, adaptive)
-    if rows is not None:
-        return Vocabulary(rows.indices.to(encoder.device), longest or SHORTEST)
-    found = _from_first_layer(gradients, encoder, longest or gradients.view.training.max_length)
-    return Vocabulary(found.tokens, longest or found.longest)
+    max_length = gradients.view.training.max_length
+    if rows is None:
+        found = _from_first_layer(gradients, encoder, longest or max_length)
+        return Vocabulary(found.tokens, longest or found.longest)
+    if not table_gradient(gradients.view, gradients.view.family.position_table):
+        try:
+            longest = _from_first_layer(gradients, encoder, max_length).longest
+        except NotApplicable:
+            longest = max(SHORTEST, min(max_length, len(rows.indices)))
+    return Vocabulary(rows.indices.to(encoder.device), longest or SHORTEST)
 
 
 def _from_first_layer(gradients: Gradients, encoder: Encoder, positions: int) -> Vocabulary:

@@ -1,6 +1,7 @@
 """All that an attack is given: what the server saw, and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,6 @@ import transformers
 
 from fedsim.attack.adaptation import adaptive_view, plain_view
 from fedsim.base.errors import InputError
-from fedsim.base.files import read_tensors
 from fedsim.base.plugins import names_code, short_name
 from fedsim.base.tensors import Tensors, total_norm
 from fedsim.config.schema import PluginEntry
@@ -21,7 +21,7 @@ from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
 from fedsim.models import Model, Tokenizer
 from fedsim.models.building import blank_model, fit_head
-from fedsim.models.hub import load_tokenizer
+from fedsim.models.hub import load_model_config, load_tokenizer, refuse_damaged
 from fedsim.store import captures
 from fedsim.store.captures import Capture
 from fedsim.training.local import is_frozen
@@ -54,7 +54,10 @@ class CaptureFolder:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(str((self.path / captures.MODEL_FOLDER).absolute()))
+        folder = (self.path / captures.MODEL_FOLDER).absolute()
+        # Without its settings, transformers would fall back on those of another tokenizer.
+        refuse_damaged(folder / "tokenizer_config.json")
+        return load_tokenizer(str(folder))
 
     @cached_property
     def _captures(self) -> dict[Path, Capture]:
@@ -149,7 +152,7 @@ class Observation:
 
     def weights(self) -> Tensors:
         """The trained tensors as the server sent them."""
-        stored = read_tensors(self._folder.path / captures.WEIGHTS_FOLDER / self._capture.weights)
+        stored = captures.read_sound(self._folder.path / captures.WEIGHTS_FOLDER / self._capture.weights)
         return {name: stored[name].float() for name in self._capture.tensors}
 
     def reply(self) -> Tensors:
@@ -175,11 +178,14 @@ class Observation:
             raise InputError(
                 f"The model was built by {barred[0]}. If you trust it, pass --load-defense-code."
             )
-        model = blank_model(self.model_config, self.task)
+        config, weights = self.model_config, self.weights()
+        frozen = captures.read_sound(folder / captures.FROZEN_TENSORS)
+        with _blaming(folder / "config.json"):
+            model = blank_model(config, self.task)
         plan.tune(model)
-        weights = self.weights()
         fit_head(model, weights)
-        model.load_state_dict({**read_tensors(folder / captures.FROZEN_TENSORS), **weights})
+        with _blaming(folder / "config.json"):
+            model.load_state_dict({**frozen, **weights})
         for name, tensor in model.named_parameters():
             tensor.requires_grad_(name in self._capture.tensors and not is_frozen(name, self.training))
         return model.eval()
@@ -209,8 +215,7 @@ class Observation:
 
     @property
     def model_config(self) -> transformers.PretrainedConfig:
-        folder = self._folder.path / captures.MODEL_FOLDER
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return load_model_config(str((self._folder.path / captures.MODEL_FOLDER).absolute()))
 
     def _decay(self) -> Tensors:
         """AdamW's share of a weight difference, replayed step by step so that it cancels to the bit."""
@@ -224,3 +229,13 @@ class Observation:
                 decayed.mul_(1 - training.lr * ADAMW_WEIGHT_DECAY)
             decay[name] = torch.sub(decayed, sent, out=decayed)
         return decay
+
+
+@contextmanager
+def _blaming(config_file: Path) -> Iterator[None]:
+    """Or the attack that asked for the model would be the one to have failed."""
+    try:
+        yield
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"{config_file} does not describe the captured model: {cause}") from error

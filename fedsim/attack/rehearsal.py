@@ -32,7 +32,7 @@ class Rehearsal:
         self.round, self._rounds = 1, rounds
         tunings = tuple(listed.entry for listed in self.stack if isinstance(listed.mod, Tuning))
         self.plan = model.model_copy(update={"tunings": tunings})
-        self._writer = CaptureWriter(self.folder.captures)
+        self._writer = CaptureWriter(self.folder.captures, self.plan.run_id)
         built = self.plan.build()
         self._weights = {name: tensor.detach() for name, tensor in trained_tensors(built).items()}
         self._tampered: Tensors | None = None

@@ -21,14 +21,15 @@ class AgreedModel(ModelPlan):
 
     def build(self) -> Model:
         model = build_model(self.name, self.task, self.labels, self.seed, self.new_head)
-        self.tune(model)
-        if self.adapter_folder:
-            load_adapter(model, self.adapter_folder)
+        self.tune(model, self.adapter_folder)
         return model
 
-    def tune(self, model: Model) -> None:
+    def tune(self, model: Model, adapter_folder: str | None = None) -> None:
+        """Without its folder, the adapter gets its layers but not its values."""
         with seeded(derive_seed(self.seed, "tuning")):
-            if self.adapter:
+            if adapter_folder:
+                load_adapter(model, adapter_folder)
+            elif self.adapter is not None:
                 inject_adapter(model, self.adapter)
             for tuning in load_tunings(self.tunings):
                 tuning.prepare(model)

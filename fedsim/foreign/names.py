@@ -7,14 +7,15 @@ import torch
 from fedsim.base.errors import InputError
 from fedsim.base.tensors import Tensors
 from fedsim.models import Model
-from fedsim.models.names import is_spare_copy, plain_name
+from fedsim.models.names import is_constant_buffer, is_spare_copy, plain_name
 
 _FINGERPRINT_ENTRIES = 16
 
 
 class Naming:
     def __init__(self, model: Model, given: Sequence[str] | None = None) -> None:
-        self.state = {plain_name(name): tensor for name, tensor in model.state_dict().items()}
+        whole = {plain_name(name): tensor for name, tensor in model.state_dict().items()}
+        self.state = {name: tensor for name, tensor in whole.items() if not is_constant_buffer(name)}
         parameters = dict(model.named_parameters())
         self.trained = [plain_name(name) for name, tensor in parameters.items() if tensor.requires_grad]
         orders = [list(self.state), self.trained]
@@ -22,7 +23,10 @@ class Naming:
             import peft
 
             orders.append(list(peft.get_peft_model_state_dict(model, save_embedding_layers=False)))
-        self._orders = [list(map(plain_name, order)) for order in ([given] if given else orders)]
+        self._orders = [
+            [name for name in map(plain_name, order) if not is_constant_buffer(name)]
+            for order in ([given] if given else orders)
+        ]
         if unknown := [name for name in self._orders[0] if name not in self.state]:
             raise InputError(f"`names` holds {unknown[0]}, which the model lacks.")
 
@@ -30,6 +34,9 @@ class Naming:
         """Arrays whose keys are mere numbers are taken in the model's order that their shapes fit."""
         unnamed = all(key.isdecimal() for key in arrays)
         keys = sorted(arrays, key=int) if unnamed else list(arrays)
+        keys = [
+            key for key in keys if not is_constant_buffer(key) and not (unnamed and _is_index(arrays[key]))
+        ]
         names = self._fitting([arrays[key] for key in keys]) if unnamed else list(map(plain_name, keys))
         for name, key in zip(names, keys, strict=True):
             if name not in self.state:
@@ -68,3 +75,13 @@ class Naming:
                     f"Array {place} should be {name}, but holds {owners[own]}. Pass `names` in the order of"
                     " the arrays."
                 )
+
+
+def _is_index(tensor: torch.Tensor) -> bool:
+    """Whether a nameless array is `position_ids`, which averaging may have turned to floats."""
+    count = tensor.numel()
+    return (
+        tensor.shape == (1, count)
+        and count > 2
+        and torch.equal(tensor[0].round().long(), torch.arange(count))
+    )

@@ -23,8 +23,8 @@ from fedsim.defense.base import Client
 from fedsim.defense.stacking import load_stack, try_configuring, tunings_of
 from fedsim.foreign.names import Naming
 from fedsim.models import Model, Tokenizer
-from fedsim.models.adapters import shaping_part
-from fedsim.models.building import blank_model, check_encoder, task_of
+from fedsim.models.adapters import adapter_options
+from fedsim.models.building import blank_model, check_encoder, check_tokenizer, task_of
 from fedsim.models.families import family_of
 from fedsim.models.names import is_spare_copy
 from fedsim.store.captures import Capture, CaptureWriter
@@ -70,11 +70,7 @@ class Recorder:
             raise InputError(f"The model shows what trains. Leave {tunings[0].name} out of `defenses`.")
         self._core = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.plan = _plan_of(model, self._core, declared.language)
-        if not 0 < len(tokenizer) <= self._core.config.vocab_size:
-            raise InputError(
-                f"The tokenizer has {len(tokenizer):,} tokens, and the model"
-                f" {self._core.config.vocab_size:,}."
-            )
+        check_tokenizer(tokenizer, self._core.config)
         self._refuse_unknown_architecture()
         self._described = False
 
@@ -214,5 +210,5 @@ def _plan_of(model: Model, core: Model, language: Language) -> AgreedModel:
         language=language,
         labels=tuple(str(labels[index]) for index in sorted(labels)),
         run_id=secrets.token_hex(8),
-        adapter=shaping_part(adapters[0].to_dict()) if adapters else None,
+        adapter=adapter_options(adapters[0].to_dict()) if adapters else None,
     )

@@ -11,28 +11,44 @@ from fedsim.base.errors import InputError
 from fedsim.base.seeds import derive_seed, seeded
 from fedsim.base.tensors import Tensors
 from fedsim.data.tasks import Task, find_task, task_for_head, tasks
-from fedsim.models import Model
+from fedsim.models import Model, Tokenizer
+from fedsim.models.checkpoints import Loaded, load_weights, refuse_random
 from fedsim.models.families import families, family_of
-from fedsim.models.hub import from_pretrained
+from fedsim.models.hub import load_model_config
+from fedsim.models.names import is_adapter_tensor
+
+
+def load_encoder(name: str, task: str, labels: Sequence[str], seed: int, new_head: bool = False) -> Loaded:
+    """Only a head may be random, and only where the checkpoint has none for these labels."""
+    stored = load_model_config(name)
+    with seeded(derive_seed(seed, "head")):
+        loaded = load_weights(
+            _auto_class(task),
+            name,
+            id2label=dict(enumerate(labels)),
+            label2id={label: index for index, label in enumerate(labels)},
+            problem_type=find_task(task).problem_type,
+            attn_implementation="eager",
+        )
+    model, family = loaded.model, family_of(loaded.model.config)
+    check_encoder(model)
+    head = [key for key in loaded.random if family.is_in_head(key) or not family.is_in_encoder(key)]
+    refuse_random(name, loaded, [key for key in loaded.random if key not in head])
+    if not new_head and stored.architectures == [type(model).__name__] and stored.num_labels == len(labels):
+        refuse_random(name, loaded, head, " Set `head: new` to train a head.")
+    layers = tuple(f"{family.layers}.{index}." for index in range(model.config.num_hidden_layers))
+    for key in loaded.unused:
+        if is_adapter_tensor(key) or key.removeprefix(f"{family.prefix}.").startswith(layers):
+            raise InputError(
+                f"'{name}' holds {key}, which a {model.config.model_type} model would leave out. "
+                "Save an adapter in a folder of its own, or merge it."
+            )
+    return loaded
 
 
 def build_model(name: str, task: str, labels: Sequence[str], seed: int, new_head: bool = False) -> Model:
     """The pretrained model with a head for `labels`. Every party builds the same one from `seed`."""
-
-    def load(name: str, **options: Any) -> Model:
-        with seeded(derive_seed(seed, "head")):
-            return _auto_class(task).from_pretrained(name, **options)
-
-    model = from_pretrained(
-        load,
-        name,
-        id2label=dict(enumerate(labels)),
-        label2id={label: index for index, label in enumerate(labels)},
-        problem_type=find_task(task).problem_type,
-        ignore_mismatched_sizes=True,
-        attn_implementation="eager",
-        dtype=torch.float32,
-    )
+    model = load_encoder(name, task, labels, seed, new_head).model
     with seeded(derive_seed(seed, "new head")):
         for part in model.children() if new_head else ():
             for layer in part.modules() if part is not model.base_model else ():
@@ -60,6 +76,14 @@ def check_encoder(model: Model) -> None:
         raise InputError(
             f"'{model.config.name_or_path}' is a {model.config.model_type} model. Use an encoder such as "
             f"BERT ({known}), or add its family as docs/models.md shows."
+        )
+
+
+def check_tokenizer(tokenizer: Tokenizer, config: Any) -> None:
+    if not 0 < len(tokenizer) <= config.vocab_size:
+        raise InputError(
+            f"The tokenizer has {len(tokenizer):,} tokens, and the model's vocab_size is"
+            f" {config.vocab_size:,}."
         )
 
 

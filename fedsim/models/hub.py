@@ -1,7 +1,8 @@
 """Finding and loading what Hugging Face stores, on disk first."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import huggingface_hub
 import transformers
 
 from fedsim.base.errors import InputError
+from fedsim.base.files import read_metadata
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.models import Tokenizer
 
@@ -38,15 +40,27 @@ def hub_access(offline: bool) -> Iterator[None]:
         huggingface_hub.constants.HF_HUB_OFFLINE = before
 
 
-def from_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:
-    """Call `load` on what is on disk, and turn to the hub only when something is missing."""
+def from_pretrained(load: Callable[..., Any], name: str, files: Sequence[str], **options: Any) -> Any:
+    """Call `load` on what is on disk, and turn to the hub only when something is missing.
+
+    `files` are patterns for what it reads. On a damaged one, transformers raises errors of any kind.
+    """
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"There is no model folder {name}. Give a folder or a hub name.")
-    with suppress(OSError, ValueError), quietly():
-        # By folder: given a name, transformers asks the hub about adapters even under local_files_only.
-        if folder := _folder_on_disk(name):
-            return load(folder, **options)
-    if huggingface_hub.constants.HF_HUB_OFFLINE and not _folder_on_disk(name):
+    # By folder: given a name, transformers asks the hub about adapters even under local_files_only.
+    if folder := _folder_on_disk(name):
+        try:
+            with quietly():
+                return load(folder, **options)
+        except Exception as error:
+            paths = [path for pattern in files for path in sorted(Path(folder).glob(pattern))]
+            for path in paths:
+                refuse_damaged(path)
+            if folder == name or huggingface_hub.constants.HF_HUB_OFFLINE:
+                raise InputError(
+                    f"Cannot load {', '.join(files)} from {folder}: {_first_line(error)}"
+                ) from error
+    elif huggingface_hub.constants.HF_HUB_OFFLINE:
         raise InputError(
             f"The model '{name}' is not on this machine, and the run is offline. Give its folder."
         )
@@ -56,17 +70,39 @@ def from_pretrained(load: Callable[..., Any], name: str, **options: Any) -> Any:
         return load(name, **options)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"Cannot load the model '{name}': {str(error).strip().splitlines()[0]}\n"
+            f"Cannot load the model '{name}': {_first_line(error)}\n"
             f"Give a model folder, or a hub name such as {DEFAULT_MODELS['en']}."
         ) from error
     finally:
         transformers.utils.logging.set_verbosity(verbosity)
 
 
+def _first_line(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0]
+    return line if isinstance(error, OSError | ValueError) else f"{type(error).__name__}: {line}"
+
+
+def refuse_damaged(path: Path) -> None:
+    if path.suffix == ".safetensors":
+        read_metadata(path)
+        return
+    try:
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from error
+    if not fields or not isinstance(fields, dict):
+        raise InputError(f"{path} is damaged: it holds no settings.")
+
+
 def _folder_on_disk(name: str) -> str | None:
     if Path(name).is_dir():
         return name
-    config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    try:
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    except huggingface_hub.errors.HFValidationError:
+        return None
     return str(Path(config).parent) if isinstance(config, str) else None
 
 
@@ -79,6 +115,11 @@ def fingerprint(name: str) -> list[tuple[str, int, int]]:
     return sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
 
 
+def load_model_config(name: str) -> Any:
+    load = transformers.AutoConfig.from_pretrained
+    return from_pretrained(load, name, ["config.json"], trust_remote_code=False)
+
+
 def load_tokenizer(name: str) -> Tokenizer:
     def with_vocabulary(name: str, **options: Any) -> Tokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
@@ -87,4 +128,5 @@ def load_tokenizer(name: str) -> Tokenizer:
             raise OSError("it has no tokenizer files.")
         return tokenizer
 
-    return from_pretrained(with_vocabulary, name)
+    files = ["tokenizer.json", "tokenizer_config.json", "config.json"]
+    return from_pretrained(with_vocabulary, name, files, trust_remote_code=False)

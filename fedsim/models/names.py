@@ -7,10 +7,12 @@ _RENAMINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
         (WRAPPERS, ""),
+        # Under bias="all", peft saves the head's biases a second time, without the adapter's name.
+        (r"\.modules_to_save\.(?=(?:dense\.|out_proj\.)?bias$)", "."),
         (r"\.modules_to_save\.[^.]+\.", "."),
         # peft puts the adapter's name into a model's keys, and leaves it out of a file's.
         (r"(\.lora_[AB])(?:\.[^.]+)?(\.weight|\.bias)$", r"\1.default\2"),
-        (r"(\.lora_embedding_[AB])(?:\.[^.]+)?$", r"\1.default"),
+        (r"(\.lora_embedding_[AB]|\.trainable_tokens_delta)(?:\.[^.]+)?$", r"\1.default"),
         (r"(\.lora_magnitude_vector)(?:\.[^.]+){0,2}$", r"\1.default.weight"),
         (r"LayerNorm\.gamma$", "LayerNorm.weight"),
         (r"LayerNorm\.beta$", "LayerNorm.bias"),
@@ -42,3 +44,13 @@ def is_spare_copy(name: str) -> bool:
 def lora_a(layer: str) -> str:
     """The name of the matrix A of the adapter on the layer at this path."""
     return f"{layer}.lora_A.default.weight"
+
+
+def lora_embedding_a(table: str) -> str:
+    """The name of the matrix A of the adapter on an embedding table. It has a column for each row of that."""
+    return f"{table.removesuffix('.weight')}.lora_embedding_A.default"
+
+
+def is_constant_buffer(name: str) -> bool:
+    """Older checkpoints store these index tensors, which transformers now makes anew."""
+    return name.endswith((".position_ids", ".token_type_ids"))

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from fedsim.base.errors import InputError
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import Config
@@ -14,9 +12,8 @@ from fedsim.data.tasks import task_for_head, tasks
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.stacking import load_stack, tunings_of
 from fedsim.models import Model, adapters
-from fedsim.models.building import check_encoder
 from fedsim.models.families import family_among, family_of
-from fedsim.models.hub import from_pretrained
+from fedsim.models.hub import load_model_config
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ def read_checkpoint(name: str) -> Checkpoint:
     if adapter and Path(name, base).is_dir():
         base = str(Path(name, base).resolve())
     own = adapter and Path(name, "config.json").is_file()
-    config = from_pretrained(transformers.AutoConfig.from_pretrained, name if own else base)
+    config = load_model_config(name if own else base)
     architecture = (config.architectures or [""])[0]
     labels = tuple(str(config.id2label[index]) for index in sorted(config.id2label))
     if adapter and (own_labels := labels_of_head(adapters.adapter_tensors(name), labels)):
@@ -44,7 +41,7 @@ def read_checkpoint(name: str) -> Checkpoint:
         architecture = next((f"For{head}" for head in heads), architecture)
     purpose = _purpose(architecture, config)
     return Checkpoint(
-        base, adapters.shaping_part(adapter) if adapter else None, purpose, labels if purpose else None
+        base, adapters.adapter_options(adapter) if adapter else None, purpose, labels if purpose else None
     )
 
 
@@ -69,7 +66,7 @@ def labels_of_head(tensors: Tensors, known: tuple[str, ...] | None) -> tuple[str
 def fixed_labels(config: Config, checkpoint: Checkpoint) -> tuple[str, ...] | None:
     """The labels in the order of the head's outputs, where the config or a trained head settles them."""
     if checkpoint.labels is None or config.head == "new":
-        if checkpoint.adapter and config.head == "new":
+        if checkpoint.adapter is not None and config.head == "new":
             raise InputError("An adapter comes with its head. Drop `head: new`, or name the base model.")
         return config.labels
     if checkpoint.task != config.task:
@@ -88,7 +85,7 @@ def fixed_labels(config: Config, checkpoint: Checkpoint) -> tuple[str, ...] | No
 
 def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) -> AgreedModel:
     tunings = tunings_of(load_stack(config.defenses))
-    if checkpoint.adapter and tunings:
+    if checkpoint.adapter is not None and tunings:
         raise InputError(
             f"The adapter in {config.model} decides what trains. Drop the defense {tunings[0].name}."
         )
@@ -102,7 +99,7 @@ def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) 
         run_id=secrets.token_hex(8),
         new_head=config.head == "new",
         adapter=checkpoint.adapter,
-        adapter_folder=config.model if checkpoint.adapter else None,
+        adapter_folder=None if checkpoint.adapter is None else config.model,
     )
 
 
@@ -114,7 +111,6 @@ def build_checked(plan: AgreedModel, max_length: int) -> Model:
         raise
     except Exception as error:
         raise InputError(f"Cannot set up the model '{plan.name}': {error}") from error
-    check_encoder(model)
     positions = family_of(model.config).longest_input(model)
     if max_length > positions:
         raise InputError(

@@ -15,6 +15,8 @@ from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Masking
 from fedsim.defense.stacking import Listed, client_stack, load_stack, try_configuring
 from fedsim.models import Model, Tokenizer, trained_tensors
+from fedsim.models.building import check_tokenizer
+from fedsim.planning.adapter import check_adapter
 from fedsim.planning.launch import Launch, check_runtime
 from fedsim.planning.ledger import claim_seed, memory_file
 from fedsim.planning.model import build_checked, fixed_labels, plan_model, read_checkpoint
@@ -132,7 +134,8 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
     agreed = plan_model(config, checkpoint, tuple(data.labels))
     clients = [_plan_client(config, agreed, client, stacks[client.entry]) for client in data.clients]
     tokenizer, model = agreed.tokenizer(), build_checked(agreed, config.max_length)
-    warnings = [*data.warnings, *_unused_settings(config)]
+    check_tokenizer(tokenizer, model.config)
+    warnings = [*data.warnings, *check_adapter(agreed, model), *_unused_settings(config)]
     warnings += dict.fromkeys(
         f"{listed.name}: {caution}"
         for stack in stacks.values()

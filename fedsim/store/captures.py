@@ -102,7 +102,28 @@ class CaptureWriter:
         return path
 
     def _write(self, path: Path, tensors: Tensors) -> None:
-        write_tensors(path, tensors, belongs_to=_stamp(self.run_id, path.name))
+        write_tensors(
+            path, tensors, belongs_to=_stamp(self.run_id, path.name), nonzero=str(_nonzero(tensors))
+        )
+
+
+def _nonzero(tensors: Tensors) -> int:
+    return sum(int(tensor.count_nonzero()) for tensor in tensors.values())
+
+
+def read_sound(path: Path) -> Tensors:
+    """Refuses a file with NaN, or with zeros in place of data, as a crash or a broken copy leaves it."""
+    tensors = read_tensors(path)
+    for name, tensor in tensors.items():
+        # The extremes show any NaN or infinity, without a mask of the tensor's size.
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise InputError(
+                f"{path} holds NaN or infinity in {name}. The file is damaged, or training diverged."
+            )
+    # Earlier releases did not store the count.
+    if _nonzero(tensors) < int(read_metadata(path).get("nonzero", bool(tensors))):
+        raise InputError(f"{path} is damaged: it holds zeros in place of what was written.")
+    return tensors
 
 
 def _stamp(run_id: str | None, file_name: str) -> str:
@@ -129,7 +150,7 @@ def reply_file(capture_path: Path) -> Path:
 
 
 def read_reply(capture_path: Path) -> Tensors:
-    reply = read_tensors(reply_file(capture_path))
+    reply = read_sound(reply_file(capture_path))
     for key in [key for key in reply if key.endswith(_KEPT_ROWS)]:
         name, kept = key.removesuffix(_KEPT_ROWS), reply.pop(key)
         rows = reply[name]

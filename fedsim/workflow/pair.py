@@ -17,6 +17,7 @@ from fedsim.foreign.recorder import Declared, Recorder
 from fedsim.models.families import family_of
 from fedsim.models.hub import hub_access
 from fedsim.models.names import is_adapter_tensor, plain_name
+from fedsim.planning.adapter import check_adapter
 from fedsim.planning.model import build_checked, labels_of_head, plan_model, read_checkpoint
 from fedsim.store.folder import refuse_existing
 
@@ -47,8 +48,10 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
         if labels is None:
             raise InputError(f"Neither {before} nor '{model_name}' holds a head for {task}.")
         plan = plan_model(config.model_copy(update={"task": task}), checkpoint, labels)
-        model = build_checked(plan, settings.max_length or 3).requires_grad_(True)
-        recorder = Recorder(model, plan.tokenizer(), settings)
+        model = build_checked(plan, settings.max_length or 3)
+        # Its warnings are of random tensors, which the files must bring.
+        check_adapter(plan, model)
+        recorder = Recorder(model.requires_grad_(True), plan.tokenizer(), settings)
     own = recorder.naming.state
     for name in [name for name in sent if name not in own]:
         # Such as a pooler that the task does not use.

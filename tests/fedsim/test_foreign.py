@@ -227,6 +227,27 @@ def test_a_bare_pair_of_files_gives_text_and_a_verdict_without_truth(tmp_path):
     assert found["verdicts"][0]["verdict"] == "leaks"
 
 
+def with_old_names(model):
+    tensors = {"bert.embeddings.position_ids": torch.arange(512)[None], **model.state_dict()}
+    return {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def test_files_with_old_names_are_imported(tmp_path, checkpoint):
+    found = pair(tmp_path, with_old_names(classifier()), with_old_names(stepped(classifier())), checkpoint)
+    assert found["attacks"][1]["texts"] == [RECORDS[0].text]
+
+
+def test_messages_with_old_names_are_audited():
+    model = classifier()
+    old = with_old_names(model)
+    for naming in (Naming(model), Naming(model, list(old))):
+        for arrays in (old, numbered(tensor.float() for tensor in old.values())):
+            torch.testing.assert_close(naming.named(arrays), dict(model.state_dict()), rtol=0, atol=0)
+
+
 def test_tensors_that_did_not_move_count_as_frozen(tmp_path, checkpoint):
     model = classifier()
     model.bert.embeddings.requires_grad_(False)
