@@ -29,7 +29,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Label Studio exports these in place of the texts that it was given as files.
 _LABEL_STUDIO_FILE = re.compile(r"(?:https?://[^/\s]+)?/data/(?:upload|local-files)/.*")
 _LINK = re.compile(
-    r"[a-z][a-z\d+]*://\S+|(?:[.~]*/|[A-Z]:[\\/]|\\\\)\w[^\n]{0,250}\.[a-z]{3,4}|\S{1,250}\.(?:txt|pdf|docx?|html?)",
+    r"[a-z][a-z\d+]*://\S+"
+    r"|(?:[.~]*/|[A-Z]:[\\/]|\\\\|[a-z][a-z\d+]*://)\w[^\n]{0,250}\.[a-z]{3,4}"
+    r"|(?:\S{1,250}|[\w-]+[\\/][^\n]{1,250})\.(?:txt|pdf|docx?|html?)",
     re.IGNORECASE,
 )
 

@@ -151,7 +151,8 @@ def _labels_in(clients: list[ClientData], task: Task) -> set[str]:
 def _unite_labels(clients: list[ClientData], task: Task, warnings: list[str]) -> list[str]:
     kinds = _labels_in(clients, task)
     warnings += [
-        f"The labels {listed(group)} differ only in case, and stay separate." for group in look_alikes(kinds)
+        f"The labels {listed(group)} differ only in case or form, and stay separate."
+        for group in look_alikes(kinds)
     ]
     if task.learns_from == "entities":
         return tag_set(kinds)

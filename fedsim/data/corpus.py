@@ -198,5 +198,6 @@ def _check_labels(corpus: Corpus) -> None:
     for label in sorted(labels):
         if label not in (parts := re.split(r" ?[|;,#] ?", label)) and not labels.isdisjoint(parts):
             corpus.notes.warn("what looks like several labels was read as one class", example=excerpt(label))
-    for group in look_alikes(labels):
-        corpus.notes.warn(f"the labels {listed(group)} differ only in case, and stay separate classes")
+    types = {entity.type for record in corpus.records for entity in record.entities}
+    for group in (*look_alikes(labels), *look_alikes(types)):
+        corpus.notes.warn(f"the labels {listed(group)} differ only in case or form, and stay separate")

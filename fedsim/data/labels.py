@@ -1,5 +1,6 @@
 """A record's class, from the ways in which tools write it."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -38,8 +39,8 @@ def label_studio_choices(row: Row) -> Iterator[Any]:
 
 
 def look_alikes(labels: Iterable[str]) -> list[list[str]]:
-    """Groups that differ only in case. Each stays its own class, which may not be what was meant."""
+    """Groups that differ only in case, width or a final stop. They stay apart, perhaps by mistake."""
     groups = defaultdict(list)
     for label in sorted(set(labels)):
-        groups[label.casefold()].append(label)
+        groups[unicodedata.normalize("NFKC", label).casefold().rstrip(".,;:。 ")].append(label)
     return [group for group in groups.values() if len(group) > 1]

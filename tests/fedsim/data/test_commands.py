@@ -3,7 +3,6 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from fedsim import models
 from fedsim.base.errors import InputError
 from fedsim.cli.data import app
 
@@ -41,7 +40,7 @@ def test_inspect_follows_the_language_and_works_offline(write, monkeypatch):
     def unreachable(name):
         raise InputError(f"{name} cannot be reached.")
 
-    monkeypatch.setattr(models, "load_tokenizer", unreachable)
+    monkeypatch.setattr("fedsim.models.hub.load_tokenizer", unreachable)
     summary = json.loads(run("inspect", write("患者头痛三天。\n"), "--json"))
     assert summary["records"] == 1
     assert summary["coverage"] is None

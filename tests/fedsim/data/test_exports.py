@@ -100,7 +100,15 @@ def test_one_file_among_label_studios_texts_is_a_bad_record(read, path):
 
 @pytest.mark.parametrize(
     "link",
-    ["https://example.org/a?b=1", "s3://notes/1", "/srv/my notes/a.txt", r"C:\notes\a.docx", "notes/a.txt"],
+    [
+        "https://example.org/a?b=1",
+        "s3://notes/1",
+        "/srv/my notes/a.txt",
+        r"C:\notes\a.docx",
+        "notes/a.txt",
+        "s3://notes/a letter.txt",
+        "upload/1/a letter.txt",
+    ],
 )
 def test_links_in_place_of_texts(read, link):
     with pytest.raises(InputError, match="paths or URLs"):
@@ -109,3 +117,13 @@ def test_links_in_place_of_texts(read, link):
     corpus = read([{"text": link}, {"text": f"See {link}"}])
     assert len(corpus.records) == 2
     assert "line 1: a text is only a path or URL" in corpus.notes.warnings[0]
+
+
+@pytest.mark.parametrize("twin", ["per", "PER.", "ＰＥＲ"])
+def test_labels_and_types_that_look_alike_are_warned_of(read, twin):
+    classes = [{"text": "Mira left", "label": label} for label in ("PER", twin, "PER+")]
+    spans = [{"text": "Mira left", "label": [[0, 4, label]]} for label in ("PER", twin, "PER+")]
+    for rows in (classes, spans):
+        (warning,) = read(rows).notes.warnings
+        assert f"{twin}'" in warning
+        assert "PER+" not in warning
