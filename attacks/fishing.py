@@ -27,6 +27,7 @@ _FAINT = 3e-3
 class Fishing(Untangle):
     """Sets the head so that one record dominates the gradient, and reads it. It is not honest-but-curious."""
 
+    knows_no_records = True
     works_when = "Classification on BERT or RoBERTa, from one local step. It returns one record of a batch."
 
     # The batch size that the head is set for.

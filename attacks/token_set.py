@@ -7,6 +7,7 @@ from fedsim import Attack, AttackContext, NotApplicable, Observation, Reconstruc
 class TokenSet(Attack):
     """Lists the tokens whose embedding rows changed. It recovers no order."""
 
+    knows_no_records = True
     works_when = "The word embeddings are trained, and their gradient stands above any noise."
 
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:

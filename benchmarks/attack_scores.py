@@ -72,7 +72,7 @@ def one_seed(args: argparse.Namespace, seed: int, path: Path) -> list[dict[str, 
             choose_device("auto"),
         )
         work.run(untracked)
-    return update_results(folder)["attacks"]
+    return update_results(folder).as_data()["attacks"]
 
 
 def mean(rows: list[dict[str, Any]], score: str) -> str:

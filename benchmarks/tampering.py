@@ -94,7 +94,7 @@ def scores(folder: RunFolder, attack: Attack) -> dict[str, Any]:
         type(attack).__name__, attack, folder, CaptureFolder(folder.captures), 0, torch.device("cpu")
     )
     work.run(untracked)
-    return update_results(folder)["attacks"][-1]
+    return update_results(folder).as_data()["attacks"][-1]
 
 
 def main() -> None:

@@ -167,7 +167,7 @@ def attack(path: Path, rounds: int) -> int:
 
 
 def describe(folder: RunFolder) -> str:
-    rows = update_results(folder)["attacks"]
+    rows = update_results(folder).as_data()["attacks"]
     if unfinished := [row for row in rows if row["status"] != "ok"]:
         return f"{unfinished[0]['status']}: {unfinished[0]['reason']}"
 

@@ -9,18 +9,18 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from fedsim.base.tensors import Tensors
-from fedsim.config.schema import OptimizerName
+from fedsim.config.schema import DEFAULT_SERVER_LR, OptimizerName
 from fedsim.flower.arrays import only_arrays, to_array, view
 from fedsim.training.local import make_optimizer
 from strategies.wrapper import Aggregate
-
-DEFAULT_LR = 5e-5
 
 
 class FedSGD(FedAvg):
     """Clients send gradients. The server steps along their mean, weighted by nominal batch size."""
 
-    def __init__(self, optimizer: OptimizerName = "adam", lr: float = DEFAULT_LR, **sampling: Any) -> None:
+    def __init__(
+        self, optimizer: OptimizerName = "adam", lr: float = DEFAULT_SERVER_LR, **sampling: Any
+    ) -> None:
         super().__init__(**sampling)
         self.optimizer, self.lr = optimizer, lr
         self._sent = ArrayRecord()

@@ -76,7 +76,7 @@ def without_ray():
 
 def run_job(out, grid=InProcessGrid, resume=False, **settings):
     """The results of the whole job."""
-    return Job(load_config({**DEFAULTS, **settings}), InProcess(grid)).run(out, resume)
+    return Job(load_config({**DEFAULTS, **settings}), InProcess(grid)).run(out, resume).as_data()
 
 
 def set_up(path, monkeypatch, **settings):

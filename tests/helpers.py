@@ -38,10 +38,12 @@ def model_plan(task="classification", name=TINY, language="en"):
     return AgreedModel(name=name, task=task, language=language, labels=LABELS[task])
 
 
-def capture(path, records=RECORDS[:1], task="classification", defenses=(), model=TINY, **training):
+def capture(
+    path, records=RECORDS[:1], task="classification", defenses=(), model=TINY, client="a", **training
+):
     rehearsal = Rehearsal(path, model_plan(task, model), entries(defenses))
     settings = Training(**{"batch_size": len(records), "dropout": 0, **training})
-    rehearsal.capture("a", records, settings, others=[each for each in RECORDS if each not in records])
+    rehearsal.capture(client, records, settings, others=[each for each in RECORDS if each not in records])
     return rehearsal.folder
 
 
@@ -54,7 +56,7 @@ def attack_all(folder, name, seed=0, device="cpu", **options):
     attack = load_attack(PluginEntry(name=name, **options))
     work = AttackRun(name, attack, folder, CaptureFolder(folder.captures, True), seed, torch.device(device))
     attempts = work.run(untracked)
-    rows = update_results(folder)["attacks"]
+    rows = update_results(folder).as_data()["attacks"]
     return [row for row in rows if row["options"] == attempts[0].options and row["seed"] == seed]
 
 

@@ -33,6 +33,7 @@ AfterStep = Callable[[Search, bool], None]
 class GradientMatching(Attack):
     """Optimises word vectors until their gradient matches the captured one, then takes the nearest tokens."""
 
+    knows_no_records = True
     works_when = "One or two short records, of up to about 20 tokens, after one local step."
 
     steps: int = Field(PUBLISHED_STEPS, ge=1)

@@ -17,6 +17,7 @@ _MISSING_TOKEN = 100.0
 class Confirm(MembershipAttack):
     """Matches each candidate's gradient with the update, after whitening both."""
 
+    knows_no_records = True
     works_when = "The candidates are the records word for word. Any number of steps and any tuning will do."
 
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:

@@ -20,6 +20,7 @@ from fedsim import Observation, Tensors
 class Pooler(Lamp):
     """Recovers each record's [CLS] state and matches it too. It widens the pooler: not honest-but-curious."""
 
+    knows_no_records = True
     works_when = "Classification of up to four short records, after one local step."
 
     # The units that are added. With 0 the server stays honest, and learns the states' span.

@@ -22,6 +22,8 @@ from fedsim.data.records import Language
 class Untangle(Attack):
     """Finds each position's tokens, links them into records, and checks those against the gradient."""
 
+    decisive = True
+    knows_no_records = True
     works_when = (
         "BERT, RoBERTa or DistilBERT with its first layers trained, up to about 1,000 tokens in an update "
         "of BERT-base, from one local step, with little noise and no pruning."

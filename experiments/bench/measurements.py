@@ -161,7 +161,7 @@ def _whole_attack(workload: Workload) -> Iterator[Figure]:
     options = {**_LAMP_BUDGET, **({"lm_weight": 0} if settings.model == "random" else {}), **settings.lamp}
     truth = read_truth(workload.folder, observation.contributors, 1)
     assert truth
-    scorer = Scorer(truth, observation.tokenizer, observation.training.max_length)
+    scorer = Scorer([truth], observation.tokenizer, observation.training.max_length)
     seconds, remarks = [], []
     for attack in (
         validate(BaselineLamp, options),
@@ -172,6 +172,6 @@ def _whole_attack(workload: Workload) -> Iterator[Figure]:
         found = attack.reconstruct(observation, AttackContext(device=workload.device))
         seconds.append(time.perf_counter() - start)
         remarks.append(
-            f"ROUGE-L {scorer.score_records(found.ids or [])['rougeL']:.0f} in {found.steps_run} steps"
+            f"ROUGE-L {scorer.score_records(found.ids or []).rougeL:.0f} in {found.steps_run} steps"
         )
     yield Figure("A whole LAMP attack", seconds[0], seconds[1], remark=" against ".join(remarks))

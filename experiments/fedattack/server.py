@@ -17,7 +17,7 @@ from fedsim.base.errors import describe_failure
 from fedsim.base.files import sync, write_tensors
 from fedsim.base.seeds import derive_seed, private_seed, seeded_numpy
 from fedsim.base.tensors import Tensors
-from fedsim.config.schema import ServerSettings
+from fedsim.config.schema import DEFAULT_SERVER_LR, ServerSettings
 from fedsim.defense.agreed import AgreedModel
 from fedsim.flower.arrays import to_record, views
 from fedsim.flower.header import Header
@@ -28,7 +28,7 @@ from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
 from strategies.central_dp import NoisyMean
 from strategies.curious import HonestButCurious
-from strategies.fedsgd import DEFAULT_LR, FedSGD
+from strategies.fedsgd import FedSGD
 from strategies.secure import SecureGrid
 from strategies.state import restore_state, save_state
 from strategies.wrapper import FixedModel, SinglePrecision
@@ -128,7 +128,9 @@ def make_strategy(settings: ServerSettings, clients: int) -> flower.Strategy:
     adaptive = {"fedadam": flower.FedAdam, "fedyogi": flower.FedYogi, "fedadagrad": flower.FedAdagrad}
     strategy: flower.Strategy
     if settings.strategy == "fedsgd":
-        strategy = FedSGD(settings.optimizer, DEFAULT_LR if settings.lr is None else settings.lr, **sampling)
+        strategy = FedSGD(
+            settings.optimizer, DEFAULT_SERVER_LR if settings.lr is None else settings.lr, **sampling
+        )
     elif settings.strategy == "fedprox":
         strategy = flower.FedProx(proximal_mu=settings.proximal_mu, **sampling)
     elif settings.strategy in adaptive:

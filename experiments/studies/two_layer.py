@@ -20,7 +20,7 @@ from fedsim.base.options import Options
 from fedsim.config.schema import Count
 from fedsim.display.progress import progress_bars
 from fedsim.fisher.bounds import cramer_rao, fisher_information, jacobian
-from fedsim.report.plots import Plot, Series
+from fedsim.store.plots import Plot, Series
 from fedsim.study.summary import Summary
 
 _LOCAL_RATE = 1e-6

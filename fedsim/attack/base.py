@@ -80,6 +80,10 @@ class Attack(Options):
 
     # The conditions under which the attack is known to work. They are stored with its scores.
     works_when: ClassVar[str] = "Not stated."
+    # Whether it is the strongest known attack on text. Without one, text counts as untested.
+    decisive: ClassVar[bool] = False
+    # Whether it has no idea which records a client holds. Only then is one right record more than a guess.
+    knows_no_records: ClassVar[bool] = False
 
     knowledge: tuple[Literal["labels", "lengths"], ...] = ()
     adaptive: bool = True

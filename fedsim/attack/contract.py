@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from fedsim.attack.base import Attack
+from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
@@ -19,20 +20,21 @@ _RECORDS = (
     Record("the patient has asthma", "medical"),
     Record("he was charged with fraud last year", "legal"),
 )
+_UNUSED = (Record("the jury was sworn in", "legal"), Record("her blood pressure is high", "medical"))
 
 
 def check_attack(attack: Attack, model: str = TINY_MODEL) -> None:
     """Raise AssertionError unless `attack` runs on a real capture of two short records, and repeats itself.
 
-    Unless it asks for `knowledge`, the truth is deleted first.
+    Unless it asks for `knowledge` or tests membership, the truth is deleted first.
     """
     name = type(attack).__name__
     with tempfile.TemporaryDirectory() as scratch:
         plan = AgreedModel(name=model, task="classification", language="en", labels=("legal", "medical"))
         rehearsal = Rehearsal(Path(scratch), plan)
-        rehearsal.capture("check", _RECORDS, Training(batch_size=2, dropout=0))
+        rehearsal.capture("check", _RECORDS, Training(batch_size=2, dropout=0), _UNUSED)
         folder = rehearsal.folder
-        if not attack.knowledge:
+        if not attack.knowledge and not isinstance(attack, MembershipAttack):
             shutil.rmtree(folder.truth("check", 1).parent)
         attack.prepare("en")
         work = AttackRun(name, attack, folder, CaptureFolder(folder.captures), 0, choose_device("cpu"))
@@ -41,5 +43,5 @@ def check_attack(attack: Attack, model: str = TINY_MODEL) -> None:
         raise AssertionError(f"{name} ends as {first.status} on an undefended gradient: {first.reason}")
     if first.ids is not None and len(first.ids) > len(_RECORDS):
         raise AssertionError(f"{name} returns {len(first.ids)} texts for {len(_RECORDS)} records.")
-    if first.texts != second.texts:
+    if (first.texts, first.scores) != (second.texts, second.scores):
         raise AssertionError(f"{name} gives another answer for the same seed. Draw from context.seed.")

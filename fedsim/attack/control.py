@@ -4,10 +4,13 @@ It is made from the truth, so it lies apart from captures/, and serves only as a
 """
 
 from fedsim.attack.observation import CaptureFolder, Observation
+from fedsim.base.files import write_json
+from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.seeds import derive_seed
 from fedsim.base.tensors import choose_device
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Defense, Tuning
+from fedsim.defense.claims import claim_fault
 from fedsim.models import Model, trained_tensors
 from fedsim.store.captures import Capture, CaptureWriter
 from fedsim.store.folder import RunFolder
@@ -53,12 +56,22 @@ def _write_capture(
     weights = observation.weights_id
     if not (control.captures / "weights" / weights).exists():
         writer.write_weights(weights.removesuffix(".safetensors"), trained_tensors(model))
+    # fedsim's own are held to their claims by its tests.
+    plug_ins = [
+        (short_name(entry.name), observation._folder.load(entry))
+        for entry in observation.defenses
+        if not is_shipped("defense", entry.name)
+    ]
+    is_difference = bool(plug_ins) and training.upload == "weights"
+    start = {
+        name: tensor.detach().clone() for name, tensor in trained_tensors(model).items() if is_difference
+    }
     model.to(choose_device(device))
     padded = [Batch.of([record.encoded() for record in batch], model) for batch in batches]
     sent = train_locally(
         model, padded, training, derive_seed(plan.seed, "control", client, observation.round)
     )
-    Truth(batches=batches, decoys=[draw[:count] for draw in truth.decoys]).save(
+    Truth(batches=batches, decoys=[draw[:count] for draw in truth.decoys], others=truth.others).save(
         control.truth(client, observation.round)
     )
     capture = Capture(
@@ -72,6 +85,10 @@ def _write_capture(
         records=count,
     )
     writer.write_reply(capture, {name: tensor.cpu() for name, tensor in sent.items()})
+    if plug_ins:
+        update = {name: tensor.cpu() - start.get(name, 0) for name, tensor in sent.items()}
+        fault = claim_fault(plug_ins, update, observation.training, observation._folder.plan)
+        write_json(control.claim(client, observation.round), {"fault": fault})
 
 
 def _without_defenses(observation: Observation) -> Training:

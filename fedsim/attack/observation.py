@@ -100,7 +100,8 @@ class Observation:
     reference: Sequence[Candidate] = ()
     lineups: Sequence[Sequence[Candidate]] = ()
     _allowed_for: list[str] = field(default_factory=list)
-    _is_declared_noise: bool = False
+    # How much of the update's energy the defenses' declared noise accounts for.
+    _noise_share: float = 0.0
 
     @property
     def client(self) -> str:
@@ -199,15 +200,15 @@ class Observation:
         view, self._allowed_for = adaptive_view(
             received.with_noise(self._capture.rounding), defenses, self._decay(), self._capture.shares
         )
-        if self._capture.declared:
-            # Otherwise something that nobody declared may be what stops the attacks.
-            noise = sum(view.noise.get(name, 0) ** 2 * tensor.numel() for name, tensor in view.update.items())
-            self._is_declared_noise = total_norm(view.update) ** 2 < 2 * noise
+        noise = sum(view.noise.get(name, 0) ** 2 * tensor.numel() for name, tensor in view.update.items())
+        energy = total_norm(view.update) ** 2
+        self._noise_share = min(1.0, noise / energy) if energy else 1.0
         return view
 
     def _weaknesses(self) -> list[str]:
         """What hinders every attack, and no defense accounts for."""
-        unconfirmed = self._capture.declared and self.defenses and not self._is_declared_noise
+        # Something that nobody declared may be what stops the attacks.
+        unconfirmed = self._capture.declared and self.defenses and self._noise_share <= 0.5
         return [
             *["weights that were rounded to half precision"] * self._capture.half_precision,
             *["defenses that the update does not confirm"] * bool(unconfirmed),

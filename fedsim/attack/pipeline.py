@@ -5,7 +5,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,19 @@ from typing import Any
 import torch
 
 from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction
+from fedsim.attack.candidate_files import read_candidates
+from fedsim.attack.candidates import Grant, draw_grant
 from fedsim.attack.cleanup import memory_returned
+from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import CaptureFolder, Observation
+from fedsim.attack.outcome import recovered
 from fedsim.base.errors import InputError
-from fedsim.base.plugins import short_name
+from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.progress import Tracker
 from fedsim.base.seeds import derive_seed, seeded
-from fedsim.models.text import as_text, text_ids
 from fedsim.store.attempts import Attempt, attempt_folder
 from fedsim.store.folder import RunFolder
-from fedsim.store.truth import read_truth
+from fedsim.store.truth import read_truth, read_truths
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,9 @@ class AttackRun:
 
     @cached_property
     def signature(self) -> str:
-        return _digest([self.reference, self.options, self.seed, self.captures.unknown_defenses])
+        # A file may change under its name.
+        records = [list(map(astuple, each.candidates)) for each in self._files if each]
+        return _digest([self.reference, self.options, self.seed, self.captures.unknown_defenses, *records])
 
     def run(self, track: Tracker) -> list[Attempt]:
         out = attempt_folder(self.folder, self.reference, self.signature, {})
@@ -67,7 +72,7 @@ class AttackRun:
         return [stored[stem] for stem in stems]
 
     def _grant(self, observation: Observation) -> None:
-        """The one place where anything passes from truth/ to an attack."""
+        """Here and in `_candidates` alone does anything pass from truth/ to an attack."""
         if not self.attack.knowledge:
             return
         truth = read_truth(self.folder, observation.contributors, observation.round)
@@ -93,9 +98,13 @@ class AttackRun:
             progress=progress,
         )
         try:
+            grant = self._candidates(group)
             with seeded(derive_seed(self.seed, "attack", clients, group[0].round)):
                 found = self.attack.reconstruct_many(group, context)
-            outcomes = [self._outcome(*pair, context) for pair in zip(group, found, strict=True)]
+            outcomes = [self._outcome(*pair, context, grant) for pair in zip(group, found, strict=True)]
+            if isinstance(self.attack, MembershipAttack) and self.attack.pools_rounds():
+                for count, outcome in enumerate(outcomes, 1):
+                    outcome["pooled_rounds"] = [each.round for each in group[:count]]
         except InputError:
             raise
         except Exception as error:
@@ -111,44 +120,60 @@ class AttackRun:
         seconds = (time.monotonic() - start) / len(group)
         return [self._attempt(*pair, seconds) for pair in zip(group, outcomes, strict=True)]
 
+    def _candidates(self, group: Sequence[Observation]) -> Grant:
+        """Hands them to the observations. From truth/, they come shuffled and unmarked."""
+        if not isinstance(self.attack, MembershipAttack):
+            return Grant()
+        listed, reference = self._files
+        grant = replace(listed) if listed else self._drawn(group)
+        if reference:
+            tested = {tuple(each.ids) for each in grant.candidates}
+            grant.reference = [each for each in reference.candidates if tuple(each.ids) not in tested]
+            grant.notes = [*grant.notes, *reference.notes]
+        for observation in group:
+            observation.candidates, observation.reference = grant.candidates, grant.reference
+            observation.lineups = [records for _, records in grant.lineups]
+        return grant
+
+    @cached_property
+    def _files(self) -> list[Grant | None]:
+        attack = self.attack
+        sources = (attack.candidates, attack.reference) if isinstance(attack, MembershipAttack) else ()
+        return [read_candidates(each, self.captures.observations()[0]) if each else None for each in sources]
+
+    def _drawn(self, group: Sequence[Observation]) -> Grant:
+        rounds = [
+            parts for each in group if (parts := read_truths(self.folder, each.contributors, each.round))
+        ]
+        if rounds:
+            return draw_grant(list(zip(*rounds, strict=True)), group[0].training.max_length)
+        advice = "Name the records to test, as in --set candidates=FILE --set reference=FILE."
+        if self.folder.truth(group[0].client, group[0].round).parent.exists():
+            raise NotApplicable(f"truth/ has nothing on this client to draw candidates from. {advice}")
+        raise InputError(f"There is no truth/ to draw the candidates of '{self.reference}' from. {advice}")
+
     def _outcome(
-        self, observation: Observation, found: Reconstruction, context: AttackContext
+        self, observation: Observation, found: Reconstruction, context: AttackContext, grant: Grant
     ) -> dict[str, Any]:
         if not isinstance(found, Reconstruction):
             raise TypeError(f"reconstruct returned {type(found).__name__}, not a Reconstruction.")
-        tokenizer = observation.tokenizer
         reach, weaknesses = self.attack.reach(observation), [*found.weaknesses, *observation._weaknesses()]
         warnings = [f"It is weak against {each}, so it may understate the leak." for each in weaknesses]
-        outcome = {
+        return {
             "status": "ok",
             "steps_run": int(found.steps_run),
-            "notes": [*self.caveats, *warnings, *found.notes],
+            "notes": [*self.caveats, *warnings, *grant.notes, *found.notes],
             "reach": reach._asdict() if reach else None,
             "weaknesses": weaknesses,
             "cut_short": bool(found.cut_short or self.caveats or context.out_of_time()),
+            **recovered(found, observation.tokenizer, grant),
         }
-        if found.confidence is not None:
-            outcome["confidence"] = [round(float(each), 4) for each in found.confidence]
-        if found.certified is not None:
-            outcome["certified"] = [bool(each) for each in found.certified]
-        if found.token_set is not None:
-            tokens = [int(token) for token in found.token_set]
-            return {
-                **outcome,
-                "token_set": tokens,
-                "certified": None if found.certified is None else [any(found.certified)],
-                "texts": [" ".join(tokenizer.convert_ids_to_tokens(tokens))],
-            }
-        if found.texts is not None:
-            texts = list(found.texts)
-            return {**outcome, "ids": [text_ids(text, tokenizer) for text in texts], "texts": texts}
-        ids = [[int(token) for token in record] for record in found.ids or ()]
-        return {**outcome, "ids": ids, "texts": [as_text(record, tokenizer) for record in ids]}
 
     def _attempt(self, observation: Observation, outcome: dict[str, Any], seconds: float) -> Attempt:
         defenses = [short_name(entry.name) for entry in observation.defenses]
         defenses += observation._capture.uneven_defenses
         not_allowed_for = list(Counter(defenses) - Counter(observation._allowed_for))
+        tests_membership = isinstance(self.attack, MembershipAttack)
         return Attempt(
             attack=short_name(self.reference),
             options=self.options,
@@ -161,7 +186,18 @@ class AttackRun:
             max_length=observation.training.max_length,
             defenses=defenses,
             tampered=observation.tampered,
-            knowledge=list(self.attack.knowledge),
+            knowledge=[*self.attack.knowledge, *["candidates"] * tests_membership],
+            noise_share=round(observation._noise_share, 4),
+            decisive=self.attack.decisive,
+            knows_no_records=self.attack.knows_no_records,
+            tests_membership=tests_membership,
+            trusted=[
+                short_name(entry.name)
+                for entry in observation.defenses
+                if short_name(entry.name) in observation._allowed_for
+                and not is_shipped("defense", entry.name)
+            ],
+            optimizer=observation.training.optimizer if observation.training.upload == "weights" else None,
             adaptive=self.attack.adaptive and not not_allowed_for,
             not_allowed_for=not_allowed_for,
             seconds=round(seconds, 3),

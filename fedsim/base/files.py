@@ -14,7 +14,7 @@ from fedsim.base.errors import InputError
 if TYPE_CHECKING:
     from fedsim.base.tensors import Tensors
 
-FORMAT = 1
+FORMAT = 2
 _PARTIAL = ".partial"
 
 

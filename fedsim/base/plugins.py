@@ -43,6 +43,11 @@ def installed_names(kind: Kind) -> list[str]:
     return sorted({*_modules(kind), *entry_points(group=f"fedsim.{kind}s").names})
 
 
+def is_shipped(kind: Kind, reference: str) -> bool:
+    modules = _modules(kind)
+    return reference in modules and modules[reference] is None
+
+
 def subclasses_in(package: str, base: type) -> dict[str, type]:
     """The subclass of `base` that each public module of a package defines, under the module's name."""
     names = [module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__)]

@@ -1,5 +1,6 @@
 """The `fedsim` command. Imports wait inside the commands, so that --help answers at once."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,9 @@ Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A dotted key and a YAML value.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from what --out holds, repeating nothing.")]
+ShowText = Annotated[
+    bool, typer.Option("--show-text", help="Print true and recovered text even if the output is no terminal.")
+]
 
 
 @app.command()
@@ -37,6 +41,7 @@ def run(
     over_chance: Annotated[
         bool, typer.Option("--over-chance", help="Have --fail-above compare the margin over chance.")
     ] = False,
+    show_text: ShowText = False,
 ) -> None:
     """Train a federation, capture its updates, attack them and print the scores."""
     from fedsim.config.loading import load_config
@@ -51,7 +56,8 @@ def run(
     from fedsim.runtime.launch import Runtime
     from fedsim.workflow.job import Job
 
-    gate.apply(Job(checked, Runtime(), check=lambda plan: check_gate(gate, plan)).run(out, resume))
+    job = Job(checked, Runtime(), show_text=show_text, check=lambda plan: check_gate(gate, plan))
+    gate.apply(job.run(out, resume))
 
 
 @app.command()
@@ -59,13 +65,14 @@ def attack(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder. It needs only captures/.")],
     name: Annotated[
         str | None,
-        typer.Option("--attack", metavar="NAME", help="A name, or file.py:Name. Default: a run's two."),
+        typer.Option("--attack", metavar="NAME", help="A name, or file.py:Name. Default: those of a run."),
     ] = None,
     assignments: Assignments = None,
     load_defense_code: Annotated[
         bool,
         typer.Option("--load-defense-code", help="Run the defense files that the captures name, to adapt."),
     ] = False,
+    show_text: ShowText = False,
 ) -> None:
     """Attack stored captures, and score the result if truth/ is there."""
     from fedsim.config.overrides import parse_overrides
@@ -77,10 +84,9 @@ def attack(
     settings = validate(
         AttackSettings, {key: options.pop(key) for key in AttackSettings.model_fields if key in options}
     )
-    entries = [
-        validate(PluginEntry, {**options, "name": each}) for each in ([name] if name else DEFAULT_ATTACKS)
-    ]
-    attack_stored(folder, entries, settings, load_defense_code)
+    listed = [PluginEntry.model_validate(each) for each in ([name] if name else DEFAULT_ATTACKS)]
+    entries = [validate(PluginEntry, {**each.options, **options, "name": each.name}) for each in listed]
+    attack_stored(folder, entries, settings, load_defense_code, show_text)
 
 
 @app.command()
@@ -116,6 +122,28 @@ def study(
     from fedsim.study.running import run_study
 
     run_study(checked, out, resume, dry_run)
+
+
+@app.command()
+def recommend(
+    config: Annotated[Path, typer.Argument(help="The YAML file of your job.")],
+    assignments: Assignments = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The search's folder. Default: a new one in runs/.")
+    ] = None,
+    resume: Resume = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would cost.")] = False,
+) -> None:
+    """Find the most accurate defense under which your job shows no leak."""
+    from fedsim.config.loading import load_config
+    from fedsim.config.overrides import parse_assignments
+
+    checked = load_config(config, parse_assignments(assignments or []))
+
+    from fedsim.study.recommend.command import recommend
+
+    flags = [part for each in assignments or [] for part in ("--set", each)]
+    recommend(checked, shlex.join(["fedsim", "recommend", str(config), *flags]), out, resume, dry_run)
 
 
 @app.command("import")

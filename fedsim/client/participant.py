@@ -13,7 +13,7 @@ from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.models.building import fit_head
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
-from fedsim.store.truth import TrueRecord, Truth, draw_decoys
+from fedsim.store.truth import TrueRecord, Truth, draw_decoys, draw_others
 from fedsim.training.batches import Batch, draw_batches
 from fedsim.training.evaluation import Tally, evaluate
 from fedsim.training.local import train_locally
@@ -63,8 +63,13 @@ class Participant:
         encoded = [self._encode(batch) for batch in records]
         if round_number in self.plan.truth_rounds:
             decoys = draw_decoys(self.splits, drawn, derive_seed(self.seed, "decoys", round_number))
+            spare = list(map(Record.from_json, self.plan.records.get("spare", ())))
+            others = draw_others(self.splits, spare, drawn, derive_seed(self.seed, "others", round_number))
             Truth(
-                batches=[list(map(TrueRecord.of, *pair)) for pair in zip(records, encoded, strict=True)],
+                batches=[
+                    list(map(TrueRecord.of, *batch)) for batch in zip(records, encoded, drawn, strict=True)
+                ],
+                others=[TrueRecord.bare(each.ids, each.labels) for each in self._encode(others)],
                 decoys=[[decoy.ids for decoy in self._encode(draw)] for draw in decoys],
                 run_id=self.plan.model.run_id,
                 undefended=self.plan.training,

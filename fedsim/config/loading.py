@@ -12,7 +12,6 @@ from fedsim.config.overrides import assign
 from fedsim.config.schema import DEFAULT_ATTACKS, DEFAULT_CLIENTS, ClientEntry, Config
 from fedsim.config.validation import validate
 from fedsim.config.yaml_text import parse_yaml
-from fedsim.data.source import DataSource
 from fedsim.data.text import read_text
 
 ConfigSource = str | Path | Mapping[str, Any] | None
@@ -90,7 +89,8 @@ def anchored_plugins(entries: Any, folder: Path, kind: Kind = "defense") -> Any:
         if isinstance(entry, dict) and isinstance(entry.get("name"), str):
             entry = {**entry, "name": anchor_reference(entry["name"], folder)}
             for option in _file_options(kind, entry):
-                entry[option] = DataSource(path=entry[option]).relative_to(folder).path
+                source = _anchored_client(entry[option], folder)
+                entry[option] = source["path"] if isinstance(entry[option], str) else source
         anchored.append(entry)
     return anchored
 
@@ -98,7 +98,9 @@ def anchored_plugins(entries: Any, folder: Path, kind: Kind = "defense") -> Any:
 def _file_options(kind: Kind, entry: dict[str, Any]) -> list[str]:
     """Those that the plug-in declares as files. It is loaded only if an option could be one."""
     texts = [
-        option for option, value in entry.items() if option != "name" and value and isinstance(value, str)
+        option
+        for option, value in entry.items()
+        if option != "name" and value and isinstance(value, str | dict)
     ]
     try:
         declared = getattr(find(kind, entry["name"], Options), "file_options", ()) if texts else ()

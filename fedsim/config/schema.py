@@ -12,7 +12,8 @@ from fedsim.data.tasks import TaskName
 
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}
-DEFAULT_ATTACKS = ["token_set", "untangle"]
+DEFAULT_SERVER_LR = 5e-5
+DEFAULT_ATTACKS: list[Any] = ["token_set", "untangle", {"name": "confirm", "when": "needed"}]
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -59,7 +60,7 @@ class CentralDp(Options):
 class ServerSettings(Options):
     strategy: Literal["fedsgd", "fedavg", "fedprox", "fedadam", "fedyogi", "fedadagrad"] = "fedsgd"
     optimizer: OptimizerName = "adam"
-    # None: 5e-5 for FedSGD, and Flower's own default for its adaptive strategies.
+    # None: DEFAULT_SERVER_LR for FedSGD, and Flower's own default for its adaptive strategies.
     lr: Rate | None = None
     proximal_mu: Rate = 0.01
     central_dp: CentralDp | None = None

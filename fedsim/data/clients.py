@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from fedsim.base.errors import InputError
@@ -30,6 +30,8 @@ class ClientData:
     entry: str
     splits: Splits
     synthetic: bool
+    # Records like the training ones that are never trained on, where dev and test are unlike them.
+    spare: list[Record] = field(default_factory=list)
 
 
 @dataclass
@@ -71,7 +73,8 @@ def load_clients(
             if trains_on_sensitive:
                 splits = Splits(*([_sensitive_as_entities(record) for record in part] for part in splits))
             name = entry if value is None else unique_name(entry, value, taken)
-            clients.append(ClientData(name, entry, splits, source.is_builtin))
+            spare = corpus.spare if _keeps_own_splits(corpus, source, split) else []
+            clients.append(ClientData(name, entry, splits, source.is_builtin, spare))
         warnings += corpus.notes.warnings
     if split[2] > 0 and (untested := [client.name for client in clients if not client.splits.test]):
         warnings.append(
@@ -86,6 +89,7 @@ def load_clients(
             warnings.append(f"The data's numbered labels are read as the model's: {listed(by_number)}.")
     for client in clients if names else ():
         client.splits = Splits(*([relabel(record, goal, names) for record in part] for part in client.splits))
+        client.spare = [relabel(record, goal, names) for record in client.spare]
     return Federation(clients, list(labels or _unite_labels(clients, goal, warnings)), warnings)
 
 
@@ -126,15 +130,19 @@ def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
 def _divide(
     corpus: Corpus, source: DataSource, task: Task, split: tuple[float, float, float], rng: random.Random
 ) -> Iterator[tuple[str | None, Splits]]:
-    is_builtin_split = all(map(math.isclose, (share / sum(split) for share in split), _BUILTIN_SHARES))
     if source.partition:
         for value, records in partition(corpus, source.partition, task, rng).items():
             yield value, split_records(records, split, rng)
-    elif corpus.split_sizes and is_builtin_split:
+    elif corpus.split_sizes and _keeps_own_splits(corpus, source, split):
         remaining = iter(corpus.records)
         yield None, Splits(*(list(islice(remaining, size)) for size in corpus.split_sizes))
     else:
         yield None, split_records(corpus.records, split, rng)
+
+
+def _keeps_own_splits(corpus: Corpus, source: DataSource, split: tuple[float, float, float]) -> bool:
+    is_builtin_split = all(map(math.isclose, (share / sum(split) for share in split), _BUILTIN_SHARES))
+    return bool(corpus.split_sizes) and is_builtin_split and not source.partition
 
 
 def _sensitive_as_entities(record: Record) -> Record:

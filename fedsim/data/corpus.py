@@ -40,6 +40,7 @@ class Corpus:
     label_candidates: list[str] = field(default_factory=list)
     # The sizes of a built-in domain's own train, dev and test splits, which `records` holds in that order.
     split_sizes: tuple[int, ...] | None = None
+    spare: list[Record] = field(default_factory=list)
 
 
 def read_corpus(source: DataSource, language: Language = "en") -> Corpus:
@@ -57,6 +58,7 @@ def read_corpus(source: DataSource, language: Language = "en") -> Corpus:
 
 def _read_builtin(source: DataSource, language: Language, marker: Marker, notes: Notes) -> Corpus:
     from fedsim.data.synthetic import DOMAINS, generate
+    from fedsim.data.synthetic.corpus import spare_records
 
     domain = source.path.removeprefix(BUILTIN_PREFIX)
     if domain not in DOMAINS:
@@ -76,7 +78,14 @@ def _read_builtin(source: DataSource, language: Language, marker: Marker, notes:
     splits: Splits = generate(domain, language)
     records = [marker.mark(record, {}) for split in splits for record in split]
     groups = [record.label for record in records]
-    return Corpus(records, notes, "synthetic", groups=groups, split_sizes=tuple(map(len, splits)))
+    return Corpus(
+        records,
+        notes,
+        "synthetic",
+        groups=groups,
+        split_sizes=tuple(map(len, splits)),
+        spare=spare_records(domain, language),
+    )
 
 
 @contextmanager

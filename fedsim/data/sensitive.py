@@ -17,14 +17,14 @@ _LIST_SEPARATOR = re.compile("[、;；|，]")
 
 
 class Marker:
-    def __init__(self, sensitive: Sensitive, notes: Notes) -> None:
+    def __init__(self, sensitive: Sensitive, notes: Notes, flags: int = 0) -> None:
         ready = {
             name.upper(): pattern for name, pattern in READY_PATTERNS.items() if name in sensitive.patterns
         }
         # As one expression, so that the digits of a phone number are not an ID number as well.
         either = "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in ready.items())
-        self._ready = re.compile(either) if ready else None
-        self._patterns = [(kind, re.compile(pattern)) for kind, pattern in sensitive.regex.items()]
+        self._ready = re.compile(either, flags) if ready else None
+        self._patterns = [(kind, re.compile(pattern, flags)) for kind, pattern in sensitive.regex.items()]
         self._kinds = [*sensitive.columns, *sensitive.regex, *ready]
         self._notes = notes
         self._found: Counter[str] = Counter()

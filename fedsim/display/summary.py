@@ -1,16 +1,17 @@
 """The tables that close a run."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from rich import box
 from rich.table import Table
 
 from fedsim.base import terminal
 from fedsim.base.terminal import plain
-from fedsim.store.folder import RunFolder
+from fedsim.display.verdicts import verdict_lines
+from fedsim.store.folder import RunFolder, round_stem
+from fedsim.store.results import Results
+from fedsim.store.rows import Row, ScoredRecord
 
-Row = dict[str, Any]
 _COLUMNS = {
     "rouge1": "ROUGE\n-1",
     "rouge2": "ROUGE\n-2",
@@ -26,18 +27,24 @@ _TEXT_SHOWN = 300
 _EXAMPLES_SHOWN = 12
 
 
-def show_results(results: Row, folder: RunFolder) -> None:
-    rows, clients = results["attacks"], results.get("clients", [])
-    synthetic = {client["name"] for client in clients if client["synthetic"]}
-    if rows:
-        terminal.out.print(_examples(rows, synthetic))
-        terminal.out.print(_scores(rows))
-    closing = [
-        *_verdict_lines(results["verdicts"] if rows else []),
-        f"Results: {folder.results}",
-        f"Report: {folder.report}",
+def show_results(results: Results, folder: RunFolder, show_text: bool = False) -> None:
+    """The verdicts come last. Private text stays out of logs, unless `show_text`."""
+    rows, may_show_text = results.attacks, show_text or terminal.out.file.isatty()
+    recovering = [row for row in rows if not row.tests_membership]
+    if any(row.texts for row in rows) and may_show_text:
+        terminal.out.print(_examples(rows, {client.name for client in results.clients if client.synthetic}))
+    if recovering:
+        terminal.out.print(_scores(recovering))
+    lines = [
+        *_membership_lines(rows, folder),
+        *_notes(rows),
+        *_bound_lines(rows),
+        *_federation_lines(results),
     ]
-    for line in [*_notes(rows), *_bound_lines(rows), *_federation_lines(results), *closing]:
+    if any(row.texts for row in rows) and not may_show_text:
+        lines.append("True and recovered text is in the report. --show-text prints it here too.")
+    closing = ["", *verdict_lines(results, folder)] if rows else []
+    for line in [*lines, *closing, f"Results: {folder.results}", f"Report: {folder.report}"]:
         terminal.out.print(plain(line), soft_wrap=True)
 
 
@@ -46,10 +53,10 @@ def _number(value: float | None) -> str:
 
 
 def _title(row: Row) -> str:
-    marks = [f"given {' and '.join(row['knowledge'])}"] if row["knowledge"] else []
-    marks += [] if row["adaptive"] else ["non-adaptive"]
-    marks += ["tampered model: not honest-but-curious"] if row["tampered"] else []
-    return "\n".join([f"{row['id']}: {row['client']} r{row['round']}", *marks])
+    marks = [f"given {' and '.join(row.knowledge)}"] if row.knowledge else []
+    marks += [] if row.adaptive else ["non-adaptive"]
+    marks += ["tampered model: not honest-but-curious"] if row.tampered else []
+    return "\n".join([f"{row.id}: {row.client} r{row.round}", *marks])
 
 
 def _scores(rows: Sequence[Row]) -> Table:
@@ -63,12 +70,14 @@ def _scores(rows: Sequence[Row]) -> Table:
     for heading in _COLUMNS.values():
         table.add_column(heading, justify="right", no_wrap=True, min_width=6)
     for row in rows:
-        if not row["scored"]:
-            state = "not scored" if row["status"] == "ok" else row["status"]
+        if not row.scored:
+            state = "not scored" if row.status == "ok" else row.status
             table.add_row(plain(f"{_title(row)}\n{state}"), *["-"] * len(_COLUMNS))
             continue
         cells = [
-            "-" if row[name] is None else f"{_number(row[name])}\n({_number(row['chance'][name])})"
+            "-"
+            if row.score(name) is None
+            else f"{_number(row.score(name))}\n({_number(row.chance_of(name))})"
             for name in _COLUMNS
         ]
         table.add_row(plain(_title(row)), *map(plain, cells))
@@ -83,89 +92,105 @@ def _examples(rows: Sequence[Row], synthetic: set[str]) -> Table:
     for heading, ratio in (("Attack", 1), ("True", 2), ("Recovered", 2)):
         table.add_column(heading, overflow="fold", ratio=ratio)
     table.expand = True
-    for row in [row for row in rows if row["texts"]][-_EXAMPLES_SHOWN:]:
-        first: Row = row["records"][0] if row["records"] else {"truth": "(no truth)", "recovered": ""}
-        title = _title(row) + ("\nsynthetic text" if row["client"] in synthetic else "")
+    for row in [row for row in rows if row.texts][-_EXAMPLES_SHOWN:]:
+        first = row.records[0] if row.records else ScoredRecord(truth="(no truth)", index=0)
+        title = _title(row) + ("\nsynthetic text" if row.client in synthetic else "")
         # A token set belongs to the whole batch, so it is paired with no record.
-        recovered = first["recovered"] if row["rougeL"] is not None else row["texts"][0]
-        title += _sureness(row, first.get("index", 0))
-        table.add_row(plain(title), plain(shortened(first["truth"])), plain(shortened(recovered)))
+        recovered = first.recovered if row.rougeL is not None else row.texts[0]
+        title += _sureness(row, first.index if row.kind == "text" else 0)
+        table.add_row(plain(title), plain(shortened(first.truth)), plain(shortened(recovered)))
     return table
 
 
 def _sureness(row: Row, index: int | None) -> str:
     if index is None:
         return ""
-    if row["certified"] and row["certified"][index]:
+    if row.certified and row.certified[index]:
         return "\ncertified"
-    return f"\nconfidence {row['confidence'][index]:.2f}" if row["confidence"] else ""
+    return f"\nconfidence {row.confidence[index]:.2f}" if row.confidence else ""
+
+
+def _membership_lines(rows: Sequence[Row], folder: RunFolder) -> list[str]:
+    lines = []
+    for row in (row for row in rows if row.kind == "membership"):
+        start, own = _title(row).replace("\n", ", "), row.membership
+        if own is None:
+            file = folder.reconstructions / row.id / f"{round_stem(row.stored_as, row.round)}.json"
+            lines.append(f"{start}: one score a candidate, higher for a member, is in {file}")
+            continue
+        baselines = "".join(
+            f"; {name.replace('_', ' ')} {each.auc:.2f}" for name, each in own.baselines.items()
+        )
+        lines.append(
+            f"{start}: AUC {own.auc:.2f} ({own.auc_interval[0]:.2f} to {own.auc_interval[1]:.2f}; chance"
+            f" 0.50{baselines}). Against {own.non_members} unused records, it found {own.found} of"
+            f" {own.members} true ones at 1% false alarms."
+        )
+        if own.unlike:
+            lines.append(
+                f"Warning: a test that never reads the update gets an AUC of {own.blind_auc:.2f} there, so"
+                " the true and the unused records differ by themselves."
+            )
+    return lines
 
 
 def _notes(rows: Sequence[Row]) -> list[str]:
     clients_by_note: dict[tuple[str, str], list[str]] = {}
     for row in rows:
-        notes = [*row["notes"], *([f"{row['status']}: {row['reason']}"] if row["reason"] else [])]
-        if row["status"] == "ok" and row["not_allowed_for"]:
-            notes.append(f"Non-adaptive: it did not allow for {', '.join(row['not_allowed_for'])}.")
+        notes = [*row.notes, *([f"{row.status}: {row.reason}"] if row.reason else [])]
+        if row.status == "ok" and row.not_allowed_for:
+            notes.append(f"Non-adaptive: it did not allow for {', '.join(row.not_allowed_for)}.")
         for note in notes:
-            clients_by_note.setdefault((row["id"], note), []).append(row["client"])
+            clients_by_note.setdefault((row.id, note), []).append(row.client)
     lines = [
         f"{attack} ({', '.join(dict.fromkeys(clients))}): {note}"
         for (attack, note), clients in clients_by_note.items()
     ]
-    ranges = {row["attack"]: row["works_when"] for row in rows}
+    ranges = {row.attack: row.works_when for row in rows}
     lines += [f"Where {attack} is known to work: {conditions}" for attack, conditions in ranges.items()]
     return [*lines, "A low score shows that this attack failed, not that the text is safe."] if rows else []
 
 
 def _bound_lines(rows: Sequence[Row]) -> list[str]:
     lines = []
-    for row in (row for row in rows if row["bound"] and row["embedding_error"] is not None):
-        bound = row["bound"]
-        if bound["status"] != "ok":
-            beside = f"no bound, because {bound['reason']}"
+    for row in rows:
+        if not (bound := row.bound) or row.embedding_error is None:
+            continue
+        if bound.status != "ok":
+            beside = f"no bound, because {bound.reason}"
         else:
-            assumed = f", assuming noise of {bound['assumed_noise']:g}" if bound["assumed_noise"] else ""
+            assumed = f", assuming noise of {bound.assumed_noise:g}" if bound.assumed_noise else ""
             beside = (
-                f"lower bound {bound['trace_bound']:.3g} unbiased and {bound['bayes_bound']:.3g}"
-                f" Bayesian{assumed}"
+                f"lower bound {bound.trace_bound:.3g} unbiased and {bound.bayes_bound:.3g} Bayesian{assumed}"
             )
         lines.append(
-            f"{row['id']} ({row['client']} r{row['round']}): embedding error {row['embedding_error']:.3g};"
-            f" {beside}"
+            f"{row.id} ({row.client} r{row.round}): embedding error {row.embedding_error:.3g}; {beside}"
         )
     return lines and [*lines, "A bound is a sensitivity score for vectors. It guarantees nothing for text."]
 
 
-def _verdict_lines(verdicts: Sequence[Row]) -> list[str]:
-    clients_by_line: dict[str, list[str]] = {}
-    for each in verdicts:
-        remedy = [f"Try: {' '.join(each['try'])}"] if each["try"] else []
-        clients_by_line.setdefault(" ".join([f"{each['verdict']}.", *each["reasons"], *remedy]), []).append(
-            each["client"]
-        )
-    return [f"Verdict for {', '.join(clients)}: {line}" for line, clients in clients_by_line.items()]
-
-
-def _federation_lines(results: Row) -> list[str]:
-    utility, lines = results["utility"], []
-    if utility["value"] is not None or utility.get("dev") is not None:
+def _federation_lines(results: Results) -> list[str]:
+    utility, lines = results.utility, []
+    if utility.value == 0 and not utility.dev:
         lines.append(
-            f"Utility ({utility['metric']}): dev {_number(utility['dev'])}, test {_number(utility['test'])}"
+            f"The model has learnt nothing yet ({utility.metric} of 0). Leakage is measured all the same; to"
+            " measure utility too, raise `rounds` or the learning rate."
         )
-    if results.get("baseline"):
-        lines.append(f"Without the defenses: test {_number(results['baseline']['test'])}")
-    worst = max((entry.get("rounding_error", 0) for entry in results.get("rounds", [])), default=0)
+    elif utility.value is not None or utility.dev is not None:
+        lines.append(f"Utility ({utility.metric}): dev {_number(utility.dev)}, test {_number(utility.test)}")
+    if results.baseline:
+        lines.append(f"Without the defenses: test {_number(results.baseline.test)}")
+    worst = max((entry.rounding_error or 0 for entry in results.rounds), default=0)
     if worst > _MOST_ROUNDING_ERROR:
         lines.append(
             f"Warning: secure aggregation's rounding changed a mean by {worst:.1%}, which hinders both"
             " training and attacks. Lower its clipping_range."
         )
-    spent = {client["name"]: client["privacy"] for client in results.get("clients", []) if client["privacy"]}
+    spent = {client.name: client.privacy for client in results.clients if client.privacy}
     for name, privacy in spent.items():
-        epsilon = "unbounded" if privacy["epsilon"] is None else f"{privacy['epsilon']:.3g}"
-        lines.append(f"Privacy spent by {name}: epsilon {epsilon} at delta {privacy['delta']:g}")
-    if spent and results["private_seed_fixed"]:
+        epsilon = "unbounded" if privacy.epsilon is None else f"{privacy.epsilon:.3g}"
+        lines.append(f"Privacy spent by {name}: epsilon {epsilon} at delta {privacy.delta:g}")
+    if spent and results.private_seed_fixed:
         lines.append(
             "Epsilon holds only while private_seed is secret. Outside experiments, set it to `random`."
         )

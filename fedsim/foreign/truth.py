@@ -1,8 +1,9 @@
 """A Flower mod that records what a client of any app trains on, for scoring."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,14 @@ import transformers
 from fedsim.base.errors import InputError
 from fedsim.data.encoding import IGNORED
 from fedsim.data.tags import OUTSIDE, spans_from_tags
+from fedsim.foreign.marking import checked_rules, marked
+from fedsim.models import Tokenizer
+from fedsim.models.hub import load_tokenizer
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import Seen, TrueRecord, Truth
 
 OUT_KEY = "audit-folder"
+_NAME_KEYS = ("name", "client-name", "client_name", "client")
 _MOST_SEEN = 512
 
 
@@ -33,11 +38,23 @@ class RecordTruth:
     """Watches the batches that a transformers model is given, and writes those of `rounds` to `out`/truth.
 
     Without `out`, the run config's `audit-folder` names it. Messages pass through unchanged.
+    `name` is what results call the client: a text, or a function of Flower's context. Without it, the node
+    config's `name` or `client-name` is taken. `sensitive` is as for a data source, and is matched in the text
+    that `tokenizer`, or else the model's own, decodes.
     """
 
-    def __init__(self, out: str | Path | None = None, rounds: Collection[int] = (1,)) -> None:
+    def __init__(
+        self,
+        out: str | Path | None = None,
+        rounds: Collection[int] = (1,),
+        *,
+        name: str | Callable[[Any], str] | None = None,
+        sensitive: Mapping[str, Any] | None = None,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
         check_rounds(rounds)
-        self.out, self.rounds = out, rounds
+        self.out, self.rounds, self.name, self.tokenizer = out, rounds, name, tokenizer
+        self.sensitive = checked_rules(sensitive) if sensitive else None
 
     def __call__(self, message: Any, context: Any, call_next: Callable[[Any, Any], Any]) -> Any:
         if not (out := self.out or context.run_config.get(OUT_KEY)):
@@ -53,13 +70,26 @@ class RecordTruth:
                     "RecordTruth finds no round in the message: neither `server-round` nor a group id."
                 )
             if round_number in self.rounds:
-                Truth(batches=trained, decoys=[]).save(folder.truth(name, round_number))
-        seen = Seen.load(folder.seen(name)).records if folder.seen(name).exists() else []
-        if watcher.passes and len(seen) < _MOST_SEEN:
-            new = [record.ids for each in watcher.passes for record in each.records()]
-            distinct = dict.fromkeys(map(tuple, [*seen, *new]))
-            Seen(records=list(map(list, distinct))[:_MOST_SEEN]).save(folder.seen(name))
+                if self.sensitive:
+                    tokenizer = self.tokenizer or load_tokenizer(watcher.model_name)
+                    trained = [marked(batch, self.sensitive, tokenizer) for batch in trained]
+                truth = Truth(batches=trained, decoys=[], client_name=self._client_name(context))
+                truth.save(folder.truth(name, round_number))
+        seen = Seen.load(folder.seen(name)) if folder.seen(name).exists() else Seen(records=[])
+        if watcher.passes and len(seen.records) < _MOST_SEEN:
+            labels = dict(zip_longest(map(tuple, seen.records), seen.labels, fillvalue=()))
+            for record in (record for each in watcher.passes for record in each.records()):
+                labels[tuple(record.ids)] = record.labels or labels.get(tuple(record.ids), ())
+            kept = list(labels)[:_MOST_SEEN]
+            Seen(records=list(map(list, kept)), labels=[list(labels[ids]) for ids in kept]).save(
+                folder.seen(name)
+            )
         return reply
+
+    def _client_name(self, context: Any) -> str | None:
+        given = self.name(context) if callable(self.name) else self.name
+        stated = (given, *map(context.node_config.get, _NAME_KEYS))
+        return next((str(each) for each in stated if each not in (None, "")), None)
 
 
 def _round_of(message: Any) -> int | None:
@@ -100,6 +130,7 @@ class _Pass:
 class _Watcher:
     def __init__(self) -> None:
         self.passes: list[_Pass] = []
+        self.model_name = ""
         self._thread = threading.get_ident()
 
     def note(self, module: Any, arguments: Any, options: dict[str, Any], output: Any) -> None:
@@ -109,6 +140,7 @@ class _Watcher:
         ids = options.get("input_ids", arguments[0] if arguments else None)
         is_encoder = isinstance(module, transformers.PreTrainedModel) and module.base_model is module
         if is_encoder and ids is not None:
+            self.model_name = module.config.name_or_path
             given = options.get("attention_mask")
             mask = ids != module.config.pad_token_id if given is None else given.bool()
             self.passes.append(

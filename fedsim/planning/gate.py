@@ -1,5 +1,8 @@
 """Refusing a plan on which --fail-above cannot work."""
 
+from collections.abc import Iterator
+
+from fedsim.base import terminal
 from fedsim.base.errors import InputError
 from fedsim.planning.run import RunPlan
 from fedsim.scoring.gate import Gate
@@ -8,6 +11,8 @@ from fedsim.scoring.gate import Gate
 def check_gate(gate: Gate, plan: RunPlan) -> None:
     if gate.limits and not plan.attacks:
         raise InputError("--fail-above needs attacks, and the config lists none.")
+    for reason in _why_it_never_passes(plan) if gate.limits else ():
+        terminal.warn(f"This config cannot get `no leak found`, so expect --fail-above to fail: {reason}")
     for metric in (
         metric for metric in gate.limits if metric.startswith("nerr") or metric.endswith("_sensitive")
     ):
@@ -17,3 +22,20 @@ def check_gate(gate: Gate, plan: RunPlan) -> None:
                     f"{metric} is undefined for '{client.data.name}', whose data marks nothing as"
                     " sensitive. Set `sensitive` on it, or gate on rougeL."
                 )
+
+
+def _why_it_never_passes(plan: RunPlan) -> Iterator[str]:
+    if not plan.config.control:
+        yield "without `control`, nothing shows that the attacks work at all."
+    if bare := [client.data.name for client in plan.clients if not client.stack]:
+        yield f"'{bare[0]}' has no defense, so an attack's failure would show only its own limits."
+    for client in plan.clients:
+        splits, training = client.data.splits, client.defended
+        uses_all = training.sampling != "poisson" and training.steps * training.batch_size >= len(
+            splits.train
+        )
+        if uses_all and not splits.dev and not splits.test:
+            yield f"'{client.data.name}' keeps no records out of training to compare with. Change `split`."
+            return
+    for planned in (planned for planned in plan.attacks if planned.caveats):
+        yield f"{planned.entry.name} has less than its default budget."

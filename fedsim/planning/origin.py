@@ -58,6 +58,9 @@ def _digests(config: Config) -> dict[str, str]:
 
 def require_same_config(folder: RunFolder, config: Config) -> None:
     stored, given = (dict(_flat(config_as_data(each))) for each in (load_config(folder.config), config))
+    # A run of format 1 stored the default attacks of its day, to which one has been added since.
+    if "attacks" not in config.model_fields_set and stored["attacks"] == given["attacks"][:2]:
+        stored["attacks"] = given["attacks"]
     changed = sorted(key for key in {*stored, *given} if stored.get(key) != given.get(key))
     if changed := [key for key in changed if not key.startswith(_FREE_KEYS)]:
         raise InputError(

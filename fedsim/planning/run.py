@@ -76,7 +76,7 @@ class RunPlan:
             examples=_examples(config, client.data),
             records={
                 part: [record.to_json() for record in records]
-                for part, records in client.data.splits._asdict().items()
+                for part, records in {**client.data.splits._asdict(), "spare": client.data.spare}.items()
             },
         )
 

@@ -1,14 +1,15 @@
-"""Plots, described as plain data so that results.json can hold them."""
+"""Drawing a plot as SVG or PDF."""
 
 import io
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, cast
 
-from fedsim.base.options import Options
 from fedsim.base.terminal import printable
+from fedsim.store.plots import Plot
 
 _MARKERS, _DASHES, _HATCHES = "osD^vP*X", ("-", "--", "-.", ":"), ("", "//", "..", "xx", "\\\\", "++")
+_MOST_MARKERS = 15
 _STYLE: Any = {
     # A label is the user's text, in which $ is a dollar sign.
     "text.parse_math": False,
@@ -18,28 +19,6 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-
-
-class Series(Options):
-    label: str
-    # Names give a bar chart.
-    x: list[float] | list[str]
-    y: list[float]
-    margins: list[float] | None = None
-    # Drawn in grey and without markers, as a yardstick.
-    reference: bool = False
-
-
-class Plot(Options):
-    name: str
-    title: str
-    x_label: str
-    y_label: str
-    series: list[Series]
-    log_x: bool = False
-    log_y: bool = False
-    # Marks the points that no other beats with both a higher x and a lower y.
-    pareto: bool = False
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -96,7 +75,13 @@ def _lines(axes: Any, plot: Plot) -> list[Any]:
         marker = _MARKERS[index % len(_MARKERS)] if not series.reference else "_"
         handles.append(
             axes.errorbar(
-                series.x, series.y, series.margins, marker=marker, capsize=2, elinewidth=0.7, **style
+                series.x,
+                series.y,
+                series.margins,
+                marker=marker if len(series.x) <= _MOST_MARKERS else "",
+                capsize=2,
+                elinewidth=0.7,
+                **style,
             )
         )
     for axis, is_log, set_scale in (

@@ -39,12 +39,9 @@ def token_kinds(truth: Sequence[int], recovered: Sequence[int], batch: Collectio
     return kinds
 
 
-def runs(ranges: Sequence[Range], kinds: Sequence[str]) -> list[list[int | str]]:
-    """[start, end, kind], with neighbours of one kind joined."""
-    joined: list[list[int | str]] = []
+def runs(ranges: Sequence[Range], kinds: Sequence[str]) -> list[tuple[int, int, str]]:
+    """(start, end, kind), with neighbours of one kind joined."""
+    joined: list[tuple[int, int, str]] = []
     for (start, end), kind in zip(ranges, kinds, strict=True):
-        if joined and joined[-1][2] == kind:
-            joined[-1][1] = end
-        else:
-            joined.append([start, end, kind])
+        joined.append((joined.pop()[0] if joined and joined[-1][2] == kind else start, end, kind))
     return joined

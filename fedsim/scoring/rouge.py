@@ -36,31 +36,31 @@ def rouge(truth: str, recovered: str) -> dict[str, float]:
     return {name: scores[name].fmeasure for name, fewest in ROUGES.items() if length >= fewest}
 
 
-def common_subsequence(first: Sequence[object], second: Sequence[object]) -> int:
-    """The longest one's length, a row of the table at a time in one integer (Crochemore et al., 2001)."""
+def common_subsequences(first: Sequence[object], others: Sequence[Sequence[object]]) -> list[int]:
+    """The longest one's length with each, by the bit-vector method of Crochemore et al. (2001)."""
     places: dict[object, int] = {}
     for place, item in enumerate(first):
         places[item] = places.get(item, 0) | 1 << place
-    row = full = (1 << len(first)) - 1
-    for item in second:
-        matches = row & places.get(item, 0)
-        row = ((row + matches) | (row - matches)) & full
-    return len(first) - row.bit_count()
+    lengths, full = [], (1 << len(first)) - 1
+    for second in others:
+        row = full
+        for mask in filter(None, map(places.get, second)):
+            matches = row & mask
+            row = ((row + matches) | (row - matches)) & full
+        lengths.append(len(first) - row.bit_count())
+    return lengths
 
 
 def pair(truths: Sequence[str], recovered: Sequence[str]) -> dict[int, int]:
     """One to one, with the highest total ROUGE-L. Maps a record's index to its reconstruction's."""
-
-    def f_score(first: Sequence[object], second: Sequence[object]) -> float:
-        return 2 * common_subsequence(first, second) / max(1, len(first) + len(second))
-
     table = np.zeros((len(truths), len(recovered)))
     split = [words(text) for text in recovered]
     for row, truth in enumerate(truths):
         own = words(truth)
         # Records that differ only in punctuation tie on words, and equal text settles that.
         table[row] = [
-            f_score(own, other) + 1e-6 * (truth == text) for other, text in zip(split, recovered, strict=True)
+            2 * common / max(1, len(own) + len(other)) + 1e-6 * (truth == text)
+            for common, other, text in zip(common_subsequences(own, split), split, recovered, strict=True)
         ]
     rows, columns = linear_sum_assignment(table, maximize=True)
     return dict(zip(rows.tolist(), columns.tolist(), strict=True))

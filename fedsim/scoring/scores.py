@@ -1,35 +1,22 @@
 """Every score of a reconstruction, from 0 to 100, or None where it is undefined. See docs/scores.md."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from scipy.special import bdtrc
 
 from fedsim.models import Tokenizer
 from fedsim.models.text import as_text
 from fedsim.scoring.marks import Locator, runs, token_kinds
 from fedsim.scoring.rouge import ROUGES, pair, rouge
-from fedsim.store.truth import TrueRecord, Truth
+from fedsim.scoring.significance import significance
+from fedsim.store.rows import METRICS, READABLE, Count, Marking, ScoredRecord, Scores
+from fedsim.store.truth import TrueRecord, Truth, joined
 
-TOKEN_SCORES = ("token_recovery", "token_precision", "token_recovery_sensitive", "token_recovery_other")
-TEXT_SCORES = (
-    *ROUGES,
-    "best_rougeL",
-    "nerr",
-    "nerr_numeric",
-    "nerr_character",
-    "nerr_anywhere",
-    "crosstalk",
-    "exact",
-)
-SCORES = (*TEXT_SCORES, *TOKEN_SCORES)
 # The types that FedAttack counts as numeric. A mention of another type is, if half of it is digits.
 NUMERIC_TYPES = frozenset({"height", "weight", "date_of_birth", "id_number", "age", "contact_information"})
 
-# How often a token that no decoy holds is in the batch by luck: at least, and where decoys tell little.
-_LEAST_LUCK, _USUAL_LUCK, _LUCK_WEIGHT = 0.02, 0.2, 5
+# The truth bears out a certified token set from this precision on.
+_CONFIRMING_PRECISION = 90
 
 Ids = Sequence[int]
 
@@ -54,10 +41,11 @@ def _holds(ids: Ids, part: list[int]) -> bool:
 
 
 class Scorer:
-    """Scores against one capture's truth. Special tokens, [UNK] among them, never count."""
+    """Scores against one capture's truth, a part a contributor. Special tokens and [UNK] never count."""
 
-    def __init__(self, truth: Truth, tokenizer: Tokenizer, max_length: int) -> None:
-        self.truth, self.tokenizer, self.max_length = truth, tokenizer, max_length
+    def __init__(self, parts: Sequence[Truth], tokenizer: Tokenizer, max_length: int) -> None:
+        truth = joined(parts)
+        self.parts, self.truth, self.tokenizer, self.max_length = parts, truth, tokenizer, max_length
         self._special = frozenset(tokenizer.all_special_ids)
         self._ids = [self._ordinary(record.ids) for record in truth.records]
         self._texts = [as_text(ids, tokenizer) for ids in self._ids]
@@ -69,88 +57,100 @@ class Scorer:
             for mention in self._mentions_of(index, record)
         ]
 
-    def score_records(self, recovered: Sequence[Ids]) -> dict[str, Any]:
-        chance = [self._text_scores(draw) for draw in self.truth.decoys]
-        scores, offered = self._text_scores(recovered), self._offered(recovered)
-        pairs = self.paired_ids(recovered, scores["records"])
-        self._mark_entities(scores["records"], lambda each: _holds(pairs[each.record][1], each.ids))
-        for record, (own, ids) in zip(scores["records"], pairs, strict=True):
-            ranges = self._locator.ranges(ids, record["recovered"])
-            record["marks"] = runs(ranges, token_kinds(own, ids, self._in_batch))
+    def score_records(self, recovered: Sequence[Ids], certified: Sequence[bool] = ()) -> Marking:
+        chance = [self._text_scores(draw)[0] for draw in self.truth.decoys]
+        (scores, records), offered = self._text_scores(recovered), self._offered(recovered)
+        pairs = self.paired_ids(recovered, records)
+        for record, (own, ids) in zip(records, pairs, strict=True):
+            ranges = self._locator.ranges(ids, record.recovered)
+            record.marks = runs(ranges, token_kinds(own, ids, self._in_batch))
         put_out = {token for ids in offered for token in ids}
-        return {**scores, **self._evidence(put_out), "chance": self._mean(chance)}
+        claimed = [ids for ids, sure in zip(offered, certified, strict=False) if sure]
+        return Marking(
+            **dict(scores),
+            **significance(self.parts, offered, put_out, self._special),
+            scored=True,
+            chance=self._mean(chance),
+            records=records,
+            returned_records=len(recovered),
+            proven=bool(claimed) and all(ids in self._ids for ids in claimed) and any(claimed),
+            exposed_records=Count(
+                exposed=sum((record.rougeL or 0) >= READABLE for record in records), of=len(records)
+            ),
+            exposed_spans=self._mark_entities(records, lambda each: _holds(pairs[each.record][1], each.ids)),
+        )
 
-    def paired_ids(
-        self, recovered: Sequence[Ids], records: Sequence[dict[str, Any]]
-    ) -> list[tuple[Ids, Ids]]:
+    def paired_ids(self, recovered: Sequence[Ids], records: Sequence[ScoredRecord]) -> list[tuple[Ids, Ids]]:
         """Each record's tokens, and those of the reconstruction that `records` pairs it with."""
-        offered, places = self._offered(recovered), [record["index"] for record in records]
+        offered = self._offered(recovered)
         return [
-            (own, [] if place is None else offered[place])
-            for own, place in zip(self._ids, places, strict=True)
+            (own, [] if record.index is None else offered[record.index])
+            for own, record in zip(self._ids, records, strict=True)
         ]
 
-    def score_token_set(self, tokens: Ids) -> dict[str, Any]:
+    def score_token_set(self, tokens: Ids, certified: bool = False) -> Marking:
         """A bare set claims no order and no records, so the scores of text are undefined."""
-        found = list(dict.fromkeys(self._ordinary(tokens)))[: len(self._ids) * self.max_length]
+        put_out = set(list(dict.fromkeys(self._ordinary(tokens)))[: len(self._ids) * self.max_length])
         decoys = [{token for ids in draw for token in self._ordinary(ids)} for draw in self.truth.decoys]
-        chance = self._mean([self._token_scores(draw) for draw in decoys])
-        records = [{"truth": text, "recovered": "", "index": None} for text in self._texts]
-        put_out = set(found)
-        self._mark_entities(records, lambda each: put_out.issuperset(each.ids))
-        scores = {**self._token_scores(put_out), **self._evidence(put_out)}
-        return {**unscored(), **scores, "chance": chance, "records": records}
+        records, scores = [ScoredRecord(truth=text) for text in self._texts], self._token_scores(put_out)
+        return Marking(
+            **scores,
+            **significance(self.parts, [], put_out, self._special),
+            scored=True,
+            chance=self._mean([Scores(**self._token_scores(draw)) for draw in decoys]),
+            records=records,
+            proven=certified and (scores["token_precision"] or 0) >= _CONFIRMING_PRECISION,
+            exposed_records=Count(exposed=sum(map(put_out.issuperset, self._ids)), of=len(records)),
+            exposed_spans=self._mark_entities(records, lambda each: put_out.issuperset(each.ids)),
+        )
 
     def _offered(self, recovered: Sequence[Ids]) -> list[list[int]]:
         # The first ones count and not the best, so that putting out more earns nothing.
         return [self._ordinary(ids)[: self.max_length] for ids in recovered[: len(self._ids)]]
 
-    def _mark_entities(self, records: list[dict[str, Any]], is_found: Callable[[_Mention], bool]) -> None:
+    def _mark_entities(
+        self, records: list[ScoredRecord], is_found: Callable[[_Mention], bool]
+    ) -> dict[str, Count]:
         ranges = [self._locator.ranges(ids, text) for ids, text in zip(self._ids, self._texts, strict=True)]
-        for record in records:
-            record["entities"] = []
+        counts = {kind: Count(exposed=0, of=0) for kind in sorted({each.type for each in self._mentions})}
         for each in self._mentions:
-            own = ranges[each.record][each.place :][: len(each.ids)]
-            records[each.record]["entities"].append([own[0][0], own[-1][1], each.type, is_found(each)])
+            own, found = ranges[each.record][each.place :][: len(each.ids)], is_found(each)
+            records[each.record].entities.append((own[0][0], own[-1][1], each.type, found))
+            counts[each.type].exposed += found
+            counts[each.type].of += 1
+        return counts
 
-    def _evidence(self, put_out: set[int]) -> dict[str, Any]:
-        """Of the tokens that no decoy holds, are more right than if another batch had been put out?"""
-        draws = [{token for ids in draw for token in self._ordinary(ids)} for draw in self.truth.decoys]
-        seen = Counter(token for draw in draws for token in draw)
-        lone = [token in self._in_batch for token, count in seen.items() if count == 1]
-        rate = max(_LEAST_LUCK, (sum(lone) + _USUAL_LUCK * _LUCK_WEIGHT) / (len(lone) + _LUCK_WEIGHT))
-        unseen = put_out - seen.keys()
-        right = len(unseen & self._in_batch)
-        telltale = {"right": right, "of": len(unseen), "p": float(bdtrc(right - 1, len(unseen), rate))}
-        return {"telltale": telltale, "tokens": sum(len(record.ids) for record in self.truth.records)}
-
-    def _text_scores(self, recovered: Sequence[Ids]) -> dict[str, Any]:
+    def _text_scores(self, recovered: Sequence[Ids]) -> tuple[Scores, list[ScoredRecord]]:
         offered = self._offered(recovered)
         texts = [as_text(ids, self.tokenizer) for ids in offered]
         partners = pair(self._texts, texts)
-        paired = [offered[partners[row]] if row in partners else [] for row in range(len(self._ids))]
-        records: list[dict[str, Any]] = [
-            {
-                "truth": truth,
-                "recovered": texts[partners[row]] if row in partners else "",
-                # Which of the attack's texts it is.
-                "index": partners.get(row),
-            }
+        records = [
+            ScoredRecord(
+                truth=truth,
+                recovered=texts[partners[row]] if row in partners else "",
+                index=partners.get(row),
+            )
             for row, truth in enumerate(self._texts)
         ]
-        rouges = [rouge(record["truth"], record["recovered"]) for record in records]
-        pairs = list(zip(self._ids, paired, strict=True))
-        return {
+        rouges, pairs = (
+            [rouge(record.truth, record.recovered) for record in records],
+            self.paired_ids(recovered, records),
+        )
+        for record, own in zip(records, rouges, strict=True):
+            record.rougeL = percent([own["rougeL"]] if own else [])
+        scores: dict[str, Any] = {
             **{name: percent(each[name] for each in rouges if name in each) for name in ROUGES},
-            "best_rougeL": max((percent([each["rougeL"]]) or 0.0 for each in rouges if each), default=None),
-            **self._entity_scores(paired),
+            "best_rougeL": max(
+                (record.rougeL for record in records if record.rougeL is not None), default=None
+            ),
+            **self._entity_scores([ids for _, ids in pairs]),
             **self._token_scores({token for ids in offered for token in ids}),
             "crosstalk": percent(
                 token not in own for own, ids in pairs for token in ids if token in self._in_batch
             ),
             "exact": percent(own == ids for own, ids in pairs if own),
-            "records": records,
         }
+        return Scores(**scores), records
 
     def _entity_scores(self, paired: Sequence[Ids]) -> dict[str, Any]:
         found = [(mention, _holds(paired[mention.record], mention.ids)) for mention in self._mentions]
@@ -179,16 +179,15 @@ class Scorer:
             "token_recovery_other": percent(found for found, sensitive in occurrences if not sensitive),
         }
 
-    def _mean(self, draws: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        def mean(tables: Sequence[dict[str, Any]], name: str) -> float | None:
-            return percent(table[name] / 100 for table in tables if table.get(name) is not None)
+    def _mean(self, draws: Sequence[Scores]) -> Scores:
+        def mean(values: Iterable[float | None]) -> Any:
+            return percent(value / 100 for value in values if value is not None)
 
-        by_type = [draw["nerr_by_type"] for draw in draws if "nerr_by_type" in draw]
-        kinds = by_type[0] if by_type else ()
-        return {
-            **{name: mean(draws, name) for name in SCORES},
-            "nerr_by_type": {kind: mean(by_type, kind) for kind in kinds},
-        }
+        kinds = draws[0].nerr_by_type if draws else ()
+        return Scores(
+            **{name: mean(getattr(draw, name) for draw in draws) for name in METRICS},
+            nerr_by_type={kind: mean(draw.nerr_by_type[kind] for draw in draws) for kind in kinds},
+        )
 
     def _ordinary(self, ids: Ids) -> list[int]:
         return [token for token in ids if token not in self._special]
@@ -200,9 +199,3 @@ class Scorer:
                 digits = sum(char.isdigit() for char in signs)
                 numeric = kind in NUMERIC_TYPES or 0 < len(signs) <= 2 * digits
                 yield _Mention(index, ids, kind, numeric, len(self._ordinary(record.ids[:start])))
-
-
-def unscored() -> dict[str, Any]:
-    """For an attack that did not apply, failed, or has no truth. None of these is a score of 0."""
-    empty: dict[str, Any] = {**dict.fromkeys(SCORES), "nerr_by_type": {}}
-    return {**empty, "chance": dict(empty), "records": [], "telltale": None, "tokens": None}

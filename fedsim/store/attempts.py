@@ -3,50 +3,53 @@
 import itertools
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from pydantic import Field, model_validator
+
+from fedsim.base.options import Options
 from fedsim.base.plugins import short_name
 from fedsim.store.folder import RunFolder, round_stem
 from fedsim.store.plans import Stored
+from fedsim.store.rows import Kind, Outcome
 
 
-class Attempt(Stored):
-    attack: str
-    options: dict[str, Any]
-    seed: int
-    # Equal for attempts by the same code and settings, of which a later one replaces an earlier.
-    signature: str
-    works_when: str
-    client: str
-    contributors: list[str]
-    round: int
+class Lineup(Options):
+    """Records that differ in one sensitive value, as token ids, and each one's score."""
+
+    type: str
+    records: list[list[int]]
+    scores: list[float]
+
+
+class Attempt(Stored, Outcome):
     max_length: int
-    defenses: list[str]
-    tampered: bool
-    knowledge: list[str]
-    # False if the attack was told not to adapt, or some defense was not allowed for.
-    adaptive: bool
-    not_allowed_for: list[str]
-    status: Literal["ok", "not_applicable", "failed"]
-    reason: str | None = None
-    notes: list[str]
-    seconds: float
-    steps_run: int = 0
-    texts: list[str]
     ids: list[list[int]] | None = None
     token_set: list[int] | None = None
-    # One entry a text, from the attacks that give them.
-    confidence: list[float] | None = None
-    certified: list[bool] | None = None
-    # What a verdict needs: where the attack is known to work, what hindered it, and the update's size.
-    reach: dict[str, int] | None = None
-    weaknesses: tuple[str, ...] = ()
-    cut_short: bool = False
-    local_steps: int = 1
-    # None where the settings do not bound it, as under Poisson sampling.
-    nominal_records: int | None = None
+    # From a membership attack: one score a candidate, the candidates' token ids, and the rounds pooled.
+    scores: list[float] | None = None
+    baselines: dict[str, list[float]] = Field(default_factory=dict)
+    candidates: list[list[int]] = Field(default_factory=list)
+    # For candidates from a file: the line or row where each starts.
+    candidate_places: list[int] = Field(default_factory=list)
+    lineups: list[Lineup] = Field(default_factory=list)
+    pooled_rounds: list[int] = Field(default_factory=list)
     # When the attack was asked for, in nanoseconds. It orders attacks that ran side by side.
     queued: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, fields: Any) -> Any:
+        """It did not say whether an attack is decisive, and one was."""
+        return (
+            {"decisive": fields.get("attack") == "untangle", **fields} if isinstance(fields, dict) else fields
+        )
+
+    @property
+    def kind(self) -> Kind | None:
+        if self.status != "ok":
+            return None
+        return "membership" if self.scores is not None else "text" if self.token_set is None else "tokens"
 
     def file_in(self, folder: Path) -> Path:
         return folder / f"{round_stem(self.client, self.round)}.json"
@@ -60,13 +63,25 @@ class Attempt(Stored):
 
 def attempt_folder(run: RunFolder, reference: str, signature: str, claimed: dict[Path, str]) -> Path:
     """reconstructions/<attack>, or <attack>-2 and so on where that is for work with another signature."""
-    name = re.sub(r"[^\w.-]", "_", short_name(reference))
+    name = _folder_name(reference)
     for number in itertools.count(1):
         folder = run.reconstructions / (name if number == 1 else f"{name}-{number}")
         earlier = next(map(Attempt.load, folder.glob("*.json")), None)
         if claimed.setdefault(folder, earlier.signature if earlier else signature) == signature:
             return folder
     raise AssertionError("unreachable")
+
+
+def give_plain_name(folder: Path, reference: str) -> None:
+    """Move an attack's folder to reconstructions/<attack>. What lay there takes the numbered name."""
+    plain, aside = folder.with_name(_folder_name(reference)), folder.with_name(".aside")
+    if folder != plain:
+        for source, target in ((plain, aside), (folder, plain), (aside, folder)):
+            source.rename(target)
+
+
+def _folder_name(reference: str) -> str:
+    return re.sub(r"[^\w.-]", "_", short_name(reference))
 
 
 def stored_attempts(run: RunFolder) -> list[tuple[str, Attempt]]:

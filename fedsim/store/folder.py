@@ -51,6 +51,10 @@ class RunFolder:
     def bound(self, client: str, round_number: int) -> Path:
         return self.path / "bounds" / f"{round_stem(client, round_number)}.json"
 
+    def claim(self, client: str, round_number: int) -> Path:
+        """In a control: whether the client's defenses did to this update what they say they do."""
+        return self.path / "claims" / f"{round_stem(client, round_number)}.json"
+
     @property
     def captures(self) -> Path:
         return self.path / "captures"

@@ -83,7 +83,7 @@ class ClientPlan(Stored):
     memory_file: Path
     # What its replies weigh in the server's mean. None: its batch size.
     examples: int | None = None
-    # Records as `Record.to_json` gives them, under train, dev and test.
+    # Records as `Record.to_json` gives them, under train, dev, test and spare.
     records: dict[str, list[dict[str, Any]]] = Field(repr=False)
 
 

@@ -1,18 +1,215 @@
-"""The model of results.json."""
+"""The model of results.json. Scoring writes it, and verdicts, the gate, the report and studies read it."""
 
-METRICS = {
-    "rouge1": "ROUGE-1",
-    "rouge2": "ROUGE-2",
-    "rougeL": "ROUGE-L",
-    "best_rougeL": "Best ROUGE-L",
-    "nerr": "NERR",
-    "nerr_numeric": "NERR, numeric",
-    "nerr_character": "NERR, words",
-    "nerr_anywhere": "NERR, anywhere",
-    "token_recovery": "Token recovery",
-    "token_precision": "Token precision",
-    "token_recovery_sensitive": "Sensitive tokens",
-    "token_recovery_other": "Other tokens",
-    "crosstalk": "Crosstalk",
-    "exact": "Exact",
-}
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from fedsim.base.files import FORMAT, read_json, write_json
+from fedsim.config.validation import validate
+from fedsim.store.plots import Plot
+from fedsim.store.redaction import Aliases, ByClient, ClientName, Public, Redact, Redactable, numbers_of
+from fedsim.store.rows import Count, Kind, Row
+
+Answer = Literal["leaks", "no leak found", "inconclusive"]
+LEAKS: Answer = "leaks"
+NO_LEAK_FOUND: Answer = "no leak found"
+INCONCLUSIVE: Answer = "inconclusive"
+Harm = Literal["text", "words", "membership", "linking"]
+Status = Literal["running", "complete", "failed", "interrupted"]
+
+# Paths, columns, patterns and label names may all say something of the data.
+_PUBLIC_CONFIG = (
+    *(
+        "task",
+        "language",
+        "split",
+        "rounds",
+        "evaluate_every",
+        "batch_size",
+        "max_length",
+        "dropout",
+        "upload",
+    ),
+    *("server", "training", "seed", "device", "runtime", "capture", "control", "baseline", "bounds", "head"),
+)
+# The file has these keys only where they apply.
+_OPTIONAL = ("study", "baseline", "redacted")
+
+
+class Finding(Redactable):
+    """One kind of harm, counted in the round where it is greatest."""
+
+    verdict: Public[Answer]
+    summary: Public[str]
+    round: int | None = None
+    records: Count | None = None
+    by_type: Public[dict[str, Count]] = Field(default_factory=dict)
+    # The same without the defenses.
+    control: "Finding | None" = None
+
+
+class Verdict(Redactable):
+    """Its sentences never quote a record."""
+
+    client: ClientName
+    verdict: Public[Answer]
+    leak: Public[Kind | None] = None
+    # The smallest of its tests', corrected for their number.
+    p_value: float | None = None
+    reasons: Public[list[str]]
+    # Why there may be a leak, or a larger one, than the scores show.
+    doubts: Public[list[str]] = Field(default_factory=list)
+    remedies: Public[list[str]] = Field(default_factory=list, alias="try")
+    findings: Public[dict[Harm, Finding]] = Field(default_factory=dict)
+    setting: Public[str] = ""
+
+
+class Privacy(Redactable):
+    # None: unbounded.
+    epsilon: float | None
+    delta: float
+    accountant: Public[str]
+    noise_multiplier: float
+    sample_rate: float
+    steps: int
+    history: Public[list[tuple[float, float, int]]]
+
+
+class ClientSummary(Redactable):
+    name: ClientName
+    synthetic: bool = False
+    # By split. Of a client on another host, only the name is known.
+    records: Public[dict[str, int] | None] = None
+    defenses: Public[list[str]] = Field(default_factory=list)
+    bytes_sent: int = 0
+    privacy: Privacy | None = None
+    setting: Public[str] = ""
+
+
+class Reply(Redactable):
+    defenses: Public[list[str]]
+    bytes_sent: int
+
+
+class Round(Redactable):
+    round: int
+    replies: ByClient[Reply]
+    rounding_error: float | None = None
+
+
+class HeldOut(Redactable):
+    dev: float | None = None
+    test: float | None = None
+
+
+class Evaluation(HeldOut):
+    round: int
+    clients: ByClient[HeldOut]
+
+
+class Utility(HeldOut):
+    metric: Public[str | None] = None
+    value: float | None = None
+    history: Public[list[Evaluation]] = Field(default_factory=list)
+
+
+class Table(Redactable):
+    headings: Public[list[str]]
+    rows: list[list[str]]
+    caption: Public[str]
+
+    def redacted(self, aliases: Aliases) -> Self:
+        rows = [
+            [
+                aliases.get(cell, "") if heading == "client" else cell
+                for heading, cell in zip(self.headings, row, strict=True)
+            ]
+            for row in self.rows
+        ]
+        return self.model_copy(update={"rows": rows})
+
+
+class StudySummary(Redactable):
+    title: Public[str]
+    question: Public[str]
+    reductions: Public[str]
+    scale: Public[str]
+    command: str | None = None
+    definition: dict[str, Any] | None = None
+    answer: Public[str]
+    table: Table
+    figures: list[dict[str, Any]] | None = None
+    plots: Public[list[Plot]]
+
+    def redacted(self, aliases: Aliases) -> Self:
+        copy = super().redacted(aliases)
+        if "client" in self.table.headings and any(name != alias for name, alias in aliases.items()):
+            copy.plots = []
+        return copy
+
+
+def _public_config(config: dict[str, Any], aliases: Aliases) -> dict[str, Any]:
+    shown = {key: config[key] for key in _PUBLIC_CONFIG if key in config}
+    if not shown:
+        return {}
+    plugins = {
+        kind: [{"name": entry["name"].rpartition(":")[2], **numbers_of(entry)} for entry in config[kind]]
+        for kind in ("defenses", "attacks")
+    }
+    return {
+        **shown,
+        "model": "a local model" if config["model"].startswith("/") else config["model"],
+        **plugins,
+    }
+
+
+def _counted(warnings: list[str], aliases: Aliases) -> list[str]:
+    return [f"{len(warnings)} warnings were withheld, since they may quote the data."] * bool(warnings)
+
+
+class Results(Redactable):
+    status: Public[Status] = "complete"
+    error: str | None = None
+    # When the run began, or else the first attack, in ISO format.
+    date: Public[str | None] = None
+    path: str | None = None
+    config: Annotated[dict[str, Any], Redact(_public_config)] = Field(default_factory=dict)
+    versions: Public[dict[str, str | None]] = Field(default_factory=dict)
+    private_seed_fixed: bool = False
+    warnings: Annotated[list[str], Redact(_counted)] = Field(default_factory=list)
+    utility: Utility = Utility()
+    baseline: Utility | None = None
+    clients: Public[list[ClientSummary]] = Field(default_factory=list)
+    rounds: Public[list[Round]] = Field(default_factory=list)
+    verdicts: Public[list[Verdict]] = Field(default_factory=list)
+    attacks: Public[list[Row]] = Field(default_factory=list)
+    controls: Public[list[Row]] = Field(default_factory=list)
+    study: StudySummary | None = None
+    is_redacted: bool = Field(False, alias="redacted")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return validate(cls, read_json(path), str(path))
+
+    def save(self, path: Path) -> None:
+        write_json(path, self.as_data(), indent=1)
+
+    def as_data(self) -> dict[str, Any]:
+        fields = self.model_dump(mode="json", by_alias=True)
+        return {
+            "format": FORMAT,
+            **{key: value for key, value in fields.items() if value or key not in _OPTIONAL},
+        }
+
+    def without_private_text(self) -> Self:
+        """A client that `partition` made is numbered, since its name is a value in the data."""
+        rows, chosen = [*self.attacks, *self.controls], self.config.get("clients", {})
+        names = [*(each.name for each in self.clients), *(name for row in rows for name in row.contributors)]
+        aliases = {
+            name: name if name in chosen or re.fullmatch(r"node-\d+", name) else f"client {place}"
+            for place, name in enumerate(dict.fromkeys([*names, *(each.client for each in self.verdicts)]), 1)
+        }
+        aliases |= {row.client: "+".join(aliases[name] for name in row.contributors) for row in rows}
+        return self.redacted(aliases).model_copy(update={"is_redacted": True})

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import zip_longest
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from pydantic import Field
 
 from fedsim.base.errors import InputError
 from fedsim.base.files import read_json
@@ -17,6 +20,8 @@ from fedsim.store.plans import Stored
 from fedsim.training.settings import Training
 
 DECOY_DRAWS = 5
+# A single record can only be ranked among the others, so their number sets its smallest p-value.
+_MOST_OTHERS, _MOST_OTHERS_FOR_ONE = 500, 2000
 Item = TypeVar("Item")
 
 
@@ -25,10 +30,16 @@ class TrueRecord(Options):
     ids: list[int]
     labels: list[int]
     spans: list[tuple[int, int, str]]
+    # Its place among the client's records. It tells a copy in the data from the same record in a later epoch.
+    place: int | None = None
 
     @classmethod
-    def of(cls, record: Record, encoded: Encoded) -> "TrueRecord":
-        return cls(text=record.text, **asdict(encoded))
+    def of(cls, record: Record, encoded: Encoded, place: int | None = None) -> "TrueRecord":
+        return cls(text=record.text, place=place, **asdict(encoded))
+
+    @classmethod
+    def bare(cls, ids: list[int], labels: Sequence[int] = ()) -> "TrueRecord":
+        return cls(text="", ids=ids, labels=list(labels), spans=[])
 
     def encoded(self) -> Encoded:
         return Encoded(self.ids, self.labels, self.spans)
@@ -39,7 +50,11 @@ class Truth(Stored):
     batches: list[list[TrueRecord]]
     # Several draws of as many other records of the same client, as token ids. They set the chance level.
     decoys: list[list[list[int]]]
+    # A fair sample of the client's records that are not in this update. A text may occur in both.
+    others: list[TrueRecord] = Field(default_factory=list)
     run_id: str | None = None
+    # What results call a client of someone else's app, which the server knows by a number.
+    client_name: str | None = None
     # How the client would have trained without its defenses.
     undefended: Training | None = None
 
@@ -52,6 +67,19 @@ class Seen(Stored):
     """Records, as token ids, that a client of someone else's app has run. Its decoys are drawn from them."""
 
     records: list[list[int]]
+    labels: list[list[int]] = Field(default_factory=list)
+
+
+def draw_others(
+    splits: Splits, spare: list[Record], batches: Sequence[Sequence[int]], seed: int
+) -> list[Record]:
+    """`spare` records, if there are any, stand in for dev and test."""
+    used = {index for batch in batches for index in batch}
+    others = [record for index, record in enumerate(splits.train) if index not in used] + (
+        spare or splits.dev + splits.test
+    )
+    most = _MOST_OTHERS_FOR_ONE if len(used) == 1 else _MOST_OTHERS
+    return [others[index] for index in np.random.default_rng(seed).permutation(len(others))[:most].tolist()]
 
 
 def draw_decoys(splits: Splits, batches: Sequence[Sequence[int]], seed: int) -> list[list[Record]]:
@@ -73,8 +101,8 @@ def _draws(others: Sequence[Item], count: int, seed: int) -> list[list[Item]]:
     return [[others[index] for index in draw.tolist()] for draw in draws]
 
 
-def read_truth(folder: RunFolder, contributors: Sequence[str], round_number: int) -> Truth | None:
-    """The contributors' truth as one, or None if any of it is missing."""
+def read_truths(folder: RunFolder, contributors: Sequence[str], round_number: int) -> list[Truth] | None:
+    """Each contributor's truth, or None if any of it is missing."""
     files = [folder.truth(name, round_number) for name in contributors]
     if not all(file.exists() for file in files):
         return None
@@ -83,23 +111,33 @@ def read_truth(folder: RunFolder, contributors: Sequence[str], round_number: int
     for file, part in zip(files, parts, strict=True):
         if part.run_id and part.run_id != run_id:
             raise InputError(f"{file} is from another run than the captures, so it cannot score them.")
-    draws = zip(
-        *(
-            part.decoys or _decoys_among_seen(folder, name, part)
-            for name, part in zip(contributors, parts, strict=True)
-        ),
-        strict=False,
-    )
+    return [_with_others(part, folder.seen(name)) for name, part in zip(contributors, parts, strict=True)]
+
+
+def read_truth(folder: RunFolder, contributors: Sequence[str], round_number: int) -> Truth | None:
+    parts = read_truths(folder, contributors, round_number)
+    return joined(parts) if parts else None
+
+
+def joined(parts: Sequence[Truth]) -> Truth:
+    draws = zip(*(part.decoys for part in parts), strict=False)
     return Truth(
         batches=[batch for part in parts for batch in part.batches],
         decoys=[[decoy for own in draw for decoy in own] for draw in draws],
+        others=[record for part in parts for record in part.others],
         undefended=parts[0].undefended,
     )
 
 
-def _decoys_among_seen(folder: RunFolder, client: str, truth: Truth) -> list[list[list[int]]]:
-    if not folder.seen(client).exists():
-        return []
+def _with_others(truth: Truth, seen_file: Path) -> Truth:
+    """Someone else's app has only the records that it was seen to run, and format 1 only its decoys."""
+    if truth.others:
+        return truth
+    seen = Seen(records=[ids for draw in truth.decoys for ids in draw])
+    if not truth.decoys and seen_file.exists():
+        seen = Seen.load(seen_file)
     used = {tuple(record.ids) for record in truth.records}
-    others = [ids for ids in Seen.load(folder.seen(client)).records if tuple(ids) not in used]
-    return _draws(others, len(truth.records), seed=0)
+    labels = dict(zip_longest(map(tuple, seen.records), seen.labels, fillvalue=()))
+    others = [TrueRecord.bare(list(ids), own) for ids, own in labels.items() if ids not in used]
+    decoys = truth.decoys or _draws([record.ids for record in others], len(truth.records), seed=0)
+    return truth.model_copy(update={"others": others, "decoys": decoys})

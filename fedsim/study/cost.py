@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch
 
+from fedsim.attack.membership import MembershipAttack
 from fedsim.base.tensors import choose_device
 from fedsim.planning.needs import amount, disk_needed
 from fedsim.planning.run import RunPlan
@@ -13,6 +14,8 @@ from fedsim.planning.run import RunPlan
 _START_SECONDS, _SECONDS_PER_BYTE_SENT = 10, 8e-9
 # In floating-point operations for each weight and token.
 _TRAINING, _SCORING, _MATCHING, _UNTANGLING = 8, 3, 14, 150
+# For each weight and token of one record: some hundred candidates are scored.
+_CONFIRMING = 5000
 # A step reads all weights, however few tokens it has.
 _FEWEST_TOKENS = 50
 
@@ -30,13 +33,15 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
             messages * _TRAINING * size.tokens
             + len(server.evaluate_rounds) * _SCORING * held_out * size.record_tokens
         )
+        controlled = plan.config.control and any(client.stack for client in plan.clients)
         for planned in plan.attacks:
             steps, rounds = getattr(planned.attack, "steps", 0), getattr(planned.attack, "rounds", 0)
             once = steps * _MATCHING * max(tokens, _FEWEST_TOKENS) + bool(
                 rounds
             ) * _UNTANGLING * tokens * _growth(tokens)
+            once += isinstance(planned.attack, MembershipAttack) * _CONFIRMING * size.record_tokens
             limit = (planned.attack.max_seconds or float("inf")) * speed / size.encoder_weights
-            work += captures * min(once, limit)
+            work += captures * min(once, limit) * (2 if controlled else 1)
         seconds += times * (
             _START_SECONDS
             + work * size.encoder_weights / speed

@@ -7,10 +7,12 @@ from typing import Any
 from rich.table import Table
 
 from fedsim.base import terminal
-from fedsim.base.files import atomically, write_json, write_text
+from fedsim.base.files import atomically, write_text
 from fedsim.report.page import write_report
 from fedsim.report.plots import draw
 from fedsim.store.folder import RunFolder
+from fedsim.store.results import Results, StudySummary
+from fedsim.store.results import Table as StoredTable
 from fedsim.study.loading import LoadedStudy
 from fedsim.study.summary import Finished, Summary
 from fedsim.study.tables import as_csv, as_latex, as_markdown
@@ -35,7 +37,7 @@ def write_study(
             with atomically(folder.path / "plots" / f"{name}.{kind}") as file:
                 file.write_bytes(draw(plot, kind))
     results = _results(loaded, summary, finished, error)
-    write_json(folder.results, results, indent=1)
+    results.save(folder.results)
     write_report(folder.report, results)
     if show:
         shown = Table(padding=(0, 1, 0, 0), box=None)
@@ -55,30 +57,37 @@ def write_study(
 
 def _results(
     loaded: LoadedStudy, summary: Summary, finished: Sequence[Finished], error: str | None
-) -> dict[str, Any]:
+) -> Results:
     study = loaded.study
     runs = [(each.cell.title or "all", results) for each in finished for results in each.results]
 
-    def gathered(key: str) -> list[dict[str, Any]]:
-        return [{**row, "setting": title} for title, results in runs for row in results[key]]
+    def gathered(key: str) -> list[Any]:
+        return [
+            each.model_copy(update={"setting": title})
+            for title, results in runs
+            for each in getattr(results, key)
+        ]
 
-    return {
-        "status": "failed" if error else "complete",
-        "error": error,
-        "versions": versions(),
-        "study": {
+    return Results(
+        status="failed" if error else "complete",
+        error=error,
+        date=min((results.date for _, results in runs if results.date), default=None),
+        versions=versions(),
+        study=StudySummary(
             **study.model_dump(include={"title", "question", "reductions"}),
-            "scale": loaded.scale,
-            "command": loaded.command,
-            "definition": loaded.definition,
-            "answer": summary.answer,
-            "table": {"headings": summary.headings, "rows": summary.rows, "caption": summary.caption},
-            "figures": summary.figures,
-            "plots": [plot.model_dump() for plot in summary.plots],
-        },
-        "config": {"clients": {name: {} for _, results in runs for name in results["config"]["clients"]}},
-        "private_seed_fixed": True,
-        "warnings": list(dict.fromkeys(warning for _, results in runs for warning in results["warnings"])),
-        "utility": {"metric": None, "value": None},
-        **{key: gathered(key) for key in ("clients", "verdicts", "attacks", "controls")},
-    }
+            scale=loaded.scale,
+            command=loaded.command,
+            definition=loaded.definition,
+            answer=summary.answer,
+            table=StoredTable(headings=summary.headings, rows=summary.rows, caption=summary.caption),
+            figures=summary.figures,
+            plots=summary.plots,
+        ),
+        config={"clients": {name: {} for _, results in runs for name in results.config["clients"]}},
+        private_seed_fixed=True,
+        warnings=list(dict.fromkeys(warning for _, results in runs for warning in results.warnings)),
+        clients=gathered("clients"),
+        verdicts=gathered("verdicts"),
+        attacks=gathered("attacks"),
+        controls=gathered("controls"),
+    )

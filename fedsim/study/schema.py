@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from fedsim.base.errors import suggest
 from fedsim.base.options import Options
 from fedsim.config.schema import PluginEntry, Seed
-from fedsim.store.results import METRICS
+from fedsim.store.rows import ALL_METRICS
 
 _RESERVED = ("defense", "strength", "attack", "client", "round", "utility", "batches", "verdict", "remarks")
 
@@ -61,8 +61,8 @@ class Study(Options):
     @field_validator("metrics")
     @classmethod
     def _are_scores(cls, metrics: tuple[str, ...]) -> tuple[str, ...]:
-        if unknown := [name for name in metrics if name not in METRICS]:
-            raise ValueError(f"there is no score '{unknown[0]}'. {suggest(unknown[0], METRICS)}")
+        if unknown := [name for name in metrics if name not in ALL_METRICS]:
+            raise ValueError(f"there is no score '{unknown[0]}'. {suggest(unknown[0], ALL_METRICS)}")
         return metrics
 
     @field_validator("axes")

@@ -1,28 +1,35 @@
 """From a study's runs to its table and plots."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedsim.report.plots import Plot, Series
-from fedsim.scoring.verdict import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, judge
-from fedsim.store.results import METRICS
+from fedsim.scoring.verdict import judge
+from fedsim.store.plots import Plot, Series
+from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Results
+from fedsim.store.rows import ALL_METRICS, MEMBERSHIP_METRICS, Row
 from fedsim.study.grid import Cell
 from fedsim.study.intervals import Estimate, estimate
 from fedsim.study.schema import PlotSettings, Study
 
-Row = dict[str, Any]
 _UTILITY = "utility"
+_LEAKED: dict[str | None, str] = {"tokens": " tokens", "membership": " membership"}
 
 
 @dataclass
 class Finished:
     cell: Cell
     # One for each seed.
-    results: list[Row]
+    results: list[Results]
     # Whether the search for a strength settled on it.
     chosen: bool = False
+
+    @property
+    def dev_utility(self) -> float | None:
+        values = [dev for results in self.results if (dev := results.utility.dev) is not None]
+        return statistics.fmean(values) if values and len(values) == len(self.results) else None
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Summary:
     headings: list[str]
     # As people read them, and as plain numbers for the CSV file.
     rows: list[list[str]]
-    figures: list[Row]
+    figures: list[dict[str, Any]]
     caption: str
     plots: list[Plot]
 
@@ -48,15 +55,18 @@ class _Line:
 
     def score(self, metric: str, chance: bool = False) -> Estimate | None:
         if metric == _UTILITY:
-            return estimate([[results["utility"]["value"]] for results in self.finished.results])
+            return estimate([[results.utility.value] for results in self.finished.results])
         return estimate(
-            [[(row["chance"] if chance else row)[metric] for row in rows] for rows in self.by_seed.values()]
+            [
+                [row.chance_of(metric) if chance else row.score(metric) for row in rows]
+                for rows in self.by_seed.values()
+            ]
         )
 
     def published(self, study: Study, metric: str) -> float | None:
         """A row that names no attack is a mean over the paper's, and stands beside each of ours."""
         for row in study.published.rows if study.published else ():
-            named = {key: str(value) for key, value in row.items() if key not in METRICS}
+            named = {key: str(value) for key, value in row.items() if key not in ALL_METRICS}
             if metric in row and all(self.labels.get(key) == value for key, value in named.items()):
                 return float(row[metric])
         return None
@@ -66,31 +76,25 @@ class _Line:
         """The gravest among the captures of this line, judged by all attacks on each."""
         found = set()
         for seed, own in self.by_seed.items():
-            captures = {(row["client"], row["round"]) for row in own}
-            rows = [
-                row
-                for row in self.finished.results[seed]["attacks"]
-                if (row["client"], row["round"]) in captures
-            ]
-            found |= {each["verdict"] + " tokens" * (each["leak"] == "tokens") for each in judge([], rows)}
-        return min(
-            found, key=[LEAKS, f"{LEAKS} tokens", INCONCLUSIVE, NO_LEAK_FOUND].index, default=INCONCLUSIVE
-        )
+            captures = {(row.client, row.round) for row in own}
+            rows = [row for row in self.finished.results[seed].attacks if (row.client, row.round) in captures]
+            found |= {each.verdict + _LEAKED.get(each.leak, "") for each in judge([], rows)}
+        gravest_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, NO_LEAK_FOUND]
+        return min(found, key=gravest_first.index, default=INCONCLUSIVE)
 
     def remarks(self, study: Study) -> str:
         rows = self.rows
         marks = {
             f"strongest that keeps {study.keep_utility or 0:.0%}": self.finished.chosen,
-            "not applicable": any(row["status"] == "not_applicable" for row in rows),
-            "failed": any(row["status"] == "failed" for row in rows),
-            "reduced budget": any(row["cut_short"] for row in rows),
+            "not applicable": any(row.status == "not_applicable" for row in rows),
+            "failed": any(row.status == "failed" for row in rows),
+            "reduced budget": any(row.cut_short for row in rows),
             "known to be weak here": any(
-                row["weaknesses"] or (row["reach"] and (row["tokens"] or 0) > row["reach"]["tokens"])
-                for row in rows
+                row.weaknesses or (row.reach and (row.tokens or 0) > row.reach.tokens) for row in rows
             ),
-            "non-adaptive": any(row["status"] == "ok" and not row["adaptive"] for row in rows),
-            "tampered model, not honest-but-curious": any(row["tampered"] for row in rows),
-            f"given {' and '.join(rows[0]['knowledge'])}": bool(rows[0]["knowledge"]),
+            "non-adaptive": any(row.status == "ok" and not row.adaptive for row in rows),
+            "tampered model, not honest-but-curious": any(row.tampered for row in rows),
+            f"given {' and '.join(rows[0].knowledge)}": bool(rows[0].knowledge),
         }
         return "; ".join(mark for mark, holds in marks.items() if holds)
 
@@ -105,14 +109,14 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
     for line in lines:
         named, count = (
             {key: line.labels.get(key, "") for key in labels},
-            sum(row["scored"] for row in line.rows),
+            sum(row.scored for row in line.rows),
         )
         cells: list[str] = []
-        numbers: Row = {}
+        numbers: dict[str, Any] = {}
         for metric in (*utility, *study.metrics):
             own, paper = line.score(metric), line.published(study, metric)
             chance = None if metric == _UTILITY else line.score(metric, chance=True)
-            cells.append(_cell(own, chance, paper))
+            cells.append(_cell(own, chance, paper, 2 if metric in MEMBERSHIP_METRICS else 1))
             numbers |= {metric: own and own.mean, f"{metric}_margin": own and own.margin}
             numbers |= (
                 {}
@@ -127,12 +131,13 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
         "Means from 0 to 100, ± half of a 95% interval over batches and training seeds, with the chance level"
         " in (round) brackets."
     )
+    caption += " Scores of membership run from 0 to 1." * any(map(MEMBERSHIP_METRICS.get, study.metrics))
     caption += f" Figures in [square] brackets are from {study.published.source}." if study.published else ""
     headings = [
         *labels,
         "batches",
         *utility,
-        *(METRICS[metric] for metric in study.metrics),
+        *(ALL_METRICS[metric] for metric in study.metrics),
         "verdict",
         "remarks",
     ]
@@ -144,33 +149,32 @@ def _lines(study: Study, finished: Finished) -> list[_Line]:
     lines: dict[tuple[str, ...], _Line] = {}
     own: dict[str, str]
     for seed, results in enumerate(finished.results):
-        for row in results["attacks"]:
-            own = {key: str(row[key]) for key in study.split_by}
-            own["attack"] = row["id"]
+        for row in results.attacks:
+            own = {key: str(getattr(row, key)) for key in study.split_by}
+            own["attack"] = row.id
             line = lines.setdefault(tuple(own.values()), _Line({**finished.cell.labels, **own}, finished))
             line.by_seed[seed].append(row)
     return list(lines.values())
 
 
-def _cell(own: Estimate | None, chance: Estimate | None, published: float | None) -> str:
-    parts = ["–" if own is None else f"{own.mean:.1f}"]
-    parts += [f"± {own.margin:.1f}"] if own and own.margin is not None else []
-    parts += [f"({chance.mean:.1f})"] if own and chance else []
+def _cell(own: Estimate | None, chance: Estimate | None, published: float | None, digits: int) -> str:
+    parts = ["–" if own is None else f"{own.mean:.{digits}f}"]
+    parts += [f"± {own.margin:.{digits}f}"] if own and own.margin is not None else []
+    parts += [f"({chance.mean:.{digits}f})"] if own and chance else []
     return " ".join([*parts, *([] if published is None else [f"[{published:g}]"])])
 
 
 def _answer(study: Study, lines: Sequence[_Line], finished: Sequence[Finished]) -> str:
-    leaking = sum(
-        any(row["leak"] for results in each.results for row in results["attacks"]) for each in finished
-    )
+    leaking = sum(any(row.leak for results in each.results for row in results.attacks) for each in finished)
     answer = f"Some attack found a leak in {leaking} of {len(finished)} settings."
     metric = "rougeL" if "rougeL" in study.metrics else study.metrics[0]
     scored = [(own.mean, line) for line in lines if (own := line.score(metric))]
     if scored:
         value, line = max(scored, key=lambda pair: pair[0])
         chance = line.score(metric, chance=True)
-        answer += f" The highest {METRICS[metric]} is {value:.0f}" + (
-            f", against {chance.mean:.0f} by chance" if chance else ""
+        digits = 2 if metric in MEMBERSHIP_METRICS else 0
+        answer += f" The highest {ALL_METRICS[metric]} is {value:.{digits}f}" + (
+            f", against {chance.mean:.{digits}f} by chance" if chance else ""
         )
         answer += f", from {line.labels['attack']}" + (
             f" ({line.finished.cell.title})." if line.finished.cell.title else "."
@@ -195,7 +199,7 @@ def _plots(study: Study, settings: PlotSettings, lines: Sequence[_Line]) -> Iter
             name=f"{settings.y}-by-{settings.x}" + f"-{number}" * (len(panels) > 1),
             title=study.title + f": {panel}" * bool(panel),
             x_label="Utility on the test split" if trade_off else settings.x,
-            y_label=METRICS[settings.y] + " of the strongest attack" * trade_off,
+            y_label=ALL_METRICS[settings.y] + " of the strongest attack" * trade_off,
             series=series,
             log_x=not trade_off and bool(numbers) and 0 < 8 * min(numbers) <= max(numbers),
             pareto=trade_off,

@@ -1,25 +1,36 @@
 """All that follows training: attacks, their controls and bounds, on a folder with captures."""
 
-import dataclasses
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from fedsim.attack.base import Attack
 from fedsim.attack.control import write_control
 from fedsim.attack.loading import PlannedAttack, load_attack
+from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import CaptureFolder
 from fedsim.base import terminal
 from fedsim.base.errors import InputError, RunError
 from fedsim.base.options import Options
 from fedsim.base.plugins import short_name
-from fedsim.config.schema import Bounds, BoundSettings, Device, PluginEntry, RaySettings, Seed
+from fedsim.config.schema import (
+    DEFAULT_ATTACKS,
+    Bounds,
+    BoundSettings,
+    Device,
+    PluginEntry,
+    RaySettings,
+    Seed,
+)
 from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_results
 from fedsim.fisher.capture import write_bounds
 from fedsim.report.page import write_report
+from fedsim.scoring.verdict import beyond_reconstruction, lacking_only_membership
 from fedsim.store.folder import RunFolder
 from fedsim.store.lock import locked
+from fedsim.store.results import Results, Status
 from fedsim.workflow.results import update_results
 from fedsim.workflow.stage import AttackStage
 
@@ -44,14 +55,8 @@ def attack_folder(
         for caveat in planned.caveats:
             terminal.warn(f"{short_name(planned.entry.name)}: {caveat}")
     if stage.attacks:
-        failures += stage.run(folder)
-    if stage.attacks and control:
         try:
-            if write_control(folder, stage.load_code, stage.device):
-                terminal.say("The control: the same attacks on the same batches, undefended")
-                failures += [
-                    f"Control: {line}" for line in dataclasses.replace(stage, resume=True).run(folder.control)
-                ]
+            failures += _attack_with_control(folder, stage, control)
         finally:
             # They follow from the truth, and can be made again.
             shutil.rmtree(folder.control.captures, ignore_errors=True)
@@ -61,9 +66,48 @@ def attack_folder(
     return "\n".join(failures) or None
 
 
+def _attack_with_control(folder: RunFolder, stage: AttackStage, control: bool) -> list[str]:
+    """Tests of membership that run only where needed wait for the other attacks' results."""
+    waiting = [each for each in stage.attacks if _waits(each.attack)]
+    if len(waiting) == len(stage.attacks):
+        waiting = []
+    first = replace(stage, attacks=[each for each in stage.attacks if each not in waiting])
+    failures = first.run(folder)
+    controlled = control and write_control(folder, stage.load_code, stage.device)
+
+    def on_control(own: AttackStage, clients: Collection[str] | None = None) -> list[str]:
+        if not controlled:
+            return []
+        terminal.say("The control: the same attacks on the same batches, undefended")
+        return [f"Control: {line}" for line in replace(own, resume=True).run(folder.control, clients)]
+
+    failures += on_control(first)
+    rows = update_results(folder).attacks
+    # No client gets `no leak found` without such a test, whichever attacks were listed.
+    if clients := beyond_reconstruction(rows) if waiting else lacking_only_membership(rows):
+        second = replace(stage, attacks=waiting or _default_tests())
+        failures += second.run(folder, clients)
+        chosen = (each for each in CaptureFolder(folder.captures).observations() if each.client in clients)
+        failures += on_control(second, {name for each in chosen for name in each.contributors})
+    return failures
+
+
+def _waits(attack: Attack) -> bool:
+    return isinstance(attack, MembershipAttack) and attack.when == "needed"
+
+
+def _default_tests() -> list[PlannedAttack]:
+    entries = map(PluginEntry.model_validate, DEFAULT_ATTACKS)
+    return [PlannedAttack(entry, attack, []) for entry in entries if _waits(attack := load_attack(entry))]
+
+
 def attack_stored(
-    path: Path, entries: Sequence[PluginEntry], settings: AttackSettings, load_code: bool
-) -> dict[str, Any]:
+    path: Path,
+    entries: Sequence[PluginEntry],
+    settings: AttackSettings,
+    load_code: bool,
+    show_text: bool = False,
+) -> Results:
     folder, attacks = RunFolder(path.absolute()), [load_attack(entry) for entry in entries]
     captures = CaptureFolder(folder.captures)
     tampered = any(each.tampered for each in captures.observations())
@@ -78,7 +122,7 @@ def attack_stored(
     ]
     seed = captures.plan.seed if settings.seed is None else settings.seed
 
-    def record(status: str, error: str | None) -> dict[str, Any]:
+    def record(status: Status, error: str | None) -> Results:
         # Where the folder is a whole run's, the status stays that run's.
         results = update_results(
             folder, **({} if folder.config.exists() else {"status": status, "error": error})
@@ -94,7 +138,7 @@ def attack_stored(
             record("interrupted", None)
             raise
         results = record("failed" if failures else "complete", failures)
-    show_results(results, folder)
+    show_results(results, folder, show_text)
     if failures:
         raise RunError(failures)
     return results

@@ -25,16 +25,15 @@ from fedsim.runtime.launch import Runtime
 from fedsim.store.folder import RunFolder, refuse_existing
 from fedsim.store.lock import locked
 from fedsim.store.plans import ServerPlan
+from fedsim.store.results import Results
 from fedsim.workflow import resuming
 from fedsim.workflow.audit import attack_folder
 from fedsim.workflow.opening import show_plan
 from fedsim.workflow.results import describe_plan, describe_progress, update_results
 from fedsim.workflow.stage import AttackStage
 
-Results = dict[str, Any]
 
-
-def run(config: ConfigSource = None, out: str | Path | None = None, resume: bool = False) -> Results:
+def run(config: ConfigSource = None, out: str | Path | None = None, resume: bool = False) -> dict[str, Any]:
     """Run the job that a YAML file or a mapping describes, and return what results.json holds.
 
     With `resume`, a run in `out` goes on from its last finished round or attack; `config` may be left out.
@@ -42,7 +41,11 @@ def run(config: ConfigSource = None, out: str | Path | None = None, resume: bool
     federation or an attack fails.
     """
     folder = Path(out) if out else None
-    return Job(load_config(resuming.config_to_use(config, folder, resume)), Runtime()).run(folder, resume)
+    return (
+        Job(load_config(resuming.config_to_use(config, folder, resume)), Runtime())
+        .run(folder, resume)
+        .as_data()
+    )
 
 
 @dataclass
@@ -52,6 +55,8 @@ class Job:
     # Across hosts: the clients whose data lies on this one.
     here: Sequence[str] | None = None
     quiet: bool = False
+    # Whether to print private text where the output is no terminal.
+    show_text: bool = False
     # May refuse the plan, before anything is written.
     check: Callable[[RunPlan], None] = lambda plan: None
 
@@ -120,7 +125,7 @@ class Job:
                 ) from error
             raise
         if not self.quiet:
-            show_results(results, folder)
+            show_results(results, folder, self.show_text)
         if failures:
             raise RunError(failures)
         return results
@@ -153,7 +158,7 @@ class Job:
         twin = Job(self.config.model_copy(update=bare), self.runtime, quiet=True).run(
             folder.path / "baseline", resume=True
         )
-        update_results(folder, baseline=twin["utility"])
+        update_results(folder, baseline=twin.utility)
 
     def _record_failure(self, folder: RunFolder, error: BaseException) -> None:
         remove_partial_files(folder.path)

@@ -1,7 +1,7 @@
 """Running several attacks over a folder's captures: here, or side by side as Ray tasks."""
 
 import contextlib
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from fedsim.display.progress import progress_bars
 from fedsim.planning.resources import Machine
 from fedsim.runtime.child import Child
 from fedsim.runtime.environment import child_environment
-from fedsim.store.attempts import Attempt, attempt_folder
+from fedsim.store.attempts import Attempt, attempt_folder, give_plain_name
 from fedsim.store.folder import RunFolder
 
 # Below this many cores an attack, one attack on all of them does as well.
@@ -41,9 +41,9 @@ class AttackStage:
     # Whether to pass over what the folder holds already.
     resume: bool = False
 
-    def run(self, folder: RunFolder) -> list[str]:
-        """Returns a line for each attack that failed."""
-        jobs, failures = self._jobs(folder), []
+    def run(self, folder: RunFolder, clients: Collection[str] | None = None) -> list[str]:
+        """Attacks the captures of `clients`, or all. Returns a line for each attack that failed."""
+        jobs, failures = self._jobs(folder, clients), []
         workers = self._workers(folder, len(jobs))
         on_ray = jobs and (workers > 1 or self.ray.address)
         with contextlib.closing(self._on_ray(jobs, workers) if on_ray else self._here(jobs)) as finished:
@@ -55,12 +55,21 @@ class AttackStage:
                             f"The attack '{each.attack}' failed on {each.client}, round {each.round}:"
                             f" {each.reason}"
                         )
+        # Whoever names a file of candidates looks for its scores under the attack's own name.
+        asked = {job.out: job.entry.name for job in jobs if getattr(job.work.attack, "candidates", None)}
+        if len(self.attacks) == 1 and asked:
+            give_plain_name(*asked.popitem())
         return failures
 
-    def _jobs(self, folder: RunFolder) -> list[_Job]:
+    def _jobs(self, folder: RunFolder, clients: Collection[str] | None) -> list[_Job]:
         captures, device = CaptureFolder(folder.captures, self.load_code), choose_device(self.device)
         jobs: list[_Job] = []
         claimed: dict[Path, str] = {}
+        passed_over = [
+            each._file.stem
+            for each in captures.observations()
+            if clients is not None and each.client not in clients
+        ]
         for entry, attack, caveats in self.attacks:
             work = AttackRun(entry.name, attack, folder, captures, self.seed, device, caveats)
             out = attempt_folder(folder, entry.name, work.signature, claimed)
@@ -69,7 +78,11 @@ class AttackStage:
                 for file in out.glob("*.json")
                 if self.resume and Attempt.load(file).status != "failed"
             ]
-            jobs += [_Job(entry, work, stems, out) for stems in work.groups() if not set(stems) <= set(done)]
+            jobs += [
+                _Job(entry, work, stems, out)
+                for stems in work.groups()
+                if not set(stems) <= {*done, *passed_over}
+            ]
         return jobs
 
     def _workers(self, folder: RunFolder, jobs: int) -> int:

@@ -70,7 +70,7 @@ def test_the_aggregate_is_the_weighted_mean_of_plain_gradients(job):
 
 def test_results_hold_scores_beside_chance(job):
     found = results(job[0])
-    assert (found["format"], found["status"], found["private_seed_fixed"]) == (1, "complete", True)
+    assert (found["format"], found["status"], found["private_seed_fixed"]) == (2, "complete", True)
     assert (found["utility"]["metric"], 0 <= found["utility"]["value"] <= 100) == ("f1", True)
     assert [row["attack"] for row in found["attacks"]] == ["token_set"] * 6 + ["lamp"] * 6
     assert {(row["token_recovery"], row["token_precision"]) for row in found["attacks"][:6]} == {(100, 100)}
@@ -81,8 +81,10 @@ def test_results_hold_scores_beside_chance(job):
 
 
 def test_the_screen_shows_what_a_reader_must_know(job):
-    for words in ("synthetic", "less than its published budget", "given lengths", "Recovered", HOSTILE_NAME):
+    for words in ("less than its published budget", "given lengths", "identifiers exposed", HOSTILE_NAME):
         assert words in job[1].stdout
+    assert "synthetic" in job[1].stderr
+    assert "Recovered" not in job[1].stdout
 
 
 def test_the_folder_is_private_and_holds_no_pickle(job):

@@ -9,10 +9,12 @@ import yaml
 
 from fedsim import InputError, RunError, Strength
 from fedsim.attack.loading import load_attack
+from fedsim.store.results import Results, Utility
 from fedsim.study import running
 from fedsim.study.grid import cells_of, strength_at
 from fedsim.study.intervals import estimate
 from fedsim.study.loading import SCALES, load_study, shipped_studies
+from fedsim.study.summary import Finished
 from fedsim.study.tables import as_csv, as_latex, as_markdown
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import results, script
@@ -41,7 +43,7 @@ def in_process(monkeypatch):
             trained.append(folder.path.name)
             super().train(folder, config, watch)
 
-    monkeypatch.setattr(running, "Runtime", lambda keep_warm: Counting())
+    monkeypatch.setattr("fedsim.study.runs.Runtime", lambda keep_warm: Counting())
     return trained
 
 
@@ -139,13 +141,11 @@ def test_a_study_trains_once_for_all_attacks_and_resumes_after_a_failure(tmp_pat
 def test_the_search_settles_on_the_strongest_setting_that_keeps_the_utility(tmp_path, monkeypatch):
     def pretend(self, cell):
         sigma = cell.defenses[0].options["sigma"] if cell.defenses else 0
-        self.finished.append(running.Finished(cell, [{"utility": {"dev": 90 if sigma < 2e-3 else 70}}]))
+        self.finished.append(Finished(cell, [Results(utility=Utility(dev=90 if sigma < 2e-3 else 70))]))
         return self.finished[-1]
 
-    monkeypatch.setattr(running._Progress, "_run", pretend)
-    progress = running._Progress(
-        own_study(tmp_path, defenses=["noise"], sweep=6, keep_utility=0.8), None, None
-    )
+    monkeypatch.setattr(running._Grid, "run", pretend)
+    progress = running._Grid(own_study(tmp_path, defenses=["noise"], sweep=6, keep_utility=0.8), None, None)
     progress.run_all()
     (chosen,) = (each.cell.defenses[0].options["sigma"] for each in progress.finished if each.chosen)
     assert 1.5e-3 < chosen < 2e-3

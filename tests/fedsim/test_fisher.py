@@ -170,7 +170,7 @@ def test_what_is_too_large_or_noiseless_gets_a_clear_error():
 def bounded(path, defenses, **training):
     folder = capture(path, RECORDS[:2], defenses=defenses, **training)
     settings = AttackSettings(bounds={"probes": 2}, control=False)
-    return attack_stored(folder.path, entries(["untangle"]), settings, False)["attacks"][0]
+    return attack_stored(folder.path, entries(["untangle"]), settings, False).as_data()["attacks"][0]
 
 
 def test_a_run_reports_the_bound_beside_the_error(tmp_path, capsys):

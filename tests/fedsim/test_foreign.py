@@ -211,7 +211,9 @@ def pair(folder, before, after, model, **options):
     for name, tensors in (("before", before), ("after", after)):
         save_file(dict(tensors), folder / name)
     import_pair(folder / "before", folder / "after", model, folder / "run", {**SGD, **options})
-    return attack_stored(folder / "run", entries(["token_set", "untangle"]), AttackSettings(), False)
+    return attack_stored(
+        folder / "run", entries(["token_set", "untangle"]), AttackSettings(), False
+    ).as_data()
 
 
 def test_a_bare_pair_of_files_gives_text_and_a_verdict_without_truth(tmp_path):

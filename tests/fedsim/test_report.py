@@ -7,10 +7,12 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from fedsim.config.schema import DEFAULT_ATTACKS
 from fedsim.data.records import Record
 from fedsim.report.page import write_report
 from fedsim.report.plots import pareto_front
 from fedsim.scoring.marks import token_kinds
+from fedsim.store.results import Results
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import results
 from tests.grid import run_job
@@ -52,7 +54,7 @@ def folder(tmp_path_factory):
         "rounds": 2,
         "evaluate_every": 1,
         "capture": {"rounds": [1, 2]},
-        "attacks": ["token_set", "untangle"],
+        "attacks": DEFAULT_ATTACKS,
     }
     run_job(path / "run", clients=clients, **job, baseline=True)
     return path / "run"
@@ -111,17 +113,21 @@ def test_the_answer_comes_first_and_never_says_safe(folder):
         "can read private text",
         "chance",
         "without:",
-        "Membership inference",
+        "Can it confirm that a record was used?",
+        "The most exposed records",
+        "1 local step",
         "released model",
         "undefended",
     ):
         assert words in answer
-    assert ("Epsilon" in html, re.search("safe", html, re.IGNORECASE)) == (True, None)
+    assert "Epsilon" in html
+    assert not re.search("safe", re.sub('base64,[^"]*', "", html), re.IGNORECASE)
 
 
 def test_ten_thousand_records_come_a_page_at_a_time(folder, visit, tmp_path):
-    found = results(folder)
-    found["attacks"] = [{**found["attacks"][-1], "records": found["attacks"][-1]["records"][:1] * 100}] * 100
+    found = Results.load(folder / "results.json")
+    row = next(row for row in found.attacks if row.kind == "text" and row.records)
+    found.attacks = [row.model_copy(update={"records": row.records[:1] * 100})] * 100
     write_report(tmp_path / "large.html", found)
     page = visit(tmp_path / "large.html")
     page.click("#next")
@@ -136,7 +142,11 @@ def test_the_redacted_copy_holds_the_scores_and_nothing_of_the_data(folder, visi
     for word in ("zebediah", "ferrets", "Wetherby", "wards.jsonl", str(folder.parent)):
         assert word in (folder / "results.json").read_text()
         assert not any(word in path.read_text() for path in (folder / "redacted").iterdir())
-    assert "can read private text" in visit(folder / "redacted/report.html").inner_text("#answer")
+    assert [each["findings"] for each in copy["verdicts"]] == [each["findings"] for each in whole["verdicts"]]
+    page = visit(folder / "redacted/report.html")
+    assert "can read private text" in page.inner_text("#answer")
+    assert re.search(r"name\s+[1-9]\d* of \d+", page.inner_text("#types"))
+    assert page.locator("img[alt^=Confirming]").count() == 1
 
 
 def test_marks_lie_on_their_words(folder):

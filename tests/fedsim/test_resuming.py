@@ -106,7 +106,7 @@ def test_a_folder_from_the_first_release_opens_whole(tmp_path):
         (row["rougeL"], row["nerr"], row["texts"]) for row in before["attacks"]
     ]
     assert (after["utility"], (folder / "report.html").exists()) == (before["utility"], True)
-    rows = attack_stored(folder, entries(["token_set"]), AttackSettings(), False)["attacks"]
+    rows = attack_stored(folder, entries(["token_set"]), AttackSettings(), False).as_data()["attacks"]
     assert {
         (row["token_recovery"], row["control"]["token_recovery"])
         for row in rows

@@ -8,7 +8,7 @@ from fedsim import RecordTruth  # fedsim
 from reviews_app.task import accuracy, get_model, load_batch, train_step
 
 mods: list = []
-mods.append(RecordTruth())  # fedsim
+mods.append(RecordTruth(name=lambda context: f"shop-{context.node_config['partition-id']}"))  # fedsim
 app = ClientApp(mods=mods)
 
 

@@ -25,6 +25,7 @@ _DOMAINS = {
     "resume": Domain((288, 36, 36), resume.MENTIONS, resume.plan),
 }
 DOMAINS = tuple(_DOMAINS)
+_SPARE = 200
 
 
 def generate(domain: str, language: Language, seed: int = 0) -> Splits:
@@ -35,11 +36,16 @@ def generate(domain: str, language: Language, seed: int = 0) -> Splits:
         raise InputError(
             f"There is no synthetic text in '{language}'. {suggest(language, get_args(Language))}"
         )
-    return Splits(*map(list, _generate(domain, language, seed)))
+    return Splits(*map(list, _generate(domain, language, seed)[:3]))
+
+
+def spare_records(domain: str, language: Language) -> list[Record]:
+    """More records like those of the training split. Dev and test hold back some values, so they are not."""
+    return list(_generate(domain, language, 0)[3])
 
 
 @lru_cache(maxsize=16)
-def _generate(domain: str, language: Language, seed: int) -> Splits:
+def _generate(domain: str, language: Language, seed: int) -> tuple[list[Record], ...]:
     """Kept, since a study reads the same domains for each of its runs."""
     sizes, mentions, plan = _DOMAINS[domain]
     rules = load_rules(domain)
@@ -62,7 +68,12 @@ def _generate(domain: str, language: Language, seed: int) -> Splits:
         return [write_record({kind: dealt[kind][i] for kind in dealt}, held_out) for i in range(size)]
 
     train, dev, test = sizes
-    return Splits(write_split(train, False), write_split(dev, True), write_split(test, True))
+    return (
+        write_split(train, False),
+        write_split(dev, True),
+        write_split(test, True),
+        write_split(_SPARE, False),
+    )
 
 
 def _deal(mentions: int, records: int, rng: Random) -> list[int]:

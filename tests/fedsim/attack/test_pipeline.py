@@ -89,8 +89,16 @@ def test_knowledge_is_granted_only_by_name(tmp_path, plugins):
 def test_recovered_text_stays_text_in_the_terminal(tmp_path, plugins, capsys):
     folder = capture(tmp_path / "run")
     folder.truth("a", 1).unlink()
-    attack_stored(folder.path, [PluginEntry(name=f"{plugins}:Echo")], AttackSettings(), False)
+    attack_stored(folder.path, [PluginEntry(name=f"{plugins}:Echo")], AttackSettings(), False, show_text=True)
     assert r"\x1b[2J[red]None" in capsys.readouterr().out
+
+
+def test_private_text_stays_out_of_a_log(tmp_path, capsys):
+    attack_stored(capture(tmp_path).path, [PluginEntry(name="untangle")], AttackSettings(), False)
+    shown = "".join(capsys.readouterr())
+    assert "1 of 1 records read" in shown
+    assert "--show-text" in shown
+    assert "asthma" not in shown
 
 
 def test_flipping_signs_cannot_pass_for_protection(tmp_path, plugins):
@@ -111,9 +119,11 @@ def test_a_file_named_in_a_capture_is_not_run_unasked(tmp_path, plugins):
         json.dumps({**json.loads(path.read_text()), "defenses": [{"name": f"{plugins}:HonestFlip"}]})
     )
     for load_code in (False, True):
-        results = attack_stored(folder.path, [PluginEntry(name="token_set")], AttackSettings(), load_code)
+        results = attack_stored(
+            folder.path, [PluginEntry(name="token_set")], AttackSettings(), load_code
+        ).as_data()
         assert results["attacks"][-1]["adaptive"] == (tmp_path / "ran").exists() == load_code
-    results = attack_stored(folder.path, [PluginEntry(name="token_set")], AttackSettings(), False)
+    results = attack_stored(folder.path, [PluginEntry(name="token_set")], AttackSettings(), False).as_data()
     assert sorted(row["adaptive"] for row in results["attacks"]) == [False, True]
 
 

@@ -6,7 +6,7 @@ from fedsim.data.encoding import encode
 from fedsim.data.records import Entity, Record
 from fedsim.models.hub import load_tokenizer
 from fedsim.models.text import text_ids
-from fedsim.scoring.rouge import common_subsequence, rouge
+from fedsim.scoring.rouge import common_subsequences, rouge
 from fedsim.scoring.scores import Scorer
 from fedsim.store.truth import TrueRecord, Truth
 from tests.helpers import TINY
@@ -20,13 +20,13 @@ def scorer(records, decoys=(), model=TINY, max_length=32):
     encoded = encode(records, tokenizer, task="classification", labels=["x"], max_length=32)
     draws = [[text_ids(text, tokenizer) for text in draw] for draw in decoys]
     return Scorer(
-        Truth(batches=[list(map(TrueRecord.of, records, encoded))], decoys=draws), tokenizer, max_length
+        [Truth(batches=[list(map(TrueRecord.of, records, encoded))], decoys=draws)], tokenizer, max_length
     )
 
 
 def score(records, texts, **options):
     own = scorer(records, **options)
-    return own.score_records([text_ids(text, own.tokenizer) for text in texts])
+    return own.score_records([text_ids(text, own.tokenizer) for text in texts]).model_dump()
 
 
 def test_the_truth_in_any_order_case_and_spacing_scores_100():
@@ -45,6 +45,11 @@ def test_identical_chinese_strings_score_100(model):
 
 def test_chinese_is_scored_by_character():
     assert rouge("高血压病", "高血糖病") == pytest.approx({"rouge1": 3 / 4, "rouge2": 1 / 3, "rougeL": 3 / 4})
+
+
+def test_words_keep_their_combining_marks():
+    assert rouge("मीना की दिल", "मोना का दाल")["rouge1"] == 0
+    assert rouge("मीना की दिल", "मीना का दिल")["rouge1"] == pytest.approx(2 / 3)
 
 
 def test_a_worked_example():
@@ -71,7 +76,7 @@ def test_special_tokens_earn_nothing():
 def test_putting_out_more_earns_nothing():
     assert score([SECOND], ["dog", SECOND.text])["token_recovery"] == 0
     assert score([SECOND], ["dog " * 5 + SECOND.text], max_length=5)["token_recovery"] == 0
-    assert scorer([SECOND]).score_token_set(range(30522))["token_recovery"] == 0
+    assert scorer([SECOND]).score_token_set(range(30522)).token_recovery == 0
 
 
 def test_a_missing_reconstruction_counts_as_nothing_recovered():
@@ -96,5 +101,5 @@ def test_chance_is_the_mean_score_of_the_decoys():
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(*[st.lists(st.sampled_from("abcd"), min_size=1, max_size=80)] * 2)
 def test_the_quick_subsequence_equals_rouge_scores_own(first, second):
-    quick = 2 * common_subsequence(first, second) / (len(first) + len(second))
+    quick = 2 * common_subsequences(first, [second])[0] / (len(first) + len(second))
     assert quick == pytest.approx(rouge(" ".join(first), " ".join(second))["rougeL"])

@@ -1,0 +1,60 @@
+"""From what an attack returned to the fields of a stored attempt."""
+
+import math
+from collections.abc import Sequence, Sized
+from typing import Any
+
+from fedsim.attack.base import Reconstruction
+from fedsim.attack.candidates import Grant
+from fedsim.models import Tokenizer
+from fedsim.models.text import as_text, text_ids
+from fedsim.store.attempts import Lineup
+
+
+def recovered(found: Reconstruction, tokenizer: Tokenizer, grant: Grant) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if found.confidence is not None:
+        fields["confidence"] = [round(float(each), 4) for each in found.confidence]
+    if found.certified is not None:
+        fields["certified"] = [bool(each) for each in found.certified]
+    if found.scores is not None:
+        return fields | _scores(found, found.scores, grant)
+    if found.token_set is not None:
+        tokens = [int(token) for token in found.token_set]
+        return fields | {
+            "token_set": tokens,
+            "certified": None if found.certified is None else [any(found.certified)],
+            "texts": [" ".join(tokenizer.convert_ids_to_tokens(tokens))],
+        }
+    if found.texts is not None:
+        return fields | {
+            "ids": [text_ids(text, tokenizer) for text in found.texts],
+            "texts": list(found.texts),
+        }
+    ids = [[int(token) for token in record] for record in found.ids or ()]
+    return fields | {"ids": ids, "texts": [as_text(record, tokenizer) for record in ids]}
+
+
+def _scores(found: Reconstruction, scores: Sequence[float], grant: Grant) -> dict[str, Any]:
+    if not grant.candidates:
+        raise ValueError("only a subclass of fedsim.MembershipAttack has candidates to give scores for.")
+    lineups = zip(grant.lineups, found.lineup_scores, strict=True) if len(found.lineup_scores) else ()
+    return {
+        "scores": _one_each(scores, grant.candidates),
+        "baselines": {name: _one_each(own, grant.candidates) for name, own in found.baselines.items()},
+        "candidates": [each.ids for each in grant.candidates],
+        "candidate_places": grant.places,
+        "lineups": [
+            Lineup(type=kind, records=[each.ids for each in records], scores=_one_each(own, records))
+            for (kind, records), own in lineups
+        ],
+    }
+
+
+def _one_each(scores: Sequence[float], candidates: Sized) -> list[float]:
+    numbers = [float(each) for each in scores]
+    if len(numbers) != len(candidates):
+        raise ValueError(f"it gave {len(numbers)} scores for {len(candidates)} candidates.")
+    if not all(map(math.isfinite, numbers)):
+        raise ValueError("it gave a score that is not a finite number.")
+    return numbers

@@ -1,0 +1,64 @@
+"""The dozen lines that end a run: each verdict, and its findings."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fedsim.scoring.findings import total
+from fedsim.store.folder import RunFolder
+from fedsim.store.results import INCONCLUSIVE, LEAKS, Finding, Harm, Results, Verdict
+from fedsim.store.rows import Count
+
+_HARMS: dict[Harm, str] = {
+    "text": "records read",
+    "words": "identifiers exposed as words",
+    "membership": "records confirmed",
+    "linking": "values linked to their record",
+}
+_CLIENTS_NAMED = 6
+
+
+def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
+    """Clients with the same verdict share its lines, and their counts are summed."""
+    alike = defaultdict(list)
+    for each in results.verdicts:
+        alike[each.verdict].append(each)
+    lines = []
+    for answer, own in alike.items():
+        names = [each.client for each in own]
+        more = len(names) - _CLIENTS_NAMED
+        reasons = dict.fromkeys(
+            reason for each in (own if answer == INCONCLUSIVE else own[:1]) for reason in each.reasons
+        )
+        whose = f"{names[0]}: " if len(own) > 1 and answer != INCONCLUSIVE else ""
+        named = ", ".join(names[:_CLIENTS_NAMED]) + f" and {more} more" * (more > 0)
+        lines.append(f"Verdict for {named}: {answer}. {whose}{' '.join(reasons)}")
+        lines += [_finding_line(harm, own) for harm in _HARMS if all(harm in each.findings for each in own)]
+        if answer == INCONCLUSIVE:
+            lines.append(
+                f"  Try: {' '.join(dict.fromkeys(remedy for each in own for remedy in each.remedies))}"
+            )
+    if LEAKS in alike and folder.config.exists():
+        lines.append(f"To find a defense that stops it: fedsim recommend {shlex.quote(str(folder.config))}")
+    return lines
+
+
+def _finding_line(harm: Harm, verdicts: Sequence[Verdict]) -> str:
+    own = [each.findings[harm] for each in verdicts]
+    answer = LEAKS if any(each.verdict == LEAKS for each in own) else own[0].verdict
+    controls = _counted(harm, [each.control for each in own if each.control])
+    counts = _counted(harm, own) or own[0].summary
+    return f"  {harm + ':':12}{answer + '.':15}{counts}{f' Undefended: {controls}' * bool(controls)}"
+
+
+def _counted(harm: Harm, findings: Sequence[Finding]) -> str:
+    """What could be luck is not counted."""
+
+    def count(finding: Finding) -> Count | None:
+        own = total(finding.by_type.values()) if by_value else finding.records
+        return own and Count(exposed=own.exposed * (finding.verdict == LEAKS), of=own.of)
+
+    by_value = harm in ("words", "linking") and any(each.by_type for each in findings)
+    summed = total(filter(None, map(count, findings)))
+    what = "records with every word exposed" if harm == "words" and not by_value else _HARMS[harm]
+    return f"{summed.exposed:,} of {summed.of:,} {what}." * bool(summed.of)

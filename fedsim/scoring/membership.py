@@ -1,0 +1,165 @@
+"""Scoring a membership attack: whom it confirms, and whose values it links to their records."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import bdtrc, ndtri, stdtr
+from scipy.stats import binomtest, rankdata
+
+from fedsim.models import Tokenizer
+from fedsim.models.text import as_text
+from fedsim.scoring.blind import blind_test
+from fedsim.scoring.permutation import Stratum, has_few_batches, p_value
+from fedsim.store.attempts import Attempt, Lineup
+from fedsim.store.rows import Count, Linking, Marking, Membership, ScoredRecord, Separation
+from fedsim.store.truth import Truth
+
+_FALSE_ALARMS = 0.01
+# Raised to this power, ranks favour a few members at the very top.
+_POWER = 16
+# A test that never reads the update shows unlike sides at this p-value and AUC.
+_UNLIKE_P, _UNLIKE_AUC = 0.005, 0.6
+_CLEAR_P = 1e-4
+
+
+def score_membership(attempt: Attempt, truths: Sequence[Sequence[Truth]], tokenizer: Tokenizer) -> Marking:
+    """`truths` has, for each pooled round, one entry a contributor. A repeated candidate counts once."""
+    owners = {
+        tuple(each.ids): index for parts in truths for index, own in enumerate(parts) for each in own.others
+    }
+    trained = {
+        tuple(each.ids): index for parts in truths for index, own in enumerate(parts) for each in own.records
+    }
+    places = {tuple(ids): place for place, ids in enumerate(attempt.candidates)}
+    members, others = ([ids for ids in places if (ids in trained) == side] for side in (True, False))
+    if not members or not others:
+        return Marking()
+    columns = np.array([attempt.scores, *attempt.baselines.values()]).T
+    inside, outside = (columns[[places[ids] for ids in side]] for side in (members, others))
+    # Members are compared with records of their own client, where that is known of all.
+    known = all(ids in owners for ids in others)
+    clients = np.array([trained.get(ids, owners.get(ids)) if known else 0 for ids in (*members, *others)])
+    ranks = rankdata(np.vstack([inside, outside]), axis=0) / len(clients)
+    values, is_member = (
+        np.column_stack([ranks, ranks[:, 0] ** _POWER]),
+        np.arange(len(clients)) < len(members),
+    )
+    strata = [Stratum(values[clients == own], int(is_member[clients == own].sum())) for own in set(clients)]
+    p, found = p_value(strata), _found(inside[:, 0], outside[:, 0])
+    membership = _summary(inside, outside, list(attempt.baselines), 1.0 if p is None else p, members, others)
+    claimed = [
+        tuple(ids) for ids, sure in zip(attempt.candidates, attempt.certified or (), strict=False) if sure
+    ]
+    repeated = any(_on_both_sides(own).intersection(members) for parts in truths for own in parts)
+    order = np.argsort(-inside[:, 0], kind="stable").tolist()
+    return Marking(
+        scored=True,
+        membership=membership,
+        linking=_linking(attempt.lineups, set(trained)),
+        p_value=p,
+        few_records=has_few_batches(strata, [len(each.values) for each in strata]),
+        # A text that unused records hold too is a good guess without the update.
+        stands_clear=not repeated and _stands_clear(inside[:, 0], outside[:, 0]),
+        proven=bool(claimed) and all(ids in trained for ids in claimed),
+        exposed_records=Count(exposed=membership.found, of=len(members)),
+        records=[
+            ScoredRecord(truth=as_text(members[row], tokenizer), confirmed=bool(found[row])) for row in order
+        ],
+    )
+
+
+def _on_both_sides(truth: Truth) -> set[tuple[int, ...]]:
+    return {tuple(each.ids) for each in truth.records} & {tuple(each.ids) for each in truth.others}
+
+
+def separation(inside: np.ndarray, outside: np.ndarray) -> Separation:
+    return Separation(
+        auc=float(_placements(inside, outside).mean()), tpr_at_1pct_fpr=float(_found(inside, outside).mean())
+    )
+
+
+def _placements(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each of `first`, the share of `second` that it beats. A tie is half."""
+    ordered = np.sort(second)
+    return (ordered.searchsorted(first, "left") + ordered.searchsorted(first, "right")) / (2 * len(second))
+
+
+def _found(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    return inside > np.sort(outside)[-1 - int(_FALSE_ALARMS * len(outside))]
+
+
+def auc_error(members: int, others: int, auc: float = 0.5) -> float:
+    """The standard error, from the counts alone (Hanley and McNeil, 1982)."""
+    spread = 1 + (members - 1) * (1 - auc) / (2 - auc) + (others - 1) * auc / (1 + auc)
+    return (auc * (1 - auc) * spread / (members * others)) ** 0.5
+
+
+def _auc_limits(auc: float, members: int, others: int, confidence: float) -> tuple[float, float]:
+    """The true values that the measured one does not rule out, so that a perfect score still has a margin."""
+    grid, z = np.linspace(0, 1, 1001), ndtri(confidence)
+    kept = [each for each in grid.tolist() if abs(each - auc) <= z * auc_error(members, others, each) + 5e-4]
+    return round(kept[0], 3), round(kept[-1], 3)
+
+
+def _summary(
+    inside: np.ndarray,
+    outside: np.ndarray,
+    baselines: Sequence[str],
+    p: float,
+    members: Sequence[Sequence[int]],
+    others: Sequence[Sequence[int]],
+) -> Membership:
+    own, *simpler = map(separation, inside.T, outside.T)
+    found, blind = round(own.tpr_at_1pct_fpr * len(members)), blind_test(members, others)
+    blind_auc = separation(*blind[:2]).auc if blind else None
+    low, high = binomtest(found, len(members)).proportion_ci()
+    return Membership(
+        **dict(own),
+        auc_interval=_auc_limits(own.auc, len(members), len(others), 0.975),
+        tpr_interval=(low, high),
+        members=len(members),
+        non_members=len(others),
+        found=found,
+        p_value=p,
+        auc_at_most=max(0.5, _auc_limits(own.auc, len(members), len(others), 0.95)[1]),
+        baselines=dict(zip(baselines, simpler, strict=True)),
+        blind_auc=blind_auc,
+        unlike=bool(blind and blind[2] <= _UNLIKE_P and (blind_auc or 0) >= _UNLIKE_AUC),
+        roc=_roc(inside[:, 0], outside[:, 0]),
+    )
+
+
+def _roc(inside: np.ndarray, outside: np.ndarray) -> list[tuple[float, float]]:
+    """At false-positive rates that lie evenly on a log scale."""
+    alarms = np.unique(np.geomspace(1, len(outside), 40).round().astype(int))
+    thresholds = np.append(np.sort(outside)[::-1], -np.inf)[alarms]
+    return [
+        (round(count / len(outside), 5), round(float((inside > threshold).mean()), 5))
+        for count, threshold in zip(alarms.tolist(), thresholds, strict=True)
+    ]
+
+
+def _stands_clear(inside: np.ndarray, outside: np.ndarray) -> bool:
+    """Whether the weakest member lies far beyond the others, by Student's prediction interval."""
+    if len(outside) < 2 or inside.min() <= outside.max() or not outside.std():
+        return False
+    distance = (inside.min() - outside.mean()) / (outside.std(ddof=1) * (1 + 1 / len(outside)) ** 0.5)
+    return bool(stdtr(len(outside) - 1, -distance) < _CLEAR_P)
+
+
+def _linking(lineups: Sequence[Lineup], trained: set[tuple[int, ...]]) -> Linking | None:
+    trials = defaultdict(list)
+    for lineup in lineups:
+        is_true = [tuple(ids) in trained for ids in lineup.records]
+        if sum(is_true) == 1:
+            # Records are shuffled, so the first of equal scores is a fair guess.
+            trials[lineup.type].append((is_true[int(np.argmax(lineup.scores))], 1 / len(is_true)))
+
+    def tally(own: Sequence[tuple[bool, float]], **more: dict[str, Linking]) -> Linking:
+        right, chance = sum(hit for hit, _ in own), sum(each for _, each in own) / len(own)
+        p = float(bdtrc(right - 1, len(own), chance))
+        return Linking(exposed=right, of=len(own), rate=right / len(own), chance=chance, p_value=p, **more)
+
+    by_type = {kind: tally(own) for kind, own in sorted(trials.items())}
+    return tally([trial for own in trials.values() for trial in own], by_type=by_type) if trials else None

@@ -1,0 +1,106 @@
+"""A study's folder and the runs in it. What is finished stays finished."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from fedsim.base import terminal
+from fedsim.base.errors import InputError, RunError
+from fedsim.base.files import read_json, write_json
+from fedsim.models.hub import hub_access
+from fedsim.planning.launch import Launch
+from fedsim.planning.needs import check_fit
+from fedsim.planning.origin import require_same_sources
+from fedsim.planning.run import RunPlan, plan_run
+from fedsim.runtime.launch import Runtime
+from fedsim.store.folder import RunFolder, refuse_existing
+from fedsim.store.lock import locked
+from fedsim.store.results import Results
+from fedsim.study.grid import Cell
+from fedsim.study.loading import LoadedStudy
+from fedsim.study.summary import Finished
+from fedsim.workflow.job import Job
+from fedsim.workflow.results import update_results
+
+
+def check_folder(loaded: LoadedStudy, out: Path | None, resume: bool) -> bool:
+    """Whether `out` holds this study, to be resumed."""
+    if resume and out is None:
+        raise InputError("--resume needs --out, the folder of the study to continue.")
+    resumed = bool(resume and out and _record(RunFolder(out)).exists())
+    if out and resumed:
+        _require_same(RunFolder(out), loaded)
+    elif out:
+        refuse_existing(out)
+    return resumed
+
+
+@contextmanager
+def opened(loaded: LoadedStudy, out: Path | None, resumed: bool) -> Iterator[tuple[RunFolder, Runtime]]:
+    folder = RunFolder(out.absolute()) if out and resumed else RunFolder.create(out)
+    with locked(folder.path), Runtime(keep_warm=True) as runtime:
+        write_json(_record(folder), {"scale": loaded.scale, "definition": loaded.definition})
+        yield folder, runtime
+
+
+def _record(folder: RunFolder) -> Path:
+    return folder.path / "state" / "study.json"
+
+
+def _require_same(folder: RunFolder, loaded: LoadedStudy) -> None:
+    """Settings may be added or shown in another way, as long as each finished run stays what it was."""
+    stored, given = read_json(_record(folder))["definition"], loaded.definition
+    changed = [key for key in ("config", "overrides", "experiment", "settings") if stored[key] != given[key]]
+    for axis, points in given["axes"].items():
+        earlier = stored["axes"].get(axis, {})
+        changed += [
+            f"axes.{axis}.{label}" for label in points if earlier.get(label, points[label]) != points[label]
+        ]
+    if changed:
+        raise InputError(
+            f"The study in {folder.path} was started with another {', '.join(changed)}. Choose another --out."
+        )
+
+
+def plan_cell(loaded: LoadedStudy, cell: Cell, out: Path) -> RunPlan:
+    config = cell.config(loaded, loaded.study.seeds[0])
+    with hub_access(config.offline):
+        plan = plan_run(config, Launch())
+    check_fit(plan.server, plan.footprint, config, Launch().backend, out)
+    return plan
+
+
+class Runs:
+    def __init__(self, loaded: LoadedStudy, folder: RunFolder, runtime: Runtime) -> None:
+        self.loaded, self.folder, self.runtime = loaded, folder, runtime
+        self.finished: list[Finished] = []
+        self.failures: list[str] = []
+
+    def run(self, cell: Cell, seeds: Sequence[int] = ()) -> Finished:
+        """With the study's seeds, unless others are given."""
+        if earlier := next((each for each in self.finished if each.cell.labels == cell.labels), None):
+            return earlier
+        self.finished.append(finished := Finished(cell, []))
+        for seed in seeds or self.loaded.study.seeds:
+            finished.results.append(self._results(cell, seed))
+        return finished
+
+    def _results(self, cell: Cell, seed: int) -> Results:
+        run, config = (
+            RunFolder(self.folder.path / "runs" / cell.folder_name(seed)),
+            cell.config(self.loaded, seed),
+        )
+        require_same_sources(run, config)
+        if not run.results.exists() or Results.load(run.results).status != "complete":
+            terminal.say(f"{cell.title or 'The run'}, seed {seed}", "bold")
+            try:
+                Job(config, self.runtime, quiet=True).run(run.path, resume=True)
+            except RunError as error:
+                self.failures.append(f"{cell.title}, seed {seed}: {error}")
+                terminal.warn(self.failures[-1])
+        # It is scored again only if an earlier release wrote it.
+        results = update_results(run)
+        if results.status == "complete" and not self.loaded.study.keep_captures:
+            for file in run.path.rglob("*.safetensors"):
+                file.unlink()
+        return results
