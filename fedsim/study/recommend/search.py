@@ -1,0 +1,135 @@
+"""The search: a learning rate for each defense, its weakest strength without a leak, and a fresh seed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from fedsim.config.schema import DEFAULT_SERVER_LR, Config
+from fedsim.planning.origin import config_as_data
+from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Answer, Results
+from fedsim.study.grid import Cell
+from fedsim.study.recommend.ladder import Rung, stack_name
+from fedsim.study.runs import Runs
+
+_LR_STEP, MOST_RATES = 3, 4
+_UNAUDITED = [("attacks", []), ("capture.rounds", [])]
+
+
+def verdict_of(results: Results) -> Answer:
+    """The gravest of any client. A run that failed decides nothing."""
+    answers = {each.verdict for each in results.verdicts}
+    if LEAKS in answers:
+        return LEAKS
+    return NO_LEAK_FOUND if answers == {NO_LEAK_FOUND} and results.status == "complete" else INCONCLUSIVE
+
+
+@dataclass
+class Trial:
+    """One audited setting."""
+
+    cell: Cell
+    lr: float
+    results: Results
+    # The same setting on a seed that the search did not use.
+    repeat: Results | None = None
+
+    @property
+    def passes(self) -> bool:
+        return all(verdict_of(each) == NO_LEAK_FOUND for each in (self.results, self.repeat) if each)
+
+    @property
+    def dev_utility(self) -> float:
+        return self.results.utility.dev or 0.0
+
+
+def lr_key(config: Config) -> str:
+    return "training.lr" if config.upload == "weights" else "server.lr"
+
+
+def own_lr(config: Config) -> float:
+    return config.training.lr if config.upload == "weights" else config.server.lr or DEFAULT_SERVER_LR
+
+
+def as_configured(config: Config) -> Cell:
+    has_own = any(client.defenses is not None for client in config.clients.values())
+    overrides = [("clients", config_as_data(config)["clients"])] * has_own
+    label = stack_name(config.defenses) or ("each client's own" if overrides else "none")
+    labels = {"defense": f"{label} (as configured)", "strength": "", "lr": f"{own_lr(config):g}"}
+    return Cell(labels, overrides, config.defenses)
+
+
+def cell_of(config: Config, rung: Rung, place: int, lr: float) -> Cell:
+    labels = {"defense": rung.name, "strength": rung.strength(place), "lr": f"{lr:g}"}
+    return Cell(labels, [(lr_key(config), lr)], rung.stack(place), place=place)
+
+
+def unaudited(cell: Cell) -> Cell:
+    return replace(
+        cell, labels={**cell.labels, "audit": "no audit"}, overrides=[*cell.overrides, *_UNAUDITED]
+    )
+
+
+class Search:
+    """Choices go by the dev split, so that the test split's figures are not tuned on."""
+
+    def __init__(self, config: Config, rungs: Sequence[Rung], runs: Runs) -> None:
+        self.config, self.rungs, self.runs = config, rungs, runs
+        self.trials: dict[str, Trial] = {}
+        self.recommended: Trial | None = None
+
+    def run(self) -> None:
+        self._audit(as_configured(self.config), own_lr(self.config))
+        while True:
+            # Runs that were made already cost nothing, so a setting that fails its repeat just reopens this.
+            for rung in self.rungs:
+                self._sweep(rung)
+            best = self._best()
+            if best is None or best.repeat:
+                self.recommended = best
+                return
+            again = replace(best.cell, labels={**best.cell.labels, "audit": "repeat"})
+            best.repeat = self.runs.run(again, [self.config.seed + 1]).results[0]
+
+    def _best(self) -> Trial | None:
+        return max(
+            (each for each in self.trials.values() if each.passes),
+            key=lambda each: each.dev_utility,
+            default=None,
+        )
+
+    def _sweep(self, rung: Rung) -> None:
+        """Bisection, taking it that a stronger setting neither leaks more nor learns better."""
+        lr, weakest, strongest = self._rate(rung), 0, rung.settings - 1
+        while weakest <= strongest:
+            place = (weakest + strongest) // 2
+            trial, best = self._audit(cell_of(self.config, rung, place, lr), lr), self._best()
+            if trial.passes:
+                strongest = place - 1
+            elif best and trial.dev_utility <= best.dev_utility:
+                return
+            else:
+                weakest = place + 1
+
+    def _rate(self, rung: Rung) -> float:
+        """The best at the middle strength. It climbs while that does no harm, or else goes down."""
+        utilities: dict[float, float] = {}
+        start = own_lr(self.config) * rung.lr_factor
+        for factor in (_LR_STEP, 1 / _LR_STEP):
+            for lr in _rates(start, factor):
+                if lr not in utilities and len(utilities) < MOST_RATES:
+                    cell = unaudited(cell_of(self.config, rung, (rung.settings - 1) // 2, lr))
+                    utilities[lr] = self.runs.run(cell).dev_utility or 0.0
+                if utilities.get(lr, -1) < max(utilities.values()):
+                    break
+            best = max(utilities, key=utilities.__getitem__)
+            if best != next(iter(utilities)):
+                break
+        return best
+
+    def _audit(self, cell: Cell, lr: float) -> Trial:
+        if cell.title not in self.trials:
+            self.trials[cell.title] = Trial(cell, lr, self.runs.run(cell).results[0])
+        return self.trials[cell.title]
+
+
+def _rates(start: float, factor: float) -> Iterator[float]:
+    return (float(f"{start * factor**step:.2g}") for step in range(MOST_RATES))
