@@ -4,7 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fedsim.scoring.findings import total
+from fedsim.scoring.findings import counted_once, total
 from fedsim.store.folder import RunFolder
 from fedsim.store.results import INCONCLUSIVE, LEAKS, Finding, Harm, Results, Verdict
 from fedsim.store.rows import Count
@@ -46,8 +46,11 @@ def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
 def _finding_line(harm: Harm, verdicts: Sequence[Verdict]) -> str:
     own = [each.findings[harm] for each in verdicts]
     answer = LEAKS if any(each.verdict == LEAKS for each in own) else own[0].verdict
-    controls = _counted(harm, [each.control for each in own if each.control])
-    counts = _counted(harm, own) or own[0].summary
+    controls = _counted(harm, counted_once(each.control for each in own))
+    counts, worst = _counted(harm, counted_once(own)), next(each for each in own if each.verdict == answer)
+    # A leak that no count shows must not read as good news.
+    if not counts or (answer == LEAKS and counts.startswith("0 ")):
+        counts = worst.summary
     return f"  {harm + ':':12}{answer + '.':15}{counts}{f' Undefended: {controls}' * bool(controls)}"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fedsim.scoring.findings import total
+from fedsim.scoring.findings import counted_once, total
 from fedsim.store.results import LEAKS, Finding, Harm, Verdict
 from fedsim.store.rows import READABLE, Count, Row
 
@@ -34,8 +34,8 @@ def by_type(verdicts: Sequence[Verdict]) -> dict[str, dict[Harm, Exposure]]:
     def summed(findings: Sequence[Finding | None], kind: str) -> Count | None:
         counts = [
             Count(exposed=each.by_type[kind].exposed * (each.verdict == LEAKS), of=each.by_type[kind].of)
-            for each in findings
-            if each and kind in each.by_type
+            for each in counted_once(findings)
+            if kind in each.by_type
         ]
         return total(counts) if counts else None
 

@@ -2,12 +2,13 @@
 
 import base64
 import hashlib
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from fedsim.base.errors import RunError
 from fedsim.base.files import write_text
@@ -29,7 +30,7 @@ def write_report(path: Path, results: Results) -> None:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_shown, trim_blocks=True
     )
-    environment.filters |= {"number": wording.number, "yaml": dump_yaml}
+    environment.filters |= {"number": wording.number, "yaml": dump_yaml, "code": _with_code}
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
     rows, study = results.attacks, results.study
     text = environment.from_string(page).render(
@@ -53,6 +54,10 @@ def write_report(path: Path, results: Results) -> None:
 
 def _images(plots: list[Plot]) -> list[tuple[str, str]]:
     return [(plot.title, base64.b64encode(draw(plot, "svg")).decode()) for plot in plots]
+
+
+def _with_code(text: str) -> Markup:
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
 def _shown(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from fedsim.scoring.leaks import is_significant, links
 from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Answer, Finding, Harm
-from fedsim.store.rows import Count, Row
+from fedsim.store.rows import Count, Membership, Row
 
 QUESTIONS: dict[Harm, str] = {
     "text": "Can the server read records?",
@@ -23,6 +23,8 @@ def findings(overall: Answer, rows: Sequence[Row], controls: Sequence[Row]) -> d
         if overall == NO_LEAK_FOUND:
             own.verdict = NO_LEAK_FOUND
             own.summary = own.summary if own.round else "Not even the use of a record could be confirmed."
+        elif own.verdict == INCONCLUSIVE and own.round:
+            own.summary += " A stronger attack might do better."
         own.control = find(controls)
         found[harm] = own
     return found
@@ -43,6 +45,11 @@ def total(counts: Iterable[Count]) -> Count:
     return Count(exposed=sum(each.exposed for each in listed), of=sum(each.of for each in listed))
 
 
+def counted_once(findings: Iterable[Finding | None]) -> list[Finding]:
+    """Of several clients' findings on one harm, those that can be summed."""
+    return list({(each.update, each.round): each for each in findings if each and each.update}.values())
+
+
 def _share(count: Count, noun: str) -> str:
     return f"{count.exposed:,} of {count.of:,} {noun}{'s' * (count.of != 1)}"
 
@@ -50,8 +57,10 @@ def _share(count: Count, noun: str) -> str:
 def _values(counts: Mapping[str, Count]) -> str:
     """Such as: 58 of 60 sensitive values (name 41 of 43, date 17 of 17)."""
     ranked = sorted(counts.items(), key=lambda pair: -pair[1].exposed)
+    if not ranked[0][1].exposed:
+        return _share(total(counts.values()), "sensitive value")
     named = [f"{kind} {own.exposed:,} of {own.of:,}" for kind, own in ranked[:_TYPES_NAMED]]
-    named += ["..."] * (len(ranked) > _TYPES_NAMED)
+    named += ["and more"] * (len(ranked) > _TYPES_NAMED)
     return f"{_share(total(counts.values()), 'sensitive value')} ({', '.join(named)})"
 
 
@@ -61,6 +70,7 @@ def _finding(row: Row, leaks: bool, summary: str, by_type: Mapping[str, Count]) 
     return Finding(
         verdict=LEAKS if leaks else INCONCLUSIVE,
         summary=summary + " The server had tampered with the model." * row.tampered,
+        update=row.client,
         round=row.round,
         records=row.exposed_records,
         by_type={kind: Count(exposed=own.exposed, of=own.of) for kind, own in by_type.items()},
@@ -87,7 +97,9 @@ def _text(rows: Sequence[Row]) -> Finding | None:
     summary = f"{_share(_records(row), 'record')} came back whole or nearly so"
     if row.leak == "text" and _records(row).exposed < _records(row).of:
         summary += ", and parts of others"
-    return _finding(row, row.leak == "text", summary + ".", row.exposed_spans if row.leak == "text" else {})
+    is_read = row.leak == "text"
+    spans = {kind: Count(exposed=own.exposed * is_read, of=own.of) for kind, own in row.exposed_spans.items()}
+    return _finding(row, is_read, summary + ".", spans)
 
 
 def _words(rows: Sequence[Row]) -> Finding | None:
@@ -103,16 +115,15 @@ def _words(rows: Sequence[Row]) -> Finding | None:
     )
     if row is None:
         return _uncounted(rows, ("text", "tokens"))
-    summary = f"{row.token_recovery or 0:.0f}% of the words were exposed"
-    summary += f", and all the words of {_values(row.exposed_spans)}." if row.exposed_spans else "."
+    values = f"{_values(row.exposed_spans)} and " if row.exposed_spans else ""
+    summary = f"{values}{row.token_recovery or 0:.0f}% of all words were exposed."
     return _finding(row, bool(row.leak), summary, row.exposed_spans)
 
 
 def _membership(rows: Sequence[Row]) -> Finding | None:
     row = _worst([row for row in rows if row.membership], lambda row: bool(row.leak), _records)
     if row and row.membership and row.leak:
-        summary = f"{_share(_records(row), 'tested record')} can be confirmed, at 1% false alarms"
-        return _finding(row, True, f"{summary} (AUC {row.membership.auc:.2f}).", {})
+        return _finding(row, True, _ranking(row, row.membership), {})
     if (read := _text(rows)) and read.verdict == LEAKS:
         return read.model_copy(
             update={"summary": "A record that can be read is confirmed with that.", "by_type": {}}
@@ -126,8 +137,15 @@ def _membership(rows: Sequence[Row]) -> Finding | None:
         )
     if row is None or row.membership is None:
         return _uncounted(rows, ("membership",))
-    summary = f"{_share(_records(row), 'tested record')} stood out, at 1% false alarms"
-    return _finding(row, False, f"{summary} (AUC {row.membership.auc:.2f}).", {})
+    return _finding(row, False, _ranking(row, row.membership), {})
+
+
+def _ranking(row: Row, own: Membership) -> str:
+    return (
+        f"It ranks a used record above an unused one {own.auc:.0%} of the time, where guessing gets 50%."
+        " If it may wrongly accuse 1 unused record in 100, it confirms"
+        f" {_share(_records(row), 'tested record')}."
+    )
 
 
 def _linking(rows: Sequence[Row]) -> Finding | None:
@@ -140,10 +158,9 @@ def _linking(rows: Sequence[Row]) -> Finding | None:
     row = _worst([row for row in rows if row.linking], links, lambda row: row.linking or _records(row))
     if row is None or row.linking is None:
         return None
-    summary = (
-        f"Among values from other records, the true one was picked for {_values(row.linking.by_type)},"
-        f" where guessing picks {row.linking.chance * row.linking.of:.0f}."
-    )
+    picked = _values(row.linking.by_type) if links(row) else _share(row.linking, "sensitive value")
+    guessed = row.linking.chance * row.linking.of
+    summary = f"It matched {picked} to their own record, where guessing matches {guessed:.0f}."
     finding = _finding(row, links(row), summary, row.linking.by_type)
     return finding.model_copy(
         update={"summary": summary, "records": Count(exposed=row.linking.exposed, of=row.linking.of)}

@@ -43,6 +43,8 @@ class Finding(Redactable):
 
     verdict: Public[Answer]
     summary: Public[str]
+    # Whose update was counted. The clients of a mean share theirs.
+    update: Annotated[str | None, Redact(lambda name, aliases: aliases[name])] = None
     round: int | None = None
     records: Count | None = None
     by_type: Public[dict[str, Count]] = Field(default_factory=dict)

@@ -5,7 +5,7 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from fedsim.scoring.findings import total
+from fedsim.scoring.findings import counted_once, total
 from fedsim.store.plots import Plot, Series
 from fedsim.store.results import INCONCLUSIVE, Results
 from fedsim.store.rows import Membership
@@ -54,7 +54,8 @@ def _figures(trial: Trial, is_recommended: bool) -> dict[str, Any]:
         if tested and utility is not None
         else None
     )
-    confirmed = total(filter(None, (each.findings["membership"].records for each in results.verdicts)))
+    findings = counted_once(each.findings["membership"] for each in results.verdicts)
+    confirmed = total(filter(None, (each.records for each in findings)))
     doubts = [each.reasons[0] for each in results.verdicts if each.verdict == INCONCLUSIVE]
     remarks = {
         "recommended": is_recommended,

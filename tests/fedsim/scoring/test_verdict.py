@@ -262,6 +262,15 @@ def test_an_exact_token_set_leaks_even_where_other_records_hold_the_same_words(t
     assert attacked(folder, ["token_set"]).verdicts[0].leak == "tokens"
 
 
+def test_the_clients_of_a_mean_count_its_records_once(tmp_path, capsys):
+    run_job(
+        tmp_path, defenses=["secure_aggregation"], attacks=["token_set"], task="classification", control=False
+    )
+    (row,) = Results.load(tmp_path / "results.json").attacks
+    values = sum(each.of for each in row.exposed_spans.values())
+    assert f" {values} of {values} identifiers exposed" in capsys.readouterr().out
+
+
 def test_an_empty_batch_decides_nothing(drowned):
     rows = drowned.attacks
     empty = [row.model_copy(update={"round": 2, "tokens": 0, "scored": False}) for row in rows]
