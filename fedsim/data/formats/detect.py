@@ -1,9 +1,23 @@
 """Which format a source is in, judged by its content and never by its extension."""
 
+import gzip
+import io
 import re
+import zlib
 
-from fedsim.data.formats import blocks, conll, delimited, hub, json_records, lines, unsupported, workbook
+from fedsim.data.formats import (
+    blocks,
+    conll,
+    delimited,
+    hub,
+    json_records,
+    lines,
+    parquet,
+    unsupported,
+    workbook,
+)
 from fedsim.data.formats.rows import Rows
+from fedsim.data.limits import MAX_FILE_BYTES
 from fedsim.data.notes import Notes
 from fedsim.data.source import DataSource, local_path
 from fedsim.data.text import decode, read_bytes
@@ -12,8 +26,6 @@ _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as a plain xlsx or as CSV",
     b"%PDF-": "a PDF. Export its text, one record a line",
     b"{\\rtf": "rich text (RTF). Save it as plain text",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-    b"PAR1\x15": "a Parquet file. Open it with Hugging Face `datasets`, `save_to_disk` and name that folder",
     b"SQLite format 3": "a database. Export the table as CSV",
 }
 _CODE_FENCE = re.compile(r"\s*```[\w-]*[ \t]*(?=\n)")
@@ -25,6 +37,10 @@ def read_rows(source: DataSource, notes: Notes) -> Rows:
     if source.is_on_hub or hub.is_saved_folder(path):
         return hub.read(source, notes)
     raw = read_bytes(path)
+    if raw.startswith(b"\x1f\x8b"):
+        raw = _unpacked(raw, notes)
+    if raw.startswith(b"PAR1\x15"):
+        return parquet.read(raw, source, notes)
     if raw.startswith(b"PK\x03\x04"):
         return workbook.read(raw, source, notes)
     for signature, description in _UNREADABLE.items():
@@ -39,6 +55,20 @@ def read_rows(source: DataSource, notes: Notes) -> Rows:
     rows = _read_text(_without_code_fence(decoded.text, notes), source, notes)
     rows.encoding = decoded.encoding
     return rows
+
+
+def _unpacked(raw: bytes, notes: Notes) -> bytes:
+    try:
+        unpacked = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(MAX_FILE_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise notes.error(f"it is a damaged gzip file: {error}.") from None
+    if len(unpacked) > MAX_FILE_BYTES:
+        raise notes.error(
+            f"it unpacks to over the limit of {MAX_FILE_BYTES >> 20} MiB. An audit needs only a sample."
+        )
+    if unpacked[257:262] == b"ustar":
+        raise notes.error("it is a tar archive. Name one of the files in it.")
+    return unpacked
 
 
 def _read_text(text: str, source: DataSource, notes: Notes) -> Rows:
