@@ -56,7 +56,10 @@ def secure_rng_from(generator: torch.Generator) -> np.random.Generator:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's global generators, which dropout and initialisers use, for one block."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+    # Saving a GPU's generator would start CUDA, which a run on the CPU must not need.
+    with torch.random.fork_rng(
+        devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    ):
         torch.manual_seed(_short(seed))
         if isinstance(seed, Secret):
             _fill_state(torch.default_generator, seed)

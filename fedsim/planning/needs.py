@@ -37,6 +37,10 @@ class Footprint(Stored):
     def model(self) -> int:
         return self.trained + self.frozen
 
+    @property
+    def unsent(self) -> int:
+        return self.frozen + self.activations
+
 
 def measure_footprint(
     model: Model, tokenizer: Tokenizer, clients: Sequence[tuple[Training, Sequence[Record]]]
@@ -82,7 +86,7 @@ def memory_needed(plan: ServerPlan, size: Footprint, config: Config, asked: Back
         return server + clients * client + (len(plan.clients) + 1) * _FLOWER_DAEMONS
     if config.ray.address:
         return server
-    backend = backend_for(config, asked, clients, update)
+    backend = backend_for(config, asked, clients, update, size.unsent)
     actors = backend["init_args"]["num_cpus"] // backend["client_resources"]["num_cpus"]
     return server + _RAY + actors * (client + 3 * wire)
 

@@ -60,11 +60,16 @@ class Machine:
         return cls(cpus, psutil.virtual_memory().available, gpus, min(sizes, default=0))
 
 
-def share_machine(asked: BackendConfig, machine: Machine, clients: int, model_bytes: int) -> dict[str, Any]:
-    """Flower's backend config: no more actors than there are clients, or than memory holds."""
+def share_machine(
+    asked: BackendConfig, machine: Machine, clients: int, model_bytes: int, unsent_bytes: int = 0
+) -> dict[str, Any]:
+    """Flower's backend config: no more actors than there are clients, or than memory holds.
+
+    `model_bytes` are trained and sent. `unsent_bytes` are the frozen tensors and a batch's activations.
+    """
     cpus = asked.init_args.num_cpus or machine.cpus
     gpus = machine.gpus if asked.init_args.num_gpus is None else asked.init_args.num_gpus
-    actor_bytes = _ACTOR_BASE_BYTES + _MODEL_COPIES_PER_ACTOR * model_bytes
+    actor_bytes = _ACTOR_BASE_BYTES + _MODEL_COPIES_PER_ACTOR * model_bytes + unsent_bytes
     # Half of the memory is left to the server, which holds every reply of a round.
     limits = [clients, machine.memory // 2 // actor_bytes, cpus if gpus else cpus // 2]
     if gpus:
@@ -91,13 +96,15 @@ def share_machine(asked: BackendConfig, machine: Machine, clients: int, model_by
     return {"client_resources": {"num_cpus": actor_cpus, "num_gpus": actor_gpus}, "init_args": init_args}
 
 
-def backend_for(config: Config, asked: BackendConfig, clients: int, model_bytes: int) -> dict[str, Any]:
+def backend_for(
+    config: Config, asked: BackendConfig, clients: int, model_bytes: int, unsent_bytes: int
+) -> dict[str, Any]:
     if config.ray.address:
         # The rest follows from the cluster, once it has been joined.
         no_gpus = {"num_gpus": 0.0} if config.device == "cpu" else {}
         return {"client_resources": {**no_gpus, **asked.client_resources.model_dump(exclude_none=True)}}
     machine = Machine.this_one(choose_device(config.device).type == "cuda")
-    return share_machine(asked, machine, clients, model_bytes)
+    return share_machine(asked, machine, clients, model_bytes, unsent_bytes)
 
 
 def share_cluster(nodes: Sequence[Mapping[str, float]], wanted: int) -> dict[str, float]:

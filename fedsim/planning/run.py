@@ -154,7 +154,7 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
     footprint = measure_footprint(
         model, tokenizer, [(each.defended, each.data.splits.train) for each in clients]
     )
-    backend_for(config, launch.backend, server.clients_per_round, footprint.trained)
+    backend_for(config, launch.backend, server.clients_per_round, footprint.trained, footprint.unsent)
     return RunPlan(config, server, clients, plan_attacks(config), footprint, warnings)
 
 

@@ -37,7 +37,9 @@ def serve(
             scratch,
         )
     # A worker that dies is not tried again: the cause is mostly memory, which a second try would lack too.
-    task: Any = ray.remote(_attack).options(**share, max_retries=0)
+    # One that is used again would keep its first GPU and its cached memory.
+    options: Any = {**share, "max_retries": 0, "max_calls": 1 if share["num_gpus"] else 0}
+    task: Any = ray.remote(**options)(_attack)
 
     def run_all(orders: list[dict[str, Any]]) -> None:
         if cluster:

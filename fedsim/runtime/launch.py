@@ -57,12 +57,13 @@ class Runtime:
         else:
             # Settings that many runs share, so that they can share a Ray.
             at_once = max(at_once, _SPARE_NODES) if stays else at_once
+            sizes = (
+                (_SMALL_MODEL_BYTES, _SMALL_MODEL_BYTES) if stays else (footprint.trained, footprint.unsent)
+            )
             order |= {
                 "nodes": max(len(plan.clients), at_once),
                 "at_once": at_once,
-                "backend": backend_for(
-                    config, launch.backend, at_once, _SMALL_MODEL_BYTES if stays else footprint.trained
-                ),
+                "backend": backend_for(config, launch.backend, at_once, *sizes),
                 "address": config.ray.address,
                 "offline": config.offline,
             }

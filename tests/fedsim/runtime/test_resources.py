@@ -1,6 +1,8 @@
 import pytest
+import torch
 
 from fedsim import InputError
+from fedsim.base.seeds import seeded
 from fedsim.config.validation import validate
 from fedsim.planning.resources import BackendConfig, Machine, share_machine
 
@@ -23,6 +25,21 @@ def test_actors_fit_the_machine(machine, actors, gpu_share):
     shared = share_machine(BackendConfig(), machine, 3, BERT_BASE)
     assert shared["init_args"]["num_cpus"] / shared["client_resources"]["num_cpus"] == actors
     assert shared["client_resources"]["num_gpus"] == gpu_share
+
+
+def test_a_small_adapter_does_not_hide_the_frozen_model_and_its_activations():
+    shared = share_machine(
+        BackendConfig(), Machine(16, 128 * GB, 1, 16 * GB), 8, 1 << 20, unsent_bytes=6 * GB
+    )
+    assert shared["client_resources"]["num_gpus"] == 1
+
+
+def test_seeding_on_the_cpu_leaves_an_unusable_gpu_alone(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)
+    monkeypatch.setattr("torch.cuda.get_rng_state", lambda device: pytest.fail("CUDA was started"))
+    with seeded(3):
+        assert torch.initial_seed() == 3
 
 
 def test_more_than_the_machine_has_is_refused():
