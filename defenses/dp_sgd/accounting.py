@@ -77,11 +77,17 @@ class Budget:
         return [*history, (self.noise, self.rate, steps)]
 
     def _epsilon(self, history: History) -> float:
-        if any(noise == 0 for noise, _, _ in history):
-            return math.inf
-        accountant = create_accountant(self.accountant)
-        accountant.history = history
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", _LOOSE_BOUND)
-            # Where delta alone covers the whole loss, Opacus's formula goes below zero.
-            return max(float(accountant.get_epsilon(self.delta)), 0.0)
+        return _epsilon(tuple(history), self.delta, self.accountant)
+
+
+# The canaries' steps, and other clients of the same size, ask for the same.
+@functools.lru_cache(maxsize=4096)
+def _epsilon(history: tuple[tuple[float, float, int], ...], delta: float, name: str) -> float:
+    if any(noise == 0 for noise, _, _ in history):
+        return math.inf
+    accountant = create_accountant(name)
+    accountant.history = list(history)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _LOOSE_BOUND)
+        # Where delta alone covers the whole loss, Opacus's formula goes below zero.
+        return max(float(accountant.get_epsilon(delta)), 0.0)

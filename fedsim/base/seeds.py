@@ -69,12 +69,12 @@ def seeded(seed: int) -> Iterator[None]:
 @contextmanager
 def seeded_numpy(seed: int) -> Iterator[None]:
     """Put `secure_rng` behind NumPy's global functions, which Flower draws its noise from, for one block."""
-    before = np.random.get_bit_generator()
-    np.random.set_bit_generator(secure_rng(seed, "numpy").bit_generator)
+    before = np.random.mtrand.get_bit_generator()
+    np.random.mtrand.set_bit_generator(secure_rng(seed, "numpy").bit_generator)
     try:
         yield
     finally:
-        np.random.set_bit_generator(before)
+        np.random.mtrand.set_bit_generator(before)
 
 
 def _digest(*parts: str | int) -> bytes:

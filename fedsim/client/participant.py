@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.base.tensors import Tensors, choose_device
+from fedsim.client import canaries
 from fedsim.data.encoding import Encoded, encode
 from fedsim.data.records import Record, Splits
 from fedsim.defense.agreed import AgreedModel
-from fedsim.defense.base import Client
+from fedsim.defense.base import PRIVACY, Client
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.models.building import fit_head
+from fedsim.store.canaries import CanaryEvidence
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
 from fedsim.store.truth import TrueRecord, Truth, draw_decoys, draw_others
@@ -76,6 +78,19 @@ class Participant:
             ).save(self.folder.truth(self.plan.name, round_number))
         batches = [Batch.of(batch, model) for batch in encoded]
         return train_locally(model, batches, training, derive_seed(seed, "train", round_number))
+
+    def train_canaries(self, training: Training, client: Client) -> None:
+        """`training` must come from the detached `client`: the records' own steps are booked for both."""
+        file, seed = self.folder.canaries(self.plan.name), derive_seed(self.seed, "canaries")
+        count = self.plan.gradient_canaries
+        evidence = CanaryEvidence.load(file) if file.exists() else canaries.plant(count, seed)
+        tally = evidence.tally
+        # A resumed run may repeat a round that is booked only once.
+        if tally.round < client.round:
+            canaries.train_round(evidence, training, client.records, client.round, seed)
+            booked = [tally.booked_noise, (client.recall(PRIVACY) or {}).get("noise_multiplier")]
+            tally.booked_noise = min((each for each in booked if each is not None), default=None)
+            evidence.save(file)
 
     def evaluate(self, weights: Tensors) -> dict[str, Tally]:
         model, agreed = self._model_with(weights), self.plan.model

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from fedsim.base.options import Options
+from fedsim.data.limits import MAX_CANARIES
 from fedsim.data.records import Language
 from fedsim.data.source import Column, DataSource
 from fedsim.data.tasks import TaskName
@@ -140,6 +141,8 @@ class Config(Options):
     seed: Seed = 0
     private_seed: int | Literal["random"] = 0
     privacy_ledger: str | None = None
+    # For each client that reports an epsilon. True: as many as its sampling rate calls for.
+    gradient_canaries: bool | int = True
     device: Device = "auto"
     runtime: Literal["simulation", "processes"] = "simulation"
     ray: RaySettings = RaySettings()
@@ -169,6 +172,13 @@ class Config(Options):
     def _number_or_random(cls, value: Any) -> Any:
         if value != "random" and not (type(value) is int and value >= 0):
             raise ValueError(f"must be a whole number from 0 up, or 'random', not {value!r}.")
+        return value
+
+    @field_validator("gradient_canaries", mode="before")
+    @classmethod
+    def _switch_or_count(cls, value: Any) -> Any:
+        if not (type(value) is bool or (type(value) is int and (value == 0 or 100 <= value <= MAX_CANARIES))):
+            raise ValueError(f"must be true, false, or a number from 100 to {MAX_CANARIES}, not {value!r}.")
         return value
 
     @field_validator("labels")

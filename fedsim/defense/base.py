@@ -1,8 +1,9 @@
 """The base classes of defenses. docs/extending.md shows how to write one."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -62,6 +63,13 @@ class Client:
             self._memory[key] = value
             if self.memory_file:
                 write_json(self.memory_file, self._memory)
+
+    def detached(self) -> "Client":
+        """A copy that starts with the same memory, and stores nothing."""
+        self.recall(PRIVACY)
+        twin = replace(self, memory_file=None)
+        twin._memory.update(copy.deepcopy(self._memory))
+        return twin
 
     def exclusively(self) -> AbstractContextManager[Any]:
         """Keep other processes from changing the memory for one block. Blocks may be nested."""

@@ -189,7 +189,13 @@ def _federation_lines(results: Results) -> list[str]:
     spent = {client.name: client.privacy for client in results.clients if client.privacy}
     for name, privacy in spent.items():
         epsilon = "unbounded" if privacy.epsilon is None else f"{privacy.epsilon:.3g}"
-        lines.append(f"Privacy spent by {name}: epsilon {epsilon} at delta {privacy.delta:g}")
+        line = f"Privacy spent by {name}: epsilon {epsilon} at delta {privacy.delta:g}"
+        if privacy.canaries:
+            line += (
+                f"; canaries show at least {privacy.epsilon_lower_bound:.3g}, and could show up to"
+                f" {privacy.canaries.ceiling:.3g}"
+            )
+        lines.append(line + ". This claim is false." * bool(privacy.refutation))
     if spent and results.private_seed_fixed:
         lines.append(
             "Epsilon holds only while private_seed is secret. Outside experiments, set it to `random`."

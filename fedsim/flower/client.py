@@ -74,7 +74,10 @@ def train(message: Message, context: Context) -> Message:
     asked = exchange.training.replace(proximal_mu=message.content["config"].get("proximal-mu", 0.0))
     exchange.training = configure_training(exchange.entered, asked, exchange.client)
     participant, weights = participant_of(context), views(only_arrays(message)[1])
+    twin = exchange.client.detached()
     update = participant.train(weights, exchange.training, _round_number(message), exchange.draw)
+    if participant.plan.gradient_canaries:
+        participant.train_canaries(configure_training(exchange.entered, asked, twin), twin)
     # A count that is fixed before the run: a loss or a token count would be a leak that no defense covers.
     metrics = MetricRecord({"num-examples": participant.plan.examples or exchange.training.batch_size})
     return Message(RecordDict({"arrays": to_record(update), "metrics": metrics}), reply_to=message)

@@ -17,6 +17,7 @@ from fedsim.defense.stacking import Listed, client_stack, load_stack, try_config
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.models.building import check_tokenizer
 from fedsim.planning.adapter import check_adapter
+from fedsim.planning.canaries import CanaryPlan, plan_canaries
 from fedsim.planning.launch import Launch, check_runtime
 from fedsim.planning.ledger import claim_seed, memory_file
 from fedsim.planning.model import build_checked, fixed_labels, plan_model, read_checkpoint
@@ -39,6 +40,7 @@ class PlannedClient:
     stack: list[Listed]
     # The settings once its defenses have changed them.
     defended: Training
+    canaries: CanaryPlan
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class RunPlan:
             private_seed=claim_seed(config, memory),
             memory_file=memory,
             examples=_examples(config, client.data),
+            gradient_canaries=client.canaries.number,
             records={
                 part: [record.to_json() for record in records]
                 for part, records in {**client.data.splits._asdict(), "spare": client.data.spare}.items()
@@ -146,6 +149,8 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
     for client in clients:
         name, train = client.data.name, client.data.splits.train
         warnings += coverage_warnings(name, train, tokenizer, config.max_length)
+        if client.canaries.fault:
+            warnings.append(f"{name}: it gets no gradient canaries, because {client.canaries.fault}")
         if len(train) < config.batch_size:
             warnings.append(f"{name}: it has only {len(train)} training records, so that is its batch size.")
     server = _plan_server(config, agreed, names, clients).model_copy(update={"tampering": tampering})
@@ -186,7 +191,8 @@ def _plan_client(config: Config, model: AgreedModel, data: ClientData, stack: li
     records = len(data.splits.train)
     training = _training(config, records)
     client = Client(data.name, records, rounds=config.rounds, model=model)
-    return PlannedClient(data, training, stack, try_configuring(stack, training, client))
+    defended = try_configuring(stack, training, client)
+    return PlannedClient(data, training, stack, defended, plan_canaries(config, stack, training, client))
 
 
 def _training(config: Config, records: int) -> Training:

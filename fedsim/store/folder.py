@@ -89,6 +89,9 @@ class RunFolder:
     def client_memories(self) -> Path:
         return self.path / "state" / "memory"
 
+    def canaries(self, client: str) -> Path:
+        return self.path / "state" / "canaries" / f"{client}.safetensors"
+
     @property
     def checkpoints(self) -> Path:
         return self.path / "state" / "checkpoints"

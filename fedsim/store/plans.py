@@ -83,6 +83,7 @@ class ClientPlan(Stored):
     memory_file: Path
     # What its replies weigh in the server's mean. None: its batch size.
     examples: int | None = None
+    gradient_canaries: int = 0
     # Records as `Record.to_json` gives them, under train, dev, test and spare.
     records: dict[str, list[dict[str, Any]]] = Field(repr=False)
 

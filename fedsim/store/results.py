@@ -68,6 +68,15 @@ class Verdict(Redactable):
     setting: Public[str] = ""
 
 
+class Canaries(Redactable):
+    count: int
+    # The lower bound that they would give if every guess were right.
+    ceiling: float
+    # As measured on them. None where the noise drowns them.
+    noise_multiplier: float | None
+    noise_too_small: bool
+
+
 class Privacy(Redactable):
     # None: unbounded.
     epsilon: float | None
@@ -77,6 +86,26 @@ class Privacy(Redactable):
     sample_rate: float
     steps: int
     history: Public[list[tuple[float, float, int]]]
+    # With 95% confidence. None without canaries.
+    epsilon_lower_bound: float | None = None
+    canaries: Canaries | None = None
+
+    @property
+    def refutation(self) -> str | None:
+        """How the canaries show that the account is false, if they do."""
+        if self.epsilon is None or self.epsilon_lower_bound is None or self.canaries is None:
+            return None
+        booked = f"it booked epsilon {self.epsilon:.3g}"
+        if self.epsilon_lower_bound > self.epsilon:
+            return (
+                f"{booked}, but its canaries show at least {self.epsilon_lower_bound:.3g} with 95% confidence"
+            )
+        if self.canaries.noise_too_small:
+            return (
+                f"{booked} for a noise multiplier of {self.noise_multiplier:.3g}, but its canaries met "
+                f"one of {self.canaries.noise_multiplier:.3g}"
+            )
+        return None
 
 
 class ClientSummary(Redactable):
@@ -204,6 +233,15 @@ class Results(Redactable):
             "format": FORMAT,
             **{key: value for key, value in fields.items() if value or key not in _OPTIONAL},
         }
+
+    @property
+    def false_claims(self) -> list[str]:
+        return [
+            f"The privacy claim of client '{each.name}' is false: {each.privacy.refutation}. Check its "
+            "defense's clipping, noise and accounting."
+            for each in self.clients
+            if each.privacy and each.privacy.refutation
+        ]
 
     def without_private_text(self) -> Self:
         """A client that `partition` made is numbered, since its name is a value in the data."""

@@ -63,7 +63,7 @@ class Batch:
 
     def __getitem__(self, rows: slice) -> "Batch":
         width = int(self.mask[rows].sum(1).max())
-        return Batch(self.ids[rows, :width], self.mask[rows, :width], self.labels[rows, :width])
+        return type(self)(self.ids[rows, :width], self.mask[rows, :width], self.labels[rows, :width])
 
     def logits(self, model: Model) -> torch.Tensor:
         """Shaped like `labels`, with the classes as a last axis."""

@@ -105,13 +105,16 @@ class Job:
                 update_results(folder, status="running", error=None)
                 self._train(folder)
             # From here on a run that is killed outright still has its utility on disk.
-            update_results(folder, status="running", error=None, **describe_progress(folder, config))
+            results = update_results(
+                folder, status="running", error=None, **describe_progress(folder, config)
+            )
             if config.baseline:
                 self._train_baseline(folder)
             stage = AttackStage(
                 attacks, config.seed, config.device, True, config.ray, config.offline, resume=True
             )
-            failures = attack_folder(folder, stage, config.control, config.bounds)
+            failed_attacks = attack_folder(folder, stage, config.control, config.bounds)
+            failures = "\n".join(filter(None, [*results.false_claims, failed_attacks])) or None
             results = update_results(folder, status="failed" if failures else "complete", error=failures)
             write_report(folder.report, results)
         except BaseException as error:

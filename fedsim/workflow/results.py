@@ -13,7 +13,7 @@ from fedsim.scoring.rows import RowMaker
 from fedsim.scoring.verdict import judge
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
-from fedsim.store.results import ClientSummary, Evaluation, HeldOut, Privacy, Results, Round, Utility
+from fedsim.store.results import ClientSummary, Evaluation, HeldOut, Results, Round, Utility
 from fedsim.workflow.privacy import describe_privacy
 
 _PACKAGES = ("fedsim", "flwr", "ray", "torch", "transformers", "peft", "opacus")
@@ -76,7 +76,7 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, Any]:
         replies = [each.replies[client.name] for each in rounds if client.name in each.replies]
         client.bytes_sent = sum(reply.bytes_sent for reply in replies)
         client.defenses = replies[0].defenses if replies else client.defenses
-        client.privacy = Privacy.model_validate(spent) if (spent := privacy.get(client.name)) else None
+        client.privacy = privacy.get(client.name)
     metric = find_task(config.task).metric
     utility = Utility(metric=metric, value=final.test, dev=final.dev, test=final.test, history=history)
     return {"clients": clients, "rounds": rounds, "utility": utility}

@@ -11,6 +11,7 @@ from fedsim.planning.launch import Launch
 from fedsim.planning.run import plan_run
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
+from tests.fedsim.models.untrained import untrained
 from tests.helpers import ROOT, TINY
 
 BASE = {"model": TINY, "attacks": [], "clients": {"a": "builtin:medical"}}
@@ -125,6 +126,11 @@ def test_a_gradient_function_that_cannot_run_is_refused_before_the_run(tmp_path)
     with pytest.raises(fedsim.InputError, match=r"under Own: a trial step raised AttributeError"):
         fedsim.run({**BASE, "defenses": [f"{tmp_path}/own.py:Own"]}, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_dp_sgd_is_refused_on_a_model_without_per_record_gradients(tmp_path):
+    with pytest.raises(fedsim.InputError, match="mpnet model cannot be trained under dp_sgd"):
+        fedsim.run({**BASE, "model": untrained(tmp_path, "mpnet"), "defenses": ["dp_sgd"]}, tmp_path / "run")
 
 
 def test_the_files_that_a_plug_in_declares_are_relative_to_the_config(tmp_path):

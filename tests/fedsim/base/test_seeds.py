@@ -56,7 +56,8 @@ def test_under_random_every_draw_of_a_client_has_a_secret_behind_it(tmp_path, mo
     monkeypatch.setattr("fedsim.planning.run.try_step", lambda *_: None)
     digest, keyed = seeds._digest, []
     monkeypatch.setattr(seeds, "_digest", lambda *parts: keyed.append(parts) or digest(*parts))
-    run_job(tmp_path / "run", private_seed="random", defenses=["lora", "dp_sgd", "noise"], split=[1, 0, 0])
+    job = {"defenses": ["lora", "dp_sgd", "noise"], "split": [1, 0, 0], "gradient_canaries": False}
+    run_job(tmp_path / "run", private_seed="random", **job)
     keys = [parts for parts in keyed if parts[1] == "key"]
     assert {"poisson", "state", "numpy"} <= {parts[2] for parts in keys}
     assert min(parts[0].bit_length() for parts in keys) > 128
