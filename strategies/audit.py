@@ -16,7 +16,7 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.base.tensors import Tensors
 from fedsim.config.validation import validate
 from fedsim.flower.arrays import only_arrays, views
-from fedsim.foreign.recorder import Declared, Recorder
+from fedsim.foreign.recorder import Declared, Outgoing, Recorder
 from fedsim.foreign.truth import check_rounds, node_name
 from fedsim.models import Model, Tokenizer
 from strategies.wrapper import Aggregate, Wrapper
@@ -59,17 +59,17 @@ class _Tap:
 
     def __init__(self, recorder: Recorder, rounds: Collection[int]) -> None:
         self.recorder, self.rounds = recorder, rounds
-        self._sent: dict[str, tuple[str, Tensors]] = {}
+        self._sent: dict[str, Outgoing] = {}
 
     def sending(
         self, round_number: int, outgoing: Sequence[tuple[int | str, ArrayRecord | Parameters]]
     ) -> None:
         # Most strategies send one object to all, which is then stored once.
-        files: dict[int, tuple[str, Tensors]] = {}
+        files: dict[int, Outgoing] = {}
         with _loudly(round_number):
             for node, arrays in outgoing:
                 if id(arrays) not in files:
-                    files[id(arrays)] = self.recorder.sent(f"r{round_number}-{len(files)}", _tensors(arrays))
+                    files[id(arrays)] = self.recorder.sent(round_number, _tensors(arrays))
                 self._sent[node_name(node)] = files[id(arrays)]
 
     def receiving(
@@ -86,7 +86,7 @@ class _Tap:
                 for name, _, examples in sorted(group, key=lambda each: each[0])
             }
             sent, reply = self._sent[group[0][0]], _tensors(group[0][1])
-            replies.append(self.recorder.describe(counts, round_number, sent, reply))
+            replies.append(self.recorder.describe(counts, sent, reply))
         with _loudly(round_number):
             self.recorder.keep(replies)
         self._sent.clear()

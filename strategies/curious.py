@@ -8,11 +8,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedsim.base.plugins import short_name
 from fedsim.base.tensors import Tensors
 from fedsim.flower.arrays import only_arrays, to_record, views
 from fedsim.flower.header import Header
-from fedsim.store.captures import Capture, CaptureWriter
+from fedsim.store.captures import CaptureWriter, Sender, Sent
 from strategies.wrapper import Aggregate, Wrapper
 
 
@@ -33,7 +32,7 @@ class HonestButCurious(Wrapper):
     ) -> None:
         super().__init__(inner)
         self.writer, self.rounds, self.on_capture, self.tamper = writer, rounds, on_capture, tamper
-        self._weights_file: dict[int, str] = {}
+        self._sent: dict[int, Sent] = {}
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -45,12 +44,11 @@ class HonestButCurious(Wrapper):
         recipients: dict[int, list[Message]] = {}
         for message in messages:
             recipients.setdefault(id(only_arrays(message)[1]), []).append(message)
-        for number, group in enumerate(recipients.values()):
+        for group in recipients.values():
             if self.tamper:
                 self._send_tampered(group, self.tamper, server_round)
-            stem = f"r{server_round}-{number}" if number else f"r{server_round}"
-            file = self.writer.write_weights(stem, views(only_arrays(group[0])[1]))
-            self._weights_file.update({message.metadata.dst_node_id: file for message in group})
+            sent = self.writer.write_sent(server_round, views(only_arrays(group[0])[1]), bool(self.tamper))
+            self._sent.update({message.metadata.dst_node_id: sent for message in group})
         return messages
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
@@ -60,36 +58,26 @@ class HonestButCurious(Wrapper):
             seen = [reply for reply in replies if not reply.has_error()]
             masked = [reply for reply in seen if Header.read(reply).rounding is not None]
             for group in [masked] if masked else [[reply] for reply in seen]:
-                self._capture(group, server_round)
+                self._capture(group)
             if self.tamper:
                 # They answer another model than the one in training, and would spoil it.
                 return None, None
         return super().aggregate_train(server_round, replies)
 
-    def _capture(self, replies: list[Message], server_round: int) -> None:
+    def _capture(self, replies: list[Message]) -> None:
         """One reply, or those that all carry one aggregate."""
         headers, tensors = list(map(Header.read, replies)), views(only_arrays(replies[0])[1])
-        fullest = max(headers, key=lambda header: (header.training.steps, header.training.batch_size))
-        shared = [entry for entry in fullest.defenses if all(entry in each.defenses for each in headers)]
-        uneven = {
-            short_name(entry.name) for each in headers for entry in each.defenses if entry not in shared
-        }
-        capture = Capture(
-            contributors=tuple(header.client for header in headers),
-            round=server_round,
-            training=fullest.training,
-            defenses=tuple(shared),
-            tensors=tuple(tensors),
-            weights=self._weights_file[replies[0].metadata.src_node_id],
-            tampered=self.tamper is not None,
-            records=sum(header.training.batch_size * header.training.steps for header in headers),
-            examples=tuple(
-                cast(int, each.content["metrics"]["num-examples"]) for each in replies if replies[1:]
-            ),
-            rounding=fullest.rounding or 0.0,
-            uneven_defenses=tuple(sorted(uneven)),
-        )
-        path = self.writer.write_reply(capture, tensors)
+        senders = [
+            Sender(
+                header.client,
+                header.training,
+                header.defenses,
+                examples=cast(int, each.content["metrics"]["num-examples"]),
+            )
+            for header, each in zip(headers, replies, strict=True)
+        ]
+        sent = self._sent[replies[0].metadata.src_node_id]
+        path = self.writer.write_reply(sent, senders, tensors, headers[0].rounding or 0.0)
         if self.on_capture:
             self.on_capture(path)
 

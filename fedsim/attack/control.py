@@ -12,7 +12,7 @@ from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Defense, Tuning
 from fedsim.defense.claims import claim_fault
 from fedsim.models import Model, trained_tensors
-from fedsim.store.captures import Capture, CaptureWriter
+from fedsim.store.captures import CaptureWriter, Sender, Sent
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import Truth, read_truth
 from fedsim.training.batches import Batch
@@ -23,39 +23,41 @@ from fedsim.training.settings import Training
 def write_control(folder: RunFolder, load_code: bool, device: str) -> bool:
     """False if no capture is both defended and has its truth."""
     captures = CaptureFolder(folder.captures, load_code)
-    plan, written = captures.plan, False
+    plan = captures.plan
     # A tuning that has changed the model past undoing stays in the control.
     if all(isinstance(tuning, Tuning) and tuning.undoable for tuning in map(captures.load, plan.tunings)):
         plan = plan.model_copy(update={"tunings": ()})
+    writer, stored = CaptureWriter(folder.control.captures, plan.run_id), dict[str, Sent]()
     for observation in captures.observations():
         defended = observation.defenses or observation._capture.uneven_defenses
         for client in observation.contributors if defended else ():
             truth = read_truth(folder, [client], observation.round)
             if truth and truth.records and all(record.labels for record in truth.records):
-                _write_capture(folder.control, plan, observation, client, truth, device, first=not written)
-                written = True
-    return written
+                _write_capture(folder.control, writer, stored, plan, observation, client, truth, device)
+    return bool(stored)
 
 
 def _write_capture(
     control: RunFolder,
+    writer: CaptureWriter,
+    stored: dict[str, Sent],
     plan: AgreedModel,
     observation: Observation,
     client: str,
     truth: Truth,
     device: str,
-    first: bool,
 ) -> None:
+    """`stored` has the control's weights so far, by the `weights_id` of those that they stand for."""
     training = truth.undefended or _without_defenses(observation)
     batches = [batch for batch in truth.batches if batch][: training.steps]
     training = training.replace(steps=len(batches), batch_size=max(map(len, batches)))
-    count, writer = sum(map(len, batches)), CaptureWriter(control.captures, plan.run_id)
+    count = sum(map(len, batches))
     model = _model_for(observation, untune=plan != observation._folder.plan)
-    if first:
+    if not stored:
         writer.write_model(plan, model, observation.tokenizer)
     weights = observation.weights_id
-    if not (control.captures / "weights" / weights).exists():
-        writer.write_weights(weights.removesuffix(".safetensors"), trained_tensors(model))
+    if weights not in stored:
+        stored[weights] = writer.write_sent(observation.round, trained_tensors(model), observation.tampered)
     # fedsim's own are held to their claims by its tests.
     plug_ins = [
         (short_name(entry.name), observation._folder.load(entry))
@@ -74,17 +76,8 @@ def _write_capture(
     Truth(batches=batches, decoys=[draw[:count] for draw in truth.decoys], others=truth.others).save(
         control.truth(client, observation.round)
     )
-    capture = Capture(
-        contributors=(client,),
-        round=observation.round,
-        training=training,
-        defenses=plan.tunings,
-        tensors=tuple(sent),
-        weights=weights,
-        tampered=observation.tampered,
-        records=count,
-    )
-    writer.write_reply(capture, {name: tensor.cpu() for name, tensor in sent.items()})
+    sender = Sender(client, training, plan.tunings, count)
+    writer.write_reply(stored[weights], [sender], {name: tensor.cpu() for name, tensor in sent.items()})
     if plug_ins:
         update = {name: tensor.cpu() - start.get(name, 0) for name, tensor in sent.items()}
         fault = claim_fault(plug_ins, update, observation.training, observation._folder.plan)

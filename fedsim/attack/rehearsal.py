@@ -15,7 +15,7 @@ from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Defense, Tuning, configure_training
 from fedsim.defense.stacking import load_stack
 from fedsim.models import trained_tensors
-from fedsim.store.captures import Capture, CaptureWriter
+from fedsim.store.captures import CaptureWriter, Sender
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
 from fedsim.training.local import make_optimizer
@@ -37,7 +37,7 @@ class Rehearsal:
         self._weights = {name: tensor.detach() for name, tensor in trained_tensors(built).items()}
         self._tampered: Tensors | None = None
         self._writer.write_model(self.plan, built, self.plan.tokenizer())
-        self._weights_file = self._writer.write_weights("r1", self._weights)
+        self._sent = self._writer.write_sent(1, self._weights)
 
     def capture(
         self,
@@ -64,27 +64,19 @@ class Rehearsal:
 
     def next_round(self, weights: Tensors) -> None:
         """Have later captures answer `weights`."""
-        self.round, self._weights = self.round + 1, weights
-        self._weights_file = self._writer.write_weights(f"r{self.round}", weights)
+        self.round, self._weights, self._tampered = self.round + 1, weights, None
+        self._sent = self._writer.write_sent(self.round, weights)
 
     def _store(self, contributors: tuple[str, ...], training: Training, sent: Tensors) -> None:
-        capture = Capture(
-            contributors=contributors,
-            round=self.round,
-            training=training,
-            defenses=tuple(listed.entry for listed in self.stack),
-            tensors=tuple(sent),
-            weights=self._weights_file,
-            tampered=self._tampered is not None,
-        )
-        self._writer.write_reply(capture, sent)
+        entries = tuple(listed.entry for listed in self.stack)
+        self._writer.write_reply(self._sent, [Sender(name, training, entries) for name in contributors], sent)
 
     def tamper(self, attack: Attack, round_number: int = 1) -> None:
         """Have later captures answer the model as `attack` would send it."""
         self._tampered = attack.tamper(
             {name: tensor.clone() for name, tensor in self._weights.items()}, round_number
         )
-        self._weights_file = self._writer.write_weights(f"tampered-{round_number}", self._tampered)
+        self._sent = self._writer.write_sent(self.round, self._tampered, tampered=True)
 
     def warm_up(self, batches: Sequence[Sequence[Record]], lr: float) -> None:
         """Take a FedSGD step with Adam on each batch, so that captures show a later round's model."""
@@ -94,7 +86,7 @@ class Rehearsal:
             for name, tensor in self._weights.items():
                 tensor.grad = gradients[name]
             optimizer.step()
-        self._weights_file = self._writer.write_weights("warm", self._weights)
+        self._sent = self._writer.write_sent(self.round, self._weights)
 
     def _reply(
         self, client: str, records: Sequence[Record], training: Training, others: Sequence[Record], seed: int

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import transformers
@@ -27,7 +27,7 @@ from fedsim.models.adapters import adapter_options
 from fedsim.models.building import blank_model, check_encoder, check_tokenizer, task_of
 from fedsim.models.families import family_of
 from fedsim.models.names import is_spare_copy
-from fedsim.store.captures import Capture, CaptureWriter
+from fedsim.store.captures import CaptureWriter, Sender, Sent
 from fedsim.store.folder import RunFolder
 from fedsim.training.settings import Training
 
@@ -58,6 +58,18 @@ class Declared(Options):
         return self
 
 
+class Outgoing(NamedTuple):
+    stored: Sent
+    # Every tensor of the message, by its name in the model.
+    tensors: Tensors
+
+
+class Reply(NamedTuple):
+    answers: Sent
+    senders: list[Sender]
+    tensors: Tensors
+
+
 class Recorder:
     """It reads the model's architecture and untrained tensors, and changes nothing that it is given."""
 
@@ -79,8 +91,7 @@ class Recorder:
         self._writer = CaptureWriter(folder.captures, self.plan.run_id)
         return folder
 
-    def sent(self, stem: str, arrays: Mapping[str, torch.Tensor]) -> tuple[str, Tensors]:
-        """Returns the name of the weights' file, and the tensors by their names."""
+    def sent(self, round_number: int, arrays: Mapping[str, torch.Tensor]) -> Outgoing:
         named = self.naming.named(arrays)
         trained = {name: named[name] for name in self.naming.trained if name in named}
         if not trained:
@@ -94,17 +105,13 @@ class Recorder:
             frozen = {name: tensor for name, tensor in rest.items() if name not in trained}
             self._writer.write_parts(self.plan, self._core.config, self.tokenizer, frozen)
             self._described = True
-        return self._writer.write_weights(stem, trained), named
+        return Outgoing(self._writer.write_sent(round_number, trained), named)
 
     def describe(
-        self,
-        examples: Mapping[str, int | None],
-        round_number: int,
-        sent: tuple[str, Tensors],
-        arrays: Mapping[str, torch.Tensor],
-    ) -> tuple[Capture, Tensors]:
+        self, examples: Mapping[str, int | None], sent: Outgoing, arrays: Mapping[str, torch.Tensor]
+    ) -> Reply:
         """A checked reply, for `keep`. `examples` has the number that each contributor states."""
-        (file, whole), named, who = sent, self.naming.named(arrays), ", ".join(examples)
+        whole, named, who = sent.tensors, self.naming.named(arrays), ", ".join(examples)
         weights = {name: whole[name] for name in self.naming.trained if name in whole}
         if missing := [name for name in weights if name not in named]:
             raise RunError(f"The reply of {who} lacks {missing[0]}, which it was sent.")
@@ -120,25 +127,17 @@ class Recorder:
                 )
         # A client may have frozen what the server's copy of the model has not.
         still = [glob.escape(name) for name in reply if _same(reply[name], weights[name])]
-        capture = Capture(
-            contributors=tuple(examples),
-            round=round_number,
-            training=max(trainings, key=lambda each: each.steps).replace(
-                frozen=still if len(still) < len(reply) else ()
-            ),
-            defenses=tuple(listed.entry for listed in self.stack),
-            tensors=tuple(reply),
-            weights=file,
-            records=sum(map(self._records, trainings, examples.values())),
-            declared=True,
-            half_precision=any(tensor.element_size() < 4 for tensor in (*reply.values(), *weights.values())),
-        )
-        return capture, reply
+        frozen, defenses = still if len(still) < len(reply) else (), tuple(each.entry for each in self.stack)
+        senders = [
+            Sender(name, training.replace(frozen=frozen), defenses, self._records(count), count)
+            for (name, count), training in zip(examples.items(), trainings, strict=True)
+        ]
+        return Reply(sent.stored, senders, reply)
 
-    def keep(self, replies: Sequence[tuple[Capture, Tensors]]) -> None:
+    def keep(self, replies: Sequence[Reply]) -> None:
         # Side by side, since writing is nearly all that an audit adds to a round.
         with ThreadPoolExecutor(_WRITERS) as writers:
-            list(writers.map(lambda reply: self._writer.write_reply(*reply), replies))
+            list(writers.map(lambda reply: self._writer.write_reply(*reply, declared=True), replies))
 
     def refuse_other_upload(self, weights: Tensors, reply: Tensors, who: str) -> None:
         """Read as the wrong kind, an update would look like noise. The largest matrix tells."""
@@ -158,9 +157,8 @@ class Recorder:
         if self.declared.upload == "gradients" and abs(held - 1) + doubt < 0.1:
             raise InputError(f"The reply of {who} holds weights, but upload is 'gradients'.")
 
-    def _records(self, training: Training, examples: int | None) -> int:
-        epochs = self.declared.epochs
-        return epochs * examples if epochs and examples else training.batch_size * training.steps
+    def _records(self, examples: int | None) -> int | None:
+        return self.declared.epochs * examples if self.declared.epochs and examples else None
 
     def _training(self, examples: int | None) -> Training:
         declared, config = self.declared, self._core.config

@@ -6,15 +6,17 @@ captures/<client>-r<n>.*    one reply: its tensors, and a description that is wr
 """
 
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import Field
 
 from fedsim.base.errors import InputError
-from fedsim.base.files import read_metadata, read_tensors, write_tensors, write_text
+from fedsim.base.files import atomically, read_metadata, read_tensors, write_tensors
+from fedsim.base.plugins import short_name
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import PluginEntry
 from fedsim.models import Model, Tokenizer, trained_tensors
@@ -71,9 +73,33 @@ class Capture(Stored):
         return round_stem(self.client, self.round).replace("/", "_").replace("\\", "_")
 
 
+class Sent(NamedTuple):
+    """Weights that went out and were stored, for replies to refer to."""
+
+    round: int
+    file: str
+    tampered: bool
+    half_precision: bool
+
+
+class Sender(NamedTuple):
+    """A client whose update is in a reply."""
+
+    name: str
+    training: Training
+    defenses: tuple[PluginEntry, ...] = ()
+    # None: a full batch at each step.
+    records: int | None = None
+    # What it weighs in an aggregate. None: as much as the others.
+    examples: int | None = None
+
+
 class CaptureWriter:
+    """The one way to write captures: the model once, then the weights that were sent, then each reply."""
+
     def __init__(self, folder: Path, run_id: str | None = None) -> None:
         self.folder, self.run_id = folder, run_id
+        self._sent_in_round: Counter[int] = Counter()
 
     def write_model(self, plan: ModelPlan, model: Model, tokenizer: Tokenizer) -> None:
         trained = trained_tensors(model)
@@ -85,26 +111,64 @@ class CaptureWriter:
         with tempfile.TemporaryDirectory() as scratch:
             config.save_pretrained(scratch)
             tokenizer.save_pretrained(scratch)
-            for file in Path(scratch).glob("*.json"):
-                write_text(folder / file.name, file.read_text(encoding="utf-8"))
+            # A tokenizer that is written in Python keeps its vocabulary in a file of another kind.
+            for file in filter(Path.is_file, Path(scratch).iterdir()):
+                with atomically(folder / file.name) as copy:
+                    copy.write_bytes(file.read_bytes())
         self._write(folder / FROZEN_TENSORS, frozen)
         plan.save(folder / MODEL_PLAN)
 
-    def write_weights(self, stem: str, weights: Tensors) -> str:
-        name = f"{stem}.safetensors"
+    def write_sent(self, round_number: int, weights: Tensors, tampered: bool = False) -> Sent:
+        earlier = self._sent_in_round[round_number]
+        name = f"r{round_number}{f'-{earlier}' if earlier else ''}.safetensors"
         self._write(self.folder / WEIGHTS_FOLDER / name, weights)
-        return name
+        self._sent_in_round[round_number] += 1
+        return Sent(round_number, name, tampered, _is_half_precision(weights))
 
-    def write_reply(self, capture: Capture, reply: Tensors) -> Path:
+    def write_reply(
+        self,
+        sent: Sent,
+        senders: Sequence[Sender],
+        reply: Tensors,
+        rounding: float = 0.0,
+        declared: bool = False,
+    ) -> Path:
+        """With several senders, `reply` is their aggregate. Returns the path of its description."""
+        fullest = max(senders, key=lambda each: (each.training.steps, each.training.batch_size))
+        shared = [entry for entry in fullest.defenses if all(entry in each.defenses for each in senders)]
+        uneven = {
+            short_name(entry.name) for each in senders for entry in each.defenses if entry not in shared
+        }
+        examples = tuple(each.examples for each in senders if each.examples)
+        capture = Capture(
+            contributors=tuple(each.name for each in senders),
+            round=sent.round,
+            training=fullest.training,
+            defenses=tuple(shared),
+            tensors=tuple(reply),
+            weights=sent.file,
+            tampered=sent.tampered,
+            run_id=self.run_id,
+            records=sum(each.records or each.training.batch_size * each.training.steps for each in senders),
+            rounding=rounding,
+            uneven_defenses=tuple(sorted(uneven)),
+            examples=examples if len(examples) == len(senders) > 1 else (),
+            half_precision=sent.half_precision or _is_half_precision(reply),
+            declared=declared,
+        )
         path = self.folder / f"{capture.stem}.json"
         self._write(reply_file(path), _without_zero_rows(reply))
-        capture.model_copy(update={"run_id": self.run_id}).save(path)
+        capture.save(path)
         return path
 
     def _write(self, path: Path, tensors: Tensors) -> None:
         write_tensors(
             path, tensors, belongs_to=_stamp(self.run_id, path.name), nonzero=str(_nonzero(tensors))
         )
+
+
+def _is_half_precision(tensors: Tensors) -> bool:
+    return any(tensor.element_size() < 4 for tensor in tensors.values())
 
 
 def _nonzero(tensors: Tensors) -> int:

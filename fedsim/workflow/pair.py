@@ -66,7 +66,7 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
         raise InputError(f"Neither {before} nor '{model_name}' holds {fresh[0]}.")
     recorder.refuse_other_upload(recorder.naming.named(sent), reply, str(after))
     folder = recorder.open(out)
-    recorder.keep([recorder.describe({"client": None}, 1, recorder.sent("r1", sent), reply)])
+    recorder.keep([recorder.describe({"client": None}, recorder.sent(1, sent), reply)])
     terminal.say(f"Captured. Now run: fedsim attack {shlex.quote(str(folder.path))}")
 
 

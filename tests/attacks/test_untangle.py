@@ -22,7 +22,9 @@ DEVICES = [
 
 def replace_reply(folder, change):
     path = folder.captures / "a-r1.json"
-    write_tensors(reply_file(path), {name: change(tensor) for name, tensor in read_reply(path).items()})
+    changed = {name: change(tensor) for name, tensor in read_reply(path).items()}
+    # As if the client had sent it. Zeros would otherwise be taken for damage.
+    write_tensors(reply_file(path), changed, nonzero="0")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -298,4 +298,4 @@ def test_a_client_that_trains_what_the_servers_model_has_frozen_is_refused(tmp_p
     recorder = Recorder(model, load_tokenizer(TINY), Declared(**SGD))
     recorder.open(tmp_path / "audit")
     with pytest.raises(InputError, match=r"trained bert\.embeddings"):
-        recorder.describe({"a": 1}, 1, recorder.sent("r1", model.state_dict()), after)
+        recorder.describe({"a": 1}, recorder.sent(1, model.state_dict()), after)

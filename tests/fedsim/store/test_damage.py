@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from fedsim import InputError
-from fedsim.store.captures import Capture, CaptureWriter, read_reply
+from fedsim import InputError, Training
+from fedsim.store.captures import CaptureWriter, Sender, read_reply
 from fedsim.store.folder import RunFolder
 from tests.helpers import ROOT, attack, capture
 
@@ -73,7 +73,7 @@ def test_zeros_in_a_capture_of_an_earlier_release(tmp_path):
         attack(folder, "token_set")
 
 
-def test_zeros_that_a_client_sent_are_no_damage(sound, tmp_path):
-    zeros = {"classifier.bias": torch.zeros(2)}
-    path = CaptureWriter(tmp_path).write_reply(Capture.load(sound / "captures/a-r1.json"), zeros)
+def test_zeros_that_a_client_sent_are_no_damage(tmp_path):
+    writer, zeros = CaptureWriter(tmp_path), {"classifier.bias": torch.zeros(2)}
+    path = writer.write_reply(writer.write_sent(1, zeros), [Sender("a", Training())], zeros)
     torch.testing.assert_close(read_reply(path), zeros)
