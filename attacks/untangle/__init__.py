@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from pydantic import Field
 
+from attacks.untangle.certify import Found, placed_records
 from attacks.untangle.draft import SpecialTokens, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
@@ -13,7 +14,6 @@ from attacks.untangle.lengths import column_sizes, record_count
 from attacks.untangle.placement import place
 from attacks.untangle.reading import read_spans, token_count
 from attacks.untangle.search import Search
-from attacks.untangle.verdict import Found, placed_records
 from attacks.untangle.vocabulary import Vocabulary, find_vocabulary
 from fedsim import Attack, AttackContext, NotApplicable, Observation, Reach, Reconstruction, View
 from fedsim.data.records import Language
@@ -31,7 +31,7 @@ class Untangle(Attack):
 
     layers: int = Field(3, ge=1)
     rounds: int = Field(30, ge=1)
-    # It stops after this many rounds that bring nothing.
+    # It stops after this many rounds without improvement.
     patience: int = Field(5, ge=1)
 
     def reach(self, observation: Observation) -> Reach:

@@ -116,7 +116,7 @@ class _Rows:
     def place_singletons(self, other: "_Rows", exact: torch.Tensor) -> int:
         """Place the rows that hold one occurrence, take them out of both tables, and count them.
 
-        The gradient that leaves a LayerNorm is orthogonal to its input: here, the word plus the position.
+        The gradient at a LayerNorm's input is orthogonal to that input: here, the word plus the position.
         """
         lengths = self.first.norm(dim=1)
         products = (self.first * self.embeddings).sum(1, keepdim=True) + self.first @ other.embeddings.T

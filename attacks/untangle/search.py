@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from attacks.untangle.certify import Found, certified_records, uncertified_records
 from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.ends import Ends
@@ -14,7 +15,6 @@ from attacks.untangle.placement import Placement
 from attacks.untangle.repair import PRIOR_MERIT, repair
 from attacks.untangle.review import Review
 from attacks.untangle.spans import Span
-from attacks.untangle.verdict import Found, certified_records, uncertified_records
 
 _MOST_LINKS = 4
 _PROGRESS, _STALLED = 0.995, 2

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from attacks.untangle.certify import certified_records
 from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.ends import Ends
@@ -15,7 +16,6 @@ from attacks.untangle.reading import read_spans, token_count
 from attacks.untangle.repair import repair
 from attacks.untangle.review import Review
 from attacks.untangle.spans import Fit
-from attacks.untangle.verdict import certified_records
 from attacks.untangle.vocabulary import find_vocabulary
 from fedsim.base.seeds import seeded
 from fedsim.data.records import Record
