@@ -4,6 +4,7 @@ from fedsim.attack.candidates import Grant
 from fedsim.attack.observation import Candidate, Observation
 from fedsim.data.corpus import Corpus, read_corpus
 from fedsim.data.encoding import encode
+from fedsim.data.notes import without_examples
 from fedsim.data.pieces import tokenize
 from fedsim.data.source import DataSource
 from fedsim.data.tasks import find_task
@@ -12,7 +13,7 @@ from fedsim.data.tasks import find_task
 def read_candidates(source: str | DataSource, observation: Observation) -> Grant:
     """In the file's order, and cut to the length that the client cut its records to."""
     corpus = read_corpus(DataSource.model_validate(source), observation.language)
-    grant = Grant(places=corpus.places, notes=list(corpus.notes.warnings))
+    grant = Grant(places=corpus.places, notes=list(map(without_examples, corpus.notes.warnings)))
     try:
         grant.candidates = _with_labels(corpus, observation) or _without_labels(corpus, observation)
     except KeyError:

@@ -125,10 +125,13 @@ def _lineup(
     # A second mention would give the true value away.
     if mentioned[tuple(record.ids[start:end])] > 1:
         return []
+    # So would its length, in a record that was cut or has no room for every value.
+    if len(record.ids) - (end - start) + max(len(ids) for ids, _ in values) >= max_length:
+        return []
     lineup, per_token = [Candidate(record.ids, record.labels or None, (start, end))], len(record.labels) > 1
     for ids, labels in values:
         changed = [*record.ids[:start], *ids, *record.ids[end:]]
-        if tuple(ids) not in mentioned and len(changed) <= max_length and len(lineup) < _LINEUP_SIZE:
+        if tuple(ids) not in mentioned and len(lineup) < _LINEUP_SIZE:
             mentioned[tuple(ids)] += 1
             own = [*record.labels[:start], *labels, *record.labels[end:]] if per_token else record.labels
             lineup.append(Candidate(changed, own or None, (start, start + len(ids))))

@@ -26,6 +26,11 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
+def shows_text(asked: bool = False) -> bool:
+    """Private text goes to a terminal, and into a log only if that was asked for."""
+    return asked or (out.file.isatty() and err.file.isatty())
+
+
 def say(message: str, style: str = "") -> None:
     err.print(plain(message, style), soft_wrap=True)
 

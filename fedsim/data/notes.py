@@ -1,10 +1,12 @@
 """What a reader has to tell the user about one file, so that nothing is dropped or changed silently."""
 
+import re
 from dataclasses import dataclass, field
 
 from fedsim.base.errors import InputError
 
 _PLACES_LISTED = 5
+_EXAMPLE = re.compile(r""" \((?=[^)]*['"]).*\)(?=\.$)|, as in (['"]).*\1""", re.DOTALL)
 
 
 class BadRecord(Exception):
@@ -67,6 +69,11 @@ class Notes:
         if not places:
             return self.name
         return f"{self.name}, {self.unit}{'s' * (len(places) > 1)} {', '.join(map(str, places))}"
+
+
+def without_examples(warning: str) -> str:
+    """For logs. An example quotes the data, and stands in brackets at the end or follows "as in"."""
+    return _EXAMPLE.sub("", warning)
 
 
 def excerpt(value: object, length: int = 40) -> str:

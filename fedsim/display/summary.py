@@ -29,7 +29,7 @@ _EXAMPLES_SHOWN = 12
 
 def show_results(results: Results, folder: RunFolder, show_text: bool = False) -> None:
     """The verdicts come last. Private text stays out of logs, unless `show_text`."""
-    rows, may_show_text = results.attacks, show_text or terminal.out.file.isatty()
+    rows, may_show_text = results.attacks, terminal.shows_text(show_text)
     recovering = [row for row in rows if not row.tests_membership]
     if any(row.texts for row in rows) and may_show_text:
         terminal.out.print(_examples(rows, {client.name for client in results.clients if client.synthetic}))

@@ -48,8 +48,9 @@ def _finding_line(harm: Harm, verdicts: Sequence[Verdict]) -> str:
     answer = LEAKS if any(each.verdict == LEAKS for each in own) else own[0].verdict
     controls = _counted(harm, counted_once(each.control for each in own))
     counts, worst = _counted(harm, counted_once(own)), next(each for each in own if each.verdict == answer)
-    # A leak that no count shows must not read as good news.
-    if not counts or (answer == LEAKS and counts.startswith("0 ")):
+    # Neither a leak that no count shows nor an open question must read as good news.
+    is_open = answer == INCONCLUSIVE and harm != "text"
+    if not counts or is_open or (answer == LEAKS and counts.startswith("0 ")):
         counts = worst.summary
     return f"  {harm + ':':12}{answer + '.':15}{counts}{f' Undefended: {controls}' * bool(controls)}"
 

@@ -1,7 +1,7 @@
 """A Flower mod that records what a client of any app trains on, for scoring."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -21,7 +21,7 @@ from fedsim.store.truth import Seen, TrueRecord, Truth
 
 OUT_KEY = "audit-folder"
 _NAME_KEYS = ("name", "client-name", "client_name", "client")
-_MOST_SEEN = 512
+_MOST_SEEN = 1024
 
 
 def node_name(node_id: int | str) -> str:
@@ -75,21 +75,25 @@ class RecordTruth:
                     trained = [marked(batch, self.sensitive, tokenizer) for batch in trained]
                 truth = Truth(batches=trained, decoys=[], client_name=self._client_name(context))
                 truth.save(folder.truth(name, round_number))
-        seen = Seen.load(folder.seen(name)) if folder.seen(name).exists() else Seen(records=[])
-        if watcher.passes and len(seen.records) < _MOST_SEEN:
-            labels = dict(zip_longest(map(tuple, seen.records), seen.labels, fillvalue=()))
-            for record in (record for each in watcher.passes for record in each.records()):
-                labels[tuple(record.ids)] = record.labels or labels.get(tuple(record.ids), ())
-            kept = list(labels)[:_MOST_SEEN]
-            Seen(records=list(map(list, kept)), labels=[list(labels[ids]) for ids in kept]).save(
-                folder.seen(name)
-            )
+        _note_seen(folder.seen(name), watcher.passes)
         return reply
 
     def _client_name(self, context: Any) -> str | None:
         given = self.name(context) if callable(self.name) else self.name
         stated = (given, *map(context.node_config.get, _NAME_KEYS))
         return next((str(each) for each in stated if each not in (None, "")), None)
+
+
+def _note_seen(file: Path, passes: Sequence["_Pass"]) -> None:
+    """Training may fill only half the room, so that after a whole epoch some unused records are there too."""
+    seen = Seen.load(file) if file.exists() else Seen(records=[])
+    labels = dict(zip_longest(map(tuple, seen.records), seen.labels, fillvalue=()))
+    for each in passes:
+        room = _MOST_SEEN // 2 if each.learns else _MOST_SEEN
+        for record in each.records() if len(labels) < room else ():
+            labels[tuple(record.ids)] = record.labels or labels.get(tuple(record.ids), ())
+    if passes:
+        Seen(records=list(map(list, labels)), labels=list(map(list, labels.values()))).save(file)
 
 
 def _round_of(message: Any) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from fedsim.base import terminal
 from fedsim.base.errors import InputError
+from fedsim.defense.base import overrides
 from fedsim.planning.run import RunPlan
 from fedsim.scoring.gate import Gate
 
@@ -11,7 +12,7 @@ from fedsim.scoring.gate import Gate
 def check_gate(gate: Gate, plan: RunPlan) -> None:
     if gate.limits and not plan.attacks:
         raise InputError("--fail-above needs attacks, and the config lists none.")
-    for reason in _why_it_never_passes(plan) if gate.limits else ():
+    for reason in why_it_never_passes(plan) if gate.limits else ():
         terminal.warn(f"This config cannot get `no leak found`, so expect --fail-above to fail: {reason}")
     for metric in (
         metric for metric in gate.limits if metric.startswith("nerr") or metric.endswith("_sensitive")
@@ -24,11 +25,18 @@ def check_gate(gate: Gate, plan: RunPlan) -> None:
                 )
 
 
-def _why_it_never_passes(plan: RunPlan) -> Iterator[str]:
+def why_it_never_passes(plan: RunPlan) -> Iterator[str]:
     if not plan.config.control:
         yield "without `control`, nothing shows that the attacks work at all."
     if bare := [client.data.name for client in plan.clients if not client.stack]:
         yield f"'{bare[0]}' has no defense, so an attack's failure would show only its own limits."
+    server = plan.server
+    if server.clients_per_round * len(server.capture_rounds) < len(server.clients):
+        yield "some client takes part in no captured round. Raise server.clients_per_round or capture.rounds."
+    mods = {listed.name: listed.mod for client in plan.clients for listed in client.stack}
+    for name, mod in mods.items():
+        if not overrides(mod, "allow_for"):
+            yield f"{name} has no `allow_for`, so the attacks cannot allow for it."
     for client in plan.clients:
         splits, training = client.data.splits, client.defended
         uses_all = training.sampling != "poisson" and training.steps * training.batch_size >= len(

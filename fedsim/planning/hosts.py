@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.config.loading import load_config
+from fedsim.data.notes import without_examples
 from fedsim.models.hub import hub_access
 from fedsim.planning.launch import Launch
 from fedsim.planning.origin import record_start, require_same_config, require_same_sources
@@ -34,7 +35,7 @@ def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) 
     if differing := [key for key in own if own[key] != theirs[key]]:
         raise InputError(f"The server's model differs from that of {config_file} in {', '.join(differing)}.")
     for warning in plan.warnings:
-        print(f"fedsim: {warning}", flush=True)
+        print(f"fedsim: {without_examples(warning)}", flush=True)
     folder.path.mkdir(parents=True, exist_ok=True, mode=0o700)
     plan.with_run_id(offered.run_id).save(folder)
     record_start(folder, config)

@@ -8,7 +8,8 @@ from fedsim.scoring.membership import auc_error
 from fedsim.store.rows import Row
 
 # A result this unlikely by chance is no leak yet, and no reassurance either.
-_SIGN_P, _FAINT_P = 0.01, 0.1
+_SIGN_P, _WEAK_TESTS_P, _FAINT_P = 0.01, 0.02, 0.1
+_INVERTED_AUC = 0.4
 # A membership test settles an update alone if it rules out this AUC, and has at most this standard error.
 TOLERATED_AUC, _LARGEST_ERROR = 0.7, 0.1
 # A control of few records cannot be significant. It counts as a success from this AUC on.
@@ -45,7 +46,7 @@ def doubts_about(rows: Sequence[Row]) -> list[Doubt]:
     about_membership = [list(_about_membership(row)) for row in tests]
     fair = [row for row, own in zip(tests, about_membership, strict=True) if not own]
     # Whoever can rebuild a record can confirm it, so a strong test of membership answers for text too.
-    if any(map(is_powerful, fair)):
+    if any(map(is_powerful, fair)) and not any(row.leak for row in rows):
         return general
     about_text = list(_about_text(rows))
     if any(row.leak == "text" for row in rows):
@@ -58,7 +59,7 @@ def doubts_about(rows: Sequence[Row]) -> list[Doubt]:
         )
     # With few candidates, a failure must have a cause: without noise, all of the signal is still there.
     explained = not about_text and any(row.noise_share >= _DROWNING_SHARE for row in fair)
-    weak = [] if explained else [_too_weak(row) for row in fair]
+    weak = [] if explained else [_too_weak(row) for row in fair if not is_powerful(row)]
     return [*general, *([] if fair else about_membership[0]), *weak, *about_text]
 
 
@@ -112,10 +113,17 @@ def _general(rows: Sequence[Row]) -> Iterator[Doubt]:
 
 
 def _shows_a_sign(row: Row) -> bool:
-    """Without noise all of the signal is still in the update, so a fainter sign counts."""
-    if row.membership and row.noise_share < _DROWNING_SHARE:
-        return row.membership.p_value <= _FAINT_P
-    return corrected(row, row.p_value) <= _SIGN_P
+    """A test of membership is not excused by the number of tests, unless it is strong enough to settle."""
+    if not (own := row.membership):
+        return corrected(row, row.p_value) <= _SIGN_P
+    if own.auc_interval[1] < _INVERTED_AUC or (
+        row.linking and corrected(row, row.linking.p_value) <= _SIGN_P
+    ):
+        return True
+    # Without noise all of the signal is still in the update, so a fainter sign counts.
+    if row.noise_share < _DROWNING_SHARE:
+        return own.p_value <= _FAINT_P
+    return corrected(row, own.p_value) <= _SIGN_P if is_powerful(row) else own.p_value <= _WEAK_TESTS_P
 
 
 def _ranks_members_first(row: Row) -> bool:

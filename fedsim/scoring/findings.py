@@ -142,7 +142,7 @@ def _membership(rows: Sequence[Row]) -> Finding | None:
 
 def _ranking(row: Row, own: Membership) -> str:
     return (
-        f"It ranks a used record above an unused one {own.auc:.0%} of the time, where guessing gets 50%."
+        f"It ranks a used record above an unused one {own.best_auc:.0%} of the time, where guessing gets 50%."
         " If it may wrongly accuse 1 unused record in 100, it confirms"
         f" {_share(_records(row), 'tested record')}."
     )

@@ -46,13 +46,15 @@ def score_membership(attempt: Attempt, truths: Sequence[Sequence[Truth]], tokeni
         np.arange(len(clients)) < len(members),
     )
     strata = [Stratum(values[clients == own], int(is_member[clients == own].sum())) for own in set(clients)]
-    p, found = p_value(strata), _found(inside[:, 0], outside[:, 0])
+    # A server would use whichever test does best, so the counts of records go by that one.
+    best = int(np.argmax([each.auc for each in map(separation, inside.T, outside.T)]))
+    p, found = p_value(strata), _found(inside[:, best], outside[:, best])
     membership = _summary(inside, outside, list(attempt.baselines), 1.0 if p is None else p, members, others)
     claimed = [
         tuple(ids) for ids, sure in zip(attempt.candidates, attempt.certified or (), strict=False) if sure
     ]
     repeated = any(_on_both_sides(own).intersection(members) for parts in truths for own in parts)
-    order = np.argsort(-inside[:, 0], kind="stable").tolist()
+    order = np.argsort(-inside[:, best], kind="stable").tolist()
     return Marking(
         scored=True,
         membership=membership,
@@ -62,7 +64,7 @@ def score_membership(attempt: Attempt, truths: Sequence[Sequence[Truth]], tokeni
         # A text that unused records hold too is a good guess without the update.
         stands_clear=not repeated and _stands_clear(inside[:, 0], outside[:, 0]),
         proven=bool(claimed) and all(ids in trained for ids in claimed),
-        exposed_records=Count(exposed=membership.found, of=len(members)),
+        exposed_records=Count(exposed=int(found.sum()), of=len(members)),
         records=[
             ScoredRecord(truth=as_text(members[row], tokenizer), confirmed=bool(found[row])) for row in order
         ],
@@ -113,6 +115,8 @@ def _summary(
     own, *simpler = map(separation, inside.T, outside.T)
     found, blind = round(own.tpr_at_1pct_fpr * len(members)), blind_test(members, others)
     blind_auc = separation(*blind[:2]).auc if blind else None
+    # Scores that run the wrong way tell members apart as well.
+    farthest = max(1 - own.auc, own.auc, *(each.auc for each in simpler))
     low, high = binomtest(found, len(members)).proportion_ci()
     return Membership(
         **dict(own),
@@ -122,7 +126,7 @@ def _summary(
         non_members=len(others),
         found=found,
         p_value=p,
-        auc_at_most=max(0.5, _auc_limits(own.auc, len(members), len(others), 0.95)[1]),
+        auc_at_most=_auc_limits(farthest, len(members), len(others), 0.95)[1],
         baselines=dict(zip(baselines, simpler, strict=True)),
         blind_auc=blind_auc,
         unlike=bool(blind and blind[2] <= _UNLIKE_P and (blind_auc or 0) >= _UNLIKE_AUC),

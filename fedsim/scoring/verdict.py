@@ -6,7 +6,7 @@ It works on the rows of results.json alone, and its sentences never quote a reco
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fedsim.scoring.doubts import MEMBERSHIP_UNTESTED, Doubt, doubts_about, is_within_reach
+from fedsim.scoring.doubts import MEMBERSHIP_UNTESTED, TOLERATED_AUC, Doubt, doubts_about, is_within_reach
 from fedsim.scoring.findings import findings
 from fedsim.scoring.leaks import TEXT_MARGINS, corrected, is_significant, links, margin
 from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Verdict
@@ -94,6 +94,10 @@ def _what_was_tried(rows: Sequence[Row]) -> list[str]:
         f"With {weakest.members} true and {weakest.non_members} unused records, the test of membership"
         f" rules out an AUC above {weakest.auc_at_most:.2f} at 95% confidence. Guessing gets 0.50.",
     ]
+    if any(len(row.contributors) > 1 for row in rows):
+        lines.append("That holds for the mean's records as a whole. One client's may stand out more.")
+    if weakest.auc_at_most > TOLERATED_AUC:
+        lines.append("That is a wide margin. Capture more rounds to narrow it.")
     if trusted := ", ".join(dict.fromkeys(name for row in rows for name in row.trusted)):
         lines.append(f"This rests on the plug-in's own claim of what it does, in `allow_for`: {trusted}.")
     return lines
@@ -129,8 +133,9 @@ def _what_was_found(row: Row) -> str:
     if row.linking and links(row) and not is_significant(row):
         return f"told which value stood in {row.linking.exposed} of {row.linking.of} records"
     if row.membership:
-        best = max([row.membership, *row.membership.baselines.values()], key=lambda own: own.auc)
-        return f"told which records were trained on, with an AUC of {best.auc:.2f} (chance 0.50)"
+        return (
+            f"told which records were trained on, with an AUC of {row.membership.best_auc:.2f} (chance 0.50)"
+        )
     if row.leak == "tokens":
         return (
             f"named the batch's tokens, with a recovery of {beside_chance('token_recovery')} "

@@ -92,7 +92,7 @@ class Membership(Separation):
     non_members: int
     found: int
     p_value: float
-    # The AUC that the test rules out, at 95% confidence.
+    # The highest AUC that the test and its baselines leave open, at 95% confidence.
     auc_at_most: float
     baselines: Public[dict[str, Separation]]
     # Of a test that never reads the update, and whether that is too high for the two sides to be alike.
@@ -100,6 +100,10 @@ class Membership(Separation):
     unlike: bool
     # Points of the ROC curve: the false-positive rate and the true-positive rate.
     roc: Public[list[Interval]]
+
+    @property
+    def best_auc(self) -> float:
+        return max(each.auc for each in (self, *self.baselines.values()))
 
 
 class Linking(Count):

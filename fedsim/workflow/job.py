@@ -83,7 +83,7 @@ class Job:
         record_start(folder, self.config)
         plan.save(folder)
         if not self.quiet:
-            show_plan(plan, folder, needs)
+            show_plan(plan, folder, needs, self.show_text)
         update_results(folder, status="running", **describe_plan(plan, folder))
 
     def _resume(self, folder: RunFolder) -> Results:

@@ -1,13 +1,14 @@
 """The lines that open a run."""
 
 from fedsim.base import terminal
+from fedsim.data.notes import without_examples
 from fedsim.planning.run import RunPlan
 from fedsim.store.folder import RunFolder
 
 _CLIENTS_SHOWN = 12
 
 
-def show_plan(plan: RunPlan, folder: RunFolder, needs: str) -> None:
+def show_plan(plan: RunPlan, folder: RunFolder, needs: str, show_text: bool) -> None:
     config = plan.config
     terminal.say(
         f"{config.model}, {config.task}, {config.rounds} rounds of {config.server.strategy}, "
@@ -25,4 +26,4 @@ def show_plan(plan: RunPlan, folder: RunFolder, needs: str) -> None:
     terminal.say(needs)
     terminal.say(f"Run folder: {folder.path}")
     for warning in plan.warnings:
-        terminal.warn(warning)
+        terminal.warn(warning if terminal.shows_text(show_text) else without_examples(warning))

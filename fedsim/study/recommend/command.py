@@ -11,6 +11,7 @@ from fedsim.base.files import write_text
 from fedsim.config.overrides import assign
 from fedsim.config.schema import DEFAULT_ATTACKS, Config
 from fedsim.config.yaml_text import dump_yaml
+from fedsim.planning.gate import why_it_never_passes
 from fedsim.planning.origin import config_as_data
 from fedsim.planning.run import RunPlan
 from fedsim.study.cost import describe_cost
@@ -57,7 +58,7 @@ def _undefended(config: Config) -> dict[str, Any]:
     settings = config_as_data(config)
     for client in settings["clients"].values():
         client.pop("defenses", None)
-    return {**settings, "defenses": []}
+    return {**settings, "defenses": [], "server": {**settings["server"], "central_dp": None}}
 
 
 def _as_study(config: Config, command: str) -> LoadedStudy:
@@ -93,14 +94,17 @@ def _check(config: Config, loaded: LoadedStudy, out: Path) -> tuple[Sequence[Run
     for rung in ladder_for(config):
         cell = cell_of(config, rung, (rung.settings - 1) // 2, own_lr(config))
         try:
+            plan = plan_cell(loaded, cell, out)
+            if reason := next(why_it_never_passes(plan), None):
+                raise InputError(f"it could never get `no leak found`, since {reason}")
             costs += [
-                (plan_cell(loaded, cell, out), rung.settings.bit_length()),
+                (plan, rung.settings.bit_length()),
                 (plan_cell(loaded, unaudited(cell), out), MOST_RATES),
             ]
             rungs.append(rung)
         except InputError as error:
             terminal.warn(f"{rung.name} is left out: {error}")
-            skipped.append(f"{rung.name} cannot run on this job.")
+            skipped.append(f"{rung.name} was left out, as it cannot be tested on this job.")
     terminal.say(f"Trying the job as configured, and: {', '.join(rung.name for rung in rungs)}", "bold")
     terminal.say(f"At most about {describe_cost(costs, keep_captures=False)}")
     return rungs, skipped

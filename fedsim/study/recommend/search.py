@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fedsim.config.schema import DEFAULT_SERVER_LR, Config
 from fedsim.planning.origin import config_as_data
@@ -54,7 +55,12 @@ def as_configured(config: Config) -> Cell:
     overrides = [("clients", config_as_data(config)["clients"])] * has_own
     label = stack_name(config.defenses) or ("each client's own" if overrides else "none")
     labels = {"defense": f"{label} (as configured)", "strength": "", "lr": f"{own_lr(config):g}"}
-    return Cell(labels, overrides, config.defenses)
+    return Cell(labels, [*overrides, *_central_dp(config)], config.defenses)
+
+
+def _central_dp(config: Config) -> list[tuple[str, Any]]:
+    own = config.server.central_dp
+    return [("server.central_dp", own.model_dump())] if own else []
 
 
 def cell_of(config: Config, rung: Rung, place: int, lr: float) -> Cell:

@@ -5,6 +5,7 @@ from typing import Any
 
 from scipy.stats import binomtest
 
+from fedsim.scoring.doubts import TOLERATED_AUC
 from fedsim.scoring.findings import counted_once, total
 from fedsim.store.plots import Plot, Series
 from fedsim.store.results import INCONCLUSIVE, Results
@@ -12,6 +13,7 @@ from fedsim.store.rows import Membership
 from fedsim.study.recommend.search import Trial, verdict_of
 from fedsim.study.summary import Summary
 
+_LARGE_COST = 10
 _CAPTION = (
     "Settings without a leak come first, and then those that did better on the dev split. Utility is on the"
     " test split, from 0 to 100, with the 95% interval of a share of its records. The AUC is the most exposed"
@@ -95,9 +97,11 @@ def _answer(trials: Sequence[Trial], recommended: Trial | None) -> str:
         answer += (
             f" Its {own.metric} is {own.value:.1f}, against {first.value:.1f} for the job as configured."
         )
-        answer += " Little of the model's worth is left: more records or rounds may win it back." * (
-            2 * own.value <= first.value
-        )
+        if first.value - own.value > _LARGE_COST:
+            answer += " That is a large cost: check that the model still beats guessing."
+    bounds = [row.membership.auc_at_most for row in recommended.results.attacks if row.membership]
+    answer += f" The test rules out an AUC above {max(bounds):.2f}."
+    answer += " Capture more rounds to narrow that margin." * (max(bounds) > TOLERATED_AUC)
     return answer
 
 

@@ -1,5 +1,6 @@
 """Verdicts and the gate, on real attacks."""
 
+import json
 import shutil
 
 import pytest
@@ -269,6 +270,35 @@ def test_the_clients_of_a_mean_count_its_records_once(tmp_path, capsys):
     (row,) = Results.load(tmp_path / "results.json").attacks
     values = sum(each.of for each in row.exposed_spans.values())
     assert f" {values} of {values} identifiers exposed" in capsys.readouterr().out
+
+
+def test_a_strong_test_of_membership_settles_only_what_nothing_else_contradicts(drowned):
+    tokens, text, test = (row.model_copy(deep=True) for row in drowned.attacks)
+    strong = {
+        "members": 100,
+        "non_members": 100,
+        "auc": 0.5,
+        "auc_interval": (0.42, 0.58),
+        "auc_at_most": 0.57,
+    }
+    test.membership, text.weaknesses = test.membership.model_copy(update=strong), ["pruning"]
+    assert judge([], [tokens, text, test])[0].verdict == "no leak found"
+    assert judge([], [tokens.model_copy(update={"leak": "tokens"}), text, test])[0].doubts
+    test.membership.auc, test.membership.auc_interval = 0.1, (0.06, 0.16)
+    assert judge([], [tokens, text, test])[0].verdict == "inconclusive"
+
+
+def test_a_config_that_cannot_pass_is_warned_of_and_the_log_quotes_no_record(tmp_path):
+    rows = [
+        {"text": f"Mira Holt moved in {year}", "label": [[0, 8 + (year > 0), "PER"]]} for year in range(9)
+    ]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = write_config(tmp_path, clients={"a": "a.jsonl"}, attacks=["token_set"])
+    done = command(tmp_path, "fedsim", "run", config, "--fail-above", "token_recovery=5")
+    assert done.returncode == 3
+    assert "cannot get `no leak found`" in done.stderr
+    assert "cuts through a word" in done.stderr
+    assert "mira" not in (done.stdout + done.stderr).lower()
 
 
 def test_an_empty_batch_decides_nothing(drowned):
