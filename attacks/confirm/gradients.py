@@ -14,11 +14,13 @@ from fedsim.training.batches import Batch
 
 # With padding. It bounds the memory of a pass, however many records there are.
 _TOKENS_AT_ONCE = 512
+TINY = 1e-30
 
 
 class Factors(NamedTuple):
-    """With the axes (record, token, feature). Both are zero on padding."""
+    """With the axes (record, token, feature). Slopes are zero on padding."""
 
+    # For an embedding table, the ids.
     inputs: torch.Tensor
     # The loss's gradient by the layer's output.
     slopes: torch.Tensor
@@ -35,13 +37,19 @@ def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[i
 
 
 def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -> dict[str, Factors]:
-    """A layer that runs at several depths has their tokens one after the other."""
+    """Each record's are scaled alike in all layers, to a largest slope of 1, so that none underflows.
+
+    A layer that runs at several depths has their tokens one after the other.
+    """
     calls = []
 
-    def keep(name: str, _: object, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+    def keep(name: str, _: object, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
         # DeBERTa also puts its table of relative positions through some layers.
-        if output.shape[:-1] in (batch.ids.shape, batch.ids.shape[:1]):
-            calls.append((name, inputs[0].detach(), output.requires_grad_()))
+        if output.shape[:-1] not in (batch.ids.shape, batch.ids.shape[:1]):
+            return output
+        calls.append((name, inputs[0].detach(), output.requires_grad_()))
+        # Some families add to their embeddings in place.
+        return output if inputs[0].is_floating_point() else output.clone()
 
     hooks = [layer.register_forward_hook(partial(keep, name)) for name, layer in layers.items()]
     try:
@@ -50,14 +58,14 @@ def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -
         for hook in hooks:
             hook.remove()
     slopes = torch.autograd.grad(loss, [output for _, _, output in calls], materialize_grads=True)
+    largest = torch.stack([slope.flatten(1).abs().amax(1) for slope in slopes]).amax(0).clamp_min(TINY)
     parts = defaultdict(list)
     for (name, inputs, _), slope in zip(calls, slopes, strict=True):
-        if slope.dim() == 2:
-            parts[name].append((inputs[:, None], slope[:, None]))
-        else:
-            parts[name].append((inputs * batch.mask[..., None], slope * batch.mask[..., None]))
+        own = (inputs, slope) if slope.dim() == 3 else (inputs[:, None], slope[:, None])
+        parts[name].append(Factors(own[0], own[1] / largest[:, None, None]))
     return {
-        name: Factors(*(torch.cat(side, 1) for side in zip(*own, strict=True))) for name, own in parts.items()
+        name: own[0] if len(own) == 1 else Factors(*(torch.cat(side, 1) for side in zip(*own, strict=True)))
+        for name, own in parts.items()
     }
 
 

@@ -1,0 +1,96 @@
+"""How well each record's gradient, at one point of the path, matches the update."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from attacks._engine.matmul import FixedMatrix
+from attacks.confirm.gradients import TINY, Factors, batches, factors, squared_norms
+from attacks.confirm.path import Path
+from attacks.confirm.vocabulary import Vocabulary
+from attacks.confirm.whitening import Filter, noise_to_signal
+from fedsim import Candidate, View
+from fedsim.base.tensors import total_norm
+
+# For the records that are not among the rivals, beside a kernel with a diagonal of 1.
+_RIDGE = 0.6
+
+
+class Matches(NamedTuple):
+    """One entry a record."""
+
+    # In standard deviations, if the layers' noise were independent.
+    layers: torch.Tensor
+    rows: torch.Tensor
+    # The plain one, without whitening.
+    cosine: torch.Tensor
+
+
+class Matcher:
+    def __init__(
+        self, path: Path, view: View, filters: dict[str, Filter], vocabulary: Vocabulary | None
+    ) -> None:
+        self._model, self._filters, self._vocabulary = path.model, filters, vocabulary
+        self._matrices = {name: path.fixed(each.matrix) for name, each in filters.items()}
+        self._sketches = {
+            name: (path.fixed(each.input_sketch), path.fixed(each.slope_sketch))
+            for name, each in filters.items()
+        }
+        self._dtype, self._ridge = path.quick_dtype, _RIDGE * (1 + noise_to_signal(view) ** 0.5)
+        norm = total_norm({name: view.update[name] for name in filters})
+        self._plain = {name: path.fixed(view.update[name].to(path.model.device) / norm) for name in filters}
+        self._total = sum(each.weight**2 for each in filters.values()) or 1.0
+        self._words = view.family.word_table
+        names = [*filters, *[self._words] * bool(vocabulary)]
+        self._layers = {name: path.model.get_submodule(name.rpartition(".")[0]) for name in names}
+
+    def match(self, records: Sequence[Candidate], rivals: bool, cosine: bool = False) -> Matches:
+        """At the point where the model stands. `rivals` explain the update together."""
+        found = Matches(*torch.zeros(3, len(records)))
+        sketches, order = defaultdict(list), []
+        for places, batch in batches(records, self._model) if self._layers else ():
+            layers = factors(self._model, batch, self._layers)
+            if self._vocabulary:
+                found.rows[places] = self._vocabulary.match(layers.pop(self._words), by_rarity=rivals).cpu()
+            order += places
+            for name, layer in layers.items():
+                scores, sketch = self._whitened(name, layer)
+                found.layers[places] += scores.cpu()
+                sketches[name] += [sketch.to(self._dtype)] * rivals
+            if layers and cosine:
+                along = torch.stack([_along(self._plain[name], each) for name, each in layers.items()]).sum(0)
+                squares = torch.stack([squared_norms(*each) for each in layers.values()]).sum(0)
+                found.cosine[places] = (along / squares.sqrt().clamp_min(TINY)).cpu()
+        if rivals and sketches:
+            kernel = torch.stack([(each @ each.T).float() for each in map(torch.cat, sketches.values())]).sum(
+                0
+            )
+            found.layers[order] = explained_away(found.layers[order], kernel.cpu(), self._ridge)
+        return found
+
+    def _whitened(self, name: str, layer: Factors) -> tuple[torch.Tensor, torch.Tensor]:
+        """The layer's part of each record's score, and of the sketch of its whitened gradient."""
+        inputs, slopes = (
+            matrix.times(side, transposed=False)
+            for matrix, side in zip(self._sketches[name], layer, strict=True)
+        )
+        sketch = (slopes.mT @ inputs).flatten(1)
+        norm = sketch.norm(dim=1)
+        scale = torch.where(norm > 0, self._filters[name].weight / self._total**0.5 / norm, 0)
+        return _along(self._matrices[name], layer) * scale, sketch * scale[:, None]
+
+
+def _along(matrix: FixedMatrix, layer: Factors) -> torch.Tensor:
+    """Each record's gradient times the matrix, entry by entry, summed."""
+    return (matrix.times(layer.inputs, transposed=True) * layer.slopes).sum((1, 2))
+
+
+def explained_away(scores: torch.Tensor, kernel: torch.Tensor, ridge: float) -> torch.Tensor:
+    """Ridge regression of the update on all gradients at once: each coefficient over its standard error.
+
+    A record then earns nothing for what it shares with others, such as a template.
+    """
+    inverse = torch.linalg.inv(kernel.double() + ridge * torch.eye(len(kernel)))
+    return (inverse @ scores.double() / inverse.diagonal().sqrt()).float()

@@ -1,0 +1,98 @@
+"""The client's model on its way from the weights that were sent to those it ended at."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from attacks._engine.matmul import FixedMatrix
+from attacks.confirm.gradients import TINY
+from fedsim import Observation, Tensors, View
+from fedsim.base.tensors import total_norm
+from fedsim.models import Model
+from fedsim.models.names import is_adapter_tensor
+from fedsim.training.local import set_up
+
+# Narrower models and matrices gain nothing from bfloat16.
+_NARROWEST_MODEL, _NARROWEST_MATRIX = 256, 64
+# In root mean squares. Adam moves no weight much further than the others.
+_LONGEST_ADAM_MOVE = 2
+
+
+class Point(NamedTuple):
+    # Of the way, from 0 to 1.
+    share: float
+    dropout: bool = False
+
+
+def points(view: View) -> list[Point]:
+    """Where to take gradients, the most telling first. A record matches best near the step that used it."""
+    dropout = view.training.dropout != 0
+    if view.training.steps == 1:
+        return [Point(0), *[Point(0, True)] * dropout]
+    if any(map(is_adapter_tensor, view.update)):
+        # Adapters move the model so little that dropout is the larger unknown.
+        return [Point(0.7), Point(0.3, dropout), Point(0.9, dropout)]
+    return [Point(0.85), Point(0.35), Point(0.6, dropout), Point(0.1)]
+
+
+def displacement(view: View) -> Tensors:
+    """The best guess at how far each weight went."""
+    training, moves = view.training, {}
+    for name, gradient in view.update.items():
+        size = total_norm({name: gradient}) / gradient.numel() ** 0.5 or 1.0
+        # DP-SGD's noise moved the client's model. Other noise came afterwards.
+        noise = 0 if view.unknown_record_scales else view.noise.get(name, 0)
+        trust = max(0, 1 - (noise / size) ** 2)
+        clipped = view.unknown_scale and not view.unknown_record_scales
+        if training.optimizer != "sgd" and (clipped or training.upload == "gradients"):
+            # The size says nothing here, and Adam's steps add up about as a random walk's do.
+            steps = (gradient / size).clamp_(-_LONGEST_ADAM_MOVE, _LONGEST_ADAM_MOVE) * training.steps**0.5
+        else:
+            steps = gradient * training.steps
+        moves[name] = steps.mul_(-training.lr * trust)
+    return moves
+
+
+class Path:
+    """It is taken to be straight, since only its ends are known."""
+
+    def __init__(self, observation: Observation, view: View, device: torch.device) -> None:
+        self.model: Model = observation.model().requires_grad_(False).to(device)
+        self.training, self.points = view.training, points(view)
+        self.displacement = {name: move.to(device) for name, move in displacement(view).items()}
+        # Dropout, drift and other records blur a gradient far more than bfloat16 does.
+        quick = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        wide = self.model.config.hidden_size >= _NARROWEST_MODEL
+        self.quick_dtype = torch.bfloat16 if quick and wide else torch.float32
+
+    def fixed(self, matrix: torch.Tensor, exact: bool = False) -> FixedMatrix:
+        small = min(matrix.shape) < _NARROWEST_MATRIX
+        return FixedMatrix(matrix, torch.float32 if exact or small else self.quick_dtype)
+
+    @contextmanager
+    def at(self, point: Point, exact: bool = False, direction: Tensors | None = None) -> Iterator[Model]:
+        """The model at this point of the path, or of another `direction` from the weights that were sent."""
+        moves = direction or self.displacement
+        sent = {name: self.model.get_parameter(name).data for name in moves}
+        linear = [layer for layer in self.model.modules() if isinstance(layer, torch.nn.Linear)]
+        try:
+            for name, move in moves.items():
+                self.model.get_parameter(name).data = sent[name].add(move, alpha=point.share)
+            for layer in linear:
+                vars(layer)["forward"] = partial(self.fixed(layer.weight, exact).linear, bias=layer.bias)
+            with set_up(self.model, self.training):
+                yield self.model.train(point.dropout)
+        finally:
+            for name, tensor in sent.items():
+                self.model.get_parameter(name).data = tensor
+            for layer in linear:
+                vars(layer).pop("forward", None)
+
+
+def unit(tensor: torch.Tensor) -> torch.Tensor:
+    """At a root mean square of 1, from any scale that float32 holds."""
+    tensor = tensor / tensor.abs().max().clamp_min(TINY)
+    return tensor / tensor.square().mean().sqrt().clamp_min(TINY)

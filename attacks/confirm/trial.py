@@ -1,0 +1,139 @@
+"""One round's evidence on the candidates and lineups."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from attacks.confirm import evidence
+from attacks.confirm.gradients import batches
+from attacks.confirm.labels import relabelled, with_any_labels
+from attacks.confirm.matching import Matcher, Matches
+from attacks.confirm.path import Path, Point
+from attacks.confirm.vocabulary import Vocabulary
+from attacks.confirm.whitening import layer_filters
+from fedsim import AttackContext, Candidate, Observation
+from fedsim.data.tasks import find_task
+
+# Reference records that are scored beside the candidates, to show what no membership looks like.
+_UNUSED = 64
+_WHITENING_TOKENS = 7000
+# Records that explain the update together. The cost is linear in the number of such groups.
+_MOST_RIVALS = 320
+_TRUST_IN_UPDATE, _TRUST_IN_FILTER = 2.0, 100.0
+# Of the embeddings' evidence beside the linear layers': for rows, for tokens, and for both in a lineup.
+_ROWS_WEIGHT, _TOKENS_WEIGHT, _LINEUP_WEIGHT = 0.7, 0.7, 1.5
+_RULED_OUT = -5.0
+
+
+class Findings(NamedTuple):
+    scores: torch.Tensor
+    loss_drop: torch.Tensor
+    cosine: torch.Tensor
+    # Of all lineups' records, one after the other.
+    lineups: torch.Tensor
+    cut_short: bool = False
+    weaknesses: tuple[str, ...] = ()
+
+
+def try_round(
+    observation: Observation, context: AttackContext, progress: Callable[[float], None]
+) -> Findings:
+    """Draws from torch's global generator."""
+    view, count = observation.view(), len(observation.candidates)
+    path = Path(observation, view, context.device)
+    reference = _shuffled(observation.reference)
+    scored, spare = [*observation.candidates, *reference[:_UNUSED]], _first_tokens(reference[_UNUSED:])
+    records = [*scored, *spare, *itertools.chain(*observation.lineups)]
+    lineups_start, vocabulary = len(scored) + len(spare), None
+    if view.family.word_table in view.update:
+        vocabulary = Vocabulary(view, records[:lineups_start], observation.records, context.device)
+
+    unlabelled = [index for index, record in enumerate(records) if record.labels is None]
+    guesses = [with_any_labels(records[index], observation) for index in unlabelled]
+    _put(records, unlabelled, relabelled(guesses, path, view.update, _TRUST_IN_UPDATE))
+    text = _first_tokens(_shuffled(records[: len(scored)]) + records[len(scored) : lineups_start])
+    filters = layer_filters(path, view, text)
+    if filters and unlabelled and unlabelled[0] < count and not find_task(observation.task).per_token:
+        # One class a record can be read from the record's own trace. A class for each token cannot.
+        matrices = {name: each.matrix for name, each in filters.items()}
+        guesses = relabelled([records[index] for index in unlabelled], path, matrices, _TRUST_IN_FILTER)
+        _put(records, unlabelled, guesses)
+    scored, in_lineups = records[: len(scored)], records[lineups_start:]
+
+    matcher, at_points, lineups_at_points = Matcher(path, view, filters, vocabulary), [], []
+    groups = torch.randperm(len(scored)).tensor_split(math.ceil(len(scored) / _MOST_RIVALS))
+    for done, point in enumerate(path.points):
+        if done and context.out_of_time():
+            break
+        progress((done + 1) / (len(path.points) + 1))
+        found = torch.zeros(len(Matches._fields), len(scored))
+        with path.at(point):
+            for group in groups:
+                rivals = [scored[index] for index in group]
+                found[:, group] = torch.stack(matcher.match(rivals, rivals=True, cosine=not done))
+            lineups_at_points.append(torch.stack(matcher.match(in_lineups, rivals=False)))
+        at_points.append(found)
+    matches, lineup_matches = (Matches(*torch.stack(each, 1)) for each in (at_points, lineups_at_points))
+    loss_drop = _loss_drop(path, scored[:count])
+    sizes = list(map(len, observation.lineups))
+    scores = _scores(matches, scored, torch.arange(len(scored)) >= count, vocabulary)[:count]
+    only_biases = all(tensor.dim() < 2 for tensor in view.update.values())
+    return Findings(
+        loss_drop if only_biases else scores,
+        loss_drop,
+        matches.cosine[0, :count],
+        _lineup_scores(lineup_matches, in_lineups, sizes, vocabulary),
+        cut_short=len(at_points) < len(path.points),
+        weaknesses=("training of biases and norms alone",) * only_biases,
+    )
+
+
+def _scores(
+    matches: Matches, records: Sequence[Candidate], unused: torch.Tensor, vocabulary: Vocabulary | None
+) -> torch.Tensor:
+    at_points = evidence.either_sign(matches.layers, unused)
+    if vocabulary:
+        at_points += _ROWS_WEIGHT * evidence.either_sign(matches.rows, unused)
+    scores = evidence.standardised(evidence.over_points(at_points), unused)
+    if not vocabulary:
+        return scores
+    tokens = torch.tensor([vocabulary.presence(each) for each in records])
+    timing = torch.tensor([vocabulary.timing(each) for each in records])
+    ruled_out = torch.tensor([vocabulary.rules_out(each) for each in records])
+    return torch.where(ruled_out, _RULED_OUT + tokens, scores + _TOKENS_WEIGHT * (tokens + timing))
+
+
+def _lineup_scores(
+    matches: Matches, records: Sequence[Candidate], sizes: list[int], vocabulary: Vocabulary | None
+) -> torch.Tensor:
+    scores = evidence.where_it_was_seen(matches.layers + _LINEUP_WEIGHT * matches.rows, sizes)
+    if vocabulary:
+        scores += _LINEUP_WEIGHT * torch.tensor([vocabulary.timing(each) for each in records])
+    return scores
+
+
+@torch.no_grad()
+def _loss_drop(path: Path, records: Sequence[Candidate]) -> torch.Tensor:
+    drop = torch.zeros(len(records))
+    for share, sign in ((0, 1), (1, -1)):
+        with path.at(Point(share), exact=True) as model:
+            for places, batch in batches(records, model):
+                drop[places] += sign * batch.record_losses(model).clamp_min(1e-12).log().cpu()
+    return drop
+
+
+def _shuffled(records: Sequence[Candidate]) -> list[Candidate]:
+    return [records[index] for index in torch.randperm(len(records)).tolist()]
+
+
+def _first_tokens(records: list[Candidate]) -> list[Candidate]:
+    starts = itertools.accumulate((len(each.ids) for each in records), initial=0)
+    return [each for each, start in zip(records, starts, strict=False) if start < _WHITENING_TOKENS]
+
+
+def _put(records: list[Candidate], places: list[int], new: list[Candidate]) -> None:
+    for place, record in zip(places, new, strict=True):
+        records[place] = record

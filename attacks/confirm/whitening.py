@@ -1,0 +1,139 @@
+"""Filters that silence what all text shares, from the covariances of layers' inputs and slopes (K-FAC)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch.linalg import solve_triangular
+
+from attacks._engine.matmul import product
+from attacks.confirm.gradients import TINY, Factors, batches, factors
+from attacks.confirm.path import Path, unit
+from fedsim import Candidate, View
+from fedsim.base.tensors import total_norm
+
+# Shares of the mean eigenvalue. A covariance of few tokens for its width is trusted less.
+_DAMPING = 0.01
+_DAMPING_FOR_FEW_TOKENS = 0.03
+_SKETCH_WIDTH = 96
+_MOST_NOISE = 1e5
+# Times the signal's energy. Beyond it, even the loudest directions start to hold mostly noise.
+_DROWNING_NOISE = 1e4
+
+
+@dataclass
+class Moments:
+    inputs: torch.Tensor
+    slopes: torch.Tensor
+    tokens: int = 0
+    # Of the gradients, for an entry of the weight.
+    energy: float = 0.0
+
+    @classmethod
+    def of(cls, weight: torch.Tensor) -> "Moments":
+        outputs, inputs = weight.shape
+        return cls(weight.new_zeros(inputs, inputs), weight.new_zeros(outputs, outputs))
+
+    def add(self, layer: Factors) -> None:
+        sizes = layer.slopes.norm(dim=-1)
+        inputs, slopes, sizes = (each[sizes > 0] for each in (*layer, sizes))
+        if not len(sizes):
+            return
+        self.tokens += len(sizes)
+        self.energy += float((sizes * inputs.norm(dim=1)).square().sum()) / inputs.shape[1] / slopes.shape[1]
+        # Otherwise a few tokens with steep slopes would make up the whole covariance.
+        slopes = slopes / sizes[:, None].sqrt()
+        for total, rows in ((self.inputs, inputs), (self.slopes, slopes)):
+            total += product(rows.T[None], rows[None])[0]
+
+
+class Filter(NamedTuple):
+    # Shaped like the weight. Its product with a gradient, over that gradient's whitened norm, is about
+    # standard normal for a record that has nothing to do with the update.
+    matrix: torch.Tensor
+    # Each whitens a side and projects it to a few dimensions, which keeps norms and angles roughly.
+    input_sketch: torch.Tensor
+    slope_sketch: torch.Tensor
+    # How much the layer has to tell.
+    weight: float
+
+
+def layer_filters(path: Path, view: View, text: Sequence[Candidate]) -> dict[str, Filter]:
+    layers = {
+        f"{name}.weight": layer
+        for name, layer in path.model.named_modules()
+        if isinstance(layer, torch.nn.Linear) and f"{name}.weight" in view.update
+    }
+    moments = {name: Moments.of(layer.weight) for name, layer in layers.items()}
+    # The update is a sum along the path, so the text is spread along it too.
+    for number, point in enumerate(path.points if layers else ()):
+        with path.at(point) as model:
+            for _, batch in batches(text[number :: len(path.points)], model):
+                for name, layer in factors(model, batch, layers).items():
+                    moments[name].add(layer)
+    # LoRA's A has no gradient while B is zero.
+    sizes = {
+        name: view.update[name].numel() for name in layers if moments[name].energy and view.update[name].any()
+    }
+    energy = sum(moments[name].energy * size for name, size in sizes.items()) / max(1, sum(sizes.values()))
+    noise, filters = noise_to_signal(view) * energy, {}
+    for name in sizes:
+        own = moments.pop(name)
+        filters[name] = layer_filter(view.update[name].to(own.inputs.device), own, noise / own.energy)
+    return filters
+
+
+def noise_to_signal(view: View) -> float:
+    """The energy of the noise that the defenses added, over that of the records' gradients."""
+    training = view.training
+    noise = sum(view.noise.get(name, 0) ** 2 * tensor.numel() for name, tensor in view.update.items())
+    if not noise:
+        return 0.0
+    if clipped_to := training.published.get("max_grad_norm"):
+        # Adam hides the scale, but the clipped gradients are of a known length and nearly orthogonal.
+        signal = (clipped_to * view.rescaled_by) ** 2 / (training.batch_size * training.steps)
+    else:
+        # Less two standard errors of the noise's own energy: too little damping harms more than too much.
+        entries = sum(tensor.numel() for tensor in view.update.values())
+        signal = total_norm(view.update) ** 2 - noise * (1 + 2 * (2 / entries) ** 0.5)
+    return noise / max(signal, noise / _MOST_NOISE)
+
+
+def layer_filter(update: torch.Tensor, moments: Moments, noise: float) -> Filter:
+    """Under `noise`, as a multiple of the signal's energy, faint directions hold nothing to amplify."""
+    damping = _DAMPING + noise**0.5 + noise / _DROWNING_NOISE**0.5
+    into, out = (
+        root(side, damping + _DAMPING_FOR_FEW_TOKENS * len(side) / moments.tokens)
+        for side in (moments.inputs, moments.slopes)
+    )
+    white = solve_triangular(into.T, solve_triangular(out, unit(update), upper=False), upper=True, left=False)
+    white = unit(_flattened(unit(white), _DAMPING + noise))
+    matrix = solve_triangular(into, solve_triangular(out.T, white, upper=True), upper=False, left=False)
+    weight = (update.numel() / (1 + noise)) ** 0.5
+    return Filter(matrix.contiguous(), _sketch(into, len(out)), _sketch(out, len(into)), weight)
+
+
+def root(covariance: torch.Tensor, damping: float) -> torch.Tensor:
+    """The Cholesky factor, at a mean eigenvalue of 1 before damping."""
+    covariance = covariance / covariance.diagonal().mean().clamp_min(TINY)
+    covariance.diagonal().add_(damping)
+    factor, failed = torch.linalg.cholesky_ex(covariance)
+    return torch.linalg.cholesky(covariance.double()).float() if failed else factor
+
+
+def _flattened(matrix: torch.Tensor, damping: float) -> torch.Tensor:
+    """With its singular values evened out, so that loud steps and records do not drown the others."""
+    if len(matrix) < matrix.shape[1]:
+        return _flattened(matrix.T, damping).T
+    values, vectors = torch.linalg.eigh(matrix.T @ matrix)
+    return matrix @ ((vectors * (values.clamp_min(0) + damping * values.mean()).rsqrt()) @ vectors.T)
+
+
+def _sketch(factor: torch.Tensor, other_side: int) -> torch.Tensor:
+    width = max(_SKETCH_WIDTH, _SKETCH_WIDTH**2 // other_side)
+    if width >= len(factor):
+        projection = torch.eye(len(factor))
+    else:
+        projection = torch.linalg.qr(torch.randn(len(factor), width)).Q * (len(factor) / width) ** 0.5
+    return solve_triangular(factor.T, projection.to(factor.device), upper=True)
