@@ -2,6 +2,7 @@
 
 import copy
 import uuid
+from types import SimpleNamespace
 from unittest import mock
 
 from flwr.app import Context, RecordDict
@@ -30,13 +31,13 @@ DEFAULTS = {
 
 
 class InProcessGrid:
-    def __init__(self, nodes):
+    def __init__(self, nodes, app=client_app, run_config=None):
         # Flower stamps these on every message that a server makes.
         TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, 1
-        self.waiting = {}
+        self.app, self.waiting, self.run = app, {}, SimpleNamespace(run_id=1)
         self.contexts = {
             index + 2: Context(
-                1, index + 2, {"partition-id": index, "num-partitions": nodes}, RecordDict(), {}
+                1, index + 2, {"partition-id": index, "num-partitions": nodes}, RecordDict(), run_config or {}
             )
             for index in range(nodes)
         }
@@ -51,7 +52,7 @@ class InProcessGrid:
         return [message.metadata.message_id for message in messages]
 
     def deliver(self, message):
-        return client_app(message, self.contexts[message.metadata.dst_node_id])
+        return self.app(message, self.contexts[message.metadata.dst_node_id])
 
     def pull_messages(self, names):
         return [self.waiting.pop(name) for name in names if self.waiting.get(name)]

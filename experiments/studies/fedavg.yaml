@@ -26,7 +26,12 @@ scales:
     axes:
       steps:
         2: {training.steps: 2}
-    config: {model: google/bert_uncased_L-2_H-128_A-2, max_length: 12, rounds: 1, server.clients_per_round: 1}
+    config:
+      model: google/bert_uncased_L-2_H-128_A-2
+      max_length: 12
+      rounds: 1
+      server.clients_per_round: 1
+      attacks: [token_set, untangle]
   cpu:
     reductions: >-
       BERT-base and one client, with records cut to 32 tokens. One batch a row, from rounds 1 and 4, and no control.

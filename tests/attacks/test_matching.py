@@ -37,7 +37,8 @@ def test_lamp_recovers_a_short_record_with_nothing_granted(tmp_path, task, devic
 def test_it_stops_once_the_text_reproduces_the_gradient(tmp_path):
     folder = capture(tmp_path, [Record("severe chronic asthma", "medical")])
     row = attack(folder, "lamp", **{**QUICK_LAMP, "steps": 1000})
-    assert (row["exact"], row["steps_run"] < 1000) == (100, True)
+    assert row["exact"] == 100
+    assert row["steps_run"] < 1000
     assert attack(folder, "lamp", **QUICK_LAMP, stop_early=False)["steps_run"] == 150
 
 

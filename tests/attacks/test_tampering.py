@@ -52,7 +52,8 @@ def test_an_honest_pooler_gives_one_records_features_or_the_span_of_several(tmp_
     assert feature_cosines(one, observe(one)) == pytest.approx([1], abs=1e-5)
     assert recover_features(observe(three).weights(), observe(three).update(), 3).kind == "span"
     row = attack(three, "pooler", units=0, **{**SHORT, "steps": 2})
-    assert (row["status"], row["tampered"]) == ("ok", False)
+    assert row["status"] == "ok"
+    assert row["tampered"] is False
 
 
 def test_fishing_isolates_one_record_of_eight_in_most_trials(tmp_path):

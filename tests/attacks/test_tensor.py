@@ -43,7 +43,8 @@ def test_a_linear_activation_gives_only_the_weighted_sum():
 def test_a_quadratic_activation_gives_only_the_span():
     problem = Problem.random("quadratic", 16_000, 16, 2, 0)
     found = recover(problem)
-    assert (found.kind, bool((problem.inputs @ found.vectors.T).norm(dim=1).min() > 0.99)) == ("span", True)
+    assert found.kind == "span"
+    assert (problem.inputs @ found.vectors.T).norm(dim=1).min() > 0.99
 
 
 def test_the_coefficients_are_the_known_ones():

@@ -32,7 +32,8 @@ def test_the_tokens_come_back(tmp_path, defenses):
     row = attack(capture(tmp_path, RECORDS, defenses=defenses), "token_set")
     assert row["token_recovery"] == 100
     assert row["token_precision"] >= 90
-    assert (row["adaptive"], row["rougeL"]) == (True, None)
+    assert row["adaptive"] is True
+    assert row["rougeL"] is None
 
 
 @pytest.mark.parametrize("defense", [{"name": "clip", "max_norm": 0.001}, {"name": "quantize", "bits": 1}])
@@ -59,7 +60,8 @@ def test_heavy_tails_do_not_lengthen_a_record():
 def test_faint_noise_defeats_only_the_published_attack(tmp_path):
     row = attack(capture(tmp_path, RECORDS, defenses=[NOISE]), "token_set", adaptive=False)
     assert row["token_precision"] < 5
-    assert (row["adaptive"], row["not_allowed_for"]) == (False, ["noise"])
+    assert row["adaptive"] is False
+    assert row["not_allowed_for"] == ["noise"]
 
 
 def test_overwhelming_noise_yields_next_to_no_tokens(tmp_path):

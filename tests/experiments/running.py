@@ -1,6 +1,7 @@
 """Running the console scripts as a user does."""
 
 import contextlib
+import csv
 import io
 import json
 import os
@@ -38,8 +39,11 @@ def write_config(folder, **settings):
     return folder / "config.yaml"
 
 
-def command(folder, name, *arguments):
-    """A console script's own `main`, in this process and in `folder`. It trains on the in-process grid."""
+def command(folder, name, *arguments, real=False, env=None):
+    """A console script's own `main`, in this process and in `folder`.
+
+    It trains on the in-process grid, or with `real` on the runtime that the config names.
+    """
     (entry,) = entry_points(group="console_scripts", name=name)
     out, err = io.StringIO(), io.StringIO()
     with (
@@ -47,10 +51,10 @@ def command(folder, name, *arguments):
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
-        mock.patch.dict(os.environ, COLUMNS="120"),
+        mock.patch.dict(os.environ, {"COLUMNS": "120", **(env or {})}),
         # pytest keeps its own handlers.
         mock.patch("signal.signal"),
-        without_ray(),
+        contextlib.nullcontext() if real else without_ray(),
         pytest.raises(SystemExit) as ended,
     ):
         entry.load()()
@@ -68,15 +72,21 @@ def script(folder, name, *arguments, prefix=(), env=None):
     )
 
 
-def run(folder, env=None, **settings):
+def run(folder, real=False, env=None, **settings):
     """The run folder of a job that must succeed."""
-    done = script(folder, "fedsim", "run", write_config(folder, **settings), "--out", "run", env=env)
+    done = command(
+        folder, "fedsim", "run", write_config(folder, **settings), "--out", "run", real=real, env=env
+    )
     assert done.returncode == 0, done.stderr
     return folder / "run"
 
 
 def results(run_folder):
     return json.loads((run_folder / "results.json").read_text())
+
+
+def table(folder):
+    return list(csv.DictReader((folder / "table.csv").read_text().splitlines()))
 
 
 def observations(run_folder, round_number=1):
@@ -135,6 +145,12 @@ def started(folder, *arguments, env=None):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         job.wait()
+
+
+def require(condition, what):
+    """CI provides everything. Elsewhere, a test that needs more than pip installs is skipped."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
 
 def free_port():

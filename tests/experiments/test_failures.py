@@ -5,6 +5,7 @@ import pytest
 from tests.experiments.running import command, results, write_config
 
 MODS = """
+from pathlib import Path
 from fedsim import Defense
 
 class Raises(Defense):
@@ -17,7 +18,9 @@ class GivesNan(Defense):
 
 class BreaksTraining(Defense):
     def configure(self, training, client):
-        return training.replace(gradient=lambda *_: 1 / 0)
+        # Not in planning's trial step, which would refuse the run before it starts.
+        is_running = Path("run/state/server.json").exists()
+        return training.replace(gradient=lambda *_: 1 / 0) if is_running else training
 """
 
 

@@ -1,4 +1,4 @@
-"""The main command, on Flower and Ray."""
+"""The main command, on Ray and on real processes. The in-process grid gives the same run as either."""
 
 import ipaddress
 import json
@@ -11,7 +11,18 @@ from safetensors.torch import load_file
 
 import fedsim
 from tests.experiments.plain import plain_gradient
-from tests.experiments.running import observations, results, script, write_config
+from tests.experiments.running import (
+    assert_same_run,
+    command,
+    observations,
+    require,
+    results,
+    run,
+    script,
+    started,
+    write_config,
+)
+from tests.grid import without_ray
 from tests.helpers import RECORDS, write_records
 
 PRIVATE_SEED = 918273645546372819
@@ -24,10 +35,27 @@ LAMP = {
     "knowledge": ["lengths"],
 }
 HOSTILE_NAME = "[bold]small"
+SMALL_JOB = {
+    "clients": {"a": {"path": "builtin:medical", "defenses": ["clip"]}, "b": "builtin:legal"},
+    "dropout": True,
+    "split": [96, 2, 2],
+    "attacks": ["token_set", "untangle"],
+    "server": {"optimizer": "sgd"},
+    "control": False,
+}
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def on_processes(tmp_path_factory):
+    """A job that is under way while the simulation of `job` runs, and must not get in its way."""
+    folder = tmp_path_factory.mktemp("processes")
+    config = write_config(folder, **SMALL_JOB, runtime="processes", ray={"attack_workers": 2})
+    with started(folder, "fedsim", "run", config, "--out", "run") as process:
+        yield folder, process
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory, on_processes):
     folder = tmp_path_factory.mktemp("job")
     # Its batch is smaller than the others', so that the weighting shows.
     small = write_records(folder / "small.jsonl", RECORDS[:2])
@@ -70,8 +98,11 @@ def test_the_aggregate_is_the_weighted_mean_of_plain_gradients(job):
 
 def test_results_hold_scores_beside_chance(job):
     found = results(job[0])
-    assert (found["format"], found["status"], found["private_seed_fixed"]) == (2, "complete", True)
-    assert (found["utility"]["metric"], 0 <= found["utility"]["value"] <= 100) == ("f1", True)
+    assert found["format"] == 2
+    assert found["status"] == "complete"
+    assert found["private_seed_fixed"] is True
+    assert found["utility"]["metric"] == "f1"
+    assert 0 <= found["utility"]["value"] <= 100
     assert [row["attack"] for row in found["attacks"]] == ["token_set"] * 6 + ["lamp"] * 6
     assert {(row["token_recovery"], row["token_precision"]) for row in found["attacks"][:6]} == {(100, 100)}
     lamp = next(row for row in found["attacks"] if (row["attack"], row["client"]) == ("lamp", "legal"))
@@ -103,8 +134,8 @@ def test_nothing_that_the_server_holds_has_the_private_seed_or_the_text(job):
         assert RECORDS[0].text.encode() not in path.read_bytes()
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_only_loopback_is_bound_or_reached(job):
+    require(shutil.which("strace"), "strace")
     trace = (job[0].parent / "trace.txt").read_text()
     addresses = {
         ipaddress.ip_address(text) for text in re.findall(r'inet_(?:addr|pton)\([^"]*"([^"]+)"', trace)
@@ -120,7 +151,8 @@ def test_the_stored_config_gives_the_same_run_again(job, tmp_path):
     def repeatable(rows):
         return [{**row, "seconds": 0} for row in rows]
 
-    again, first = fedsim.run(job[0] / "config.yaml", tmp_path / "again"), results(job[0])
+    with without_ray():
+        again, first = fedsim.run(job[0] / "config.yaml", tmp_path / "again"), results(job[0])
     assert repeatable(again["attacks"]) == repeatable(first["attacks"])
     assert again["utility"] == first["utility"]
     weights = [load_file(folder / "state/weights.safetensors") for folder in (job[0], tmp_path / "again")]
@@ -143,8 +175,9 @@ def test_attacks_run_from_captures_alone(job, tmp_path):
     assert done.returncode == 0, done.stderr
     rows = results(tmp_path)["attacks"]
     assert [(row["status"], row["rougeL"], bool(row["texts"])) for row in rows] == [("ok", None, True)] * 6
-    done = script(tmp_path, "fedsim", "attack", ".", "--attack", "tag", "--set", "knowledge=[labels]")
-    assert (done.returncode, "comes from truth/" in done.stderr) == (2, True)
+    done = command(tmp_path, "fedsim", "attack", ".", "--attack", "tag", "--set", "knowledge=[labels]")
+    assert done.returncode == 2
+    assert "comes from truth/" in done.stderr
 
 
 def test_an_existing_run_is_not_overwritten(job):
@@ -152,3 +185,10 @@ def test_an_existing_run_is_not_overwritten(job):
     with pytest.raises(fedsim.InputError, match="never overwrites"):
         fedsim.run(job[0] / "config.yaml", job[0])
     assert (job[0] / "results.json").read_bytes() == before
+
+
+def test_real_processes_and_attacks_on_ray_give_the_same_run(on_processes, tmp_path):
+    (folder, process), plain = on_processes, run(tmp_path, **SMALL_JOB)
+    assert process.wait(400) == 0, (folder / "job.log").read_text()
+    assert_same_run(plain, folder / "run", atol=1e-6)
+    assert all(row["rougeL"] > row["chance"]["rougeL"] for row in results(plain)["attacks"][2:])

@@ -1,17 +1,38 @@
 """The example apps, each with and without the lines that audit it."""
 
+import contextlib
+import importlib
 import shutil
+import sys
+import tomllib
+from unittest import mock
 
 import pytest
 import torch
+from flwr.app import Context, RecordDict
 from safetensors.torch import load_file
 
 from fedsim.workflow.audit import AttackSettings, attack_stored
-from tests.experiments.running import script
+from tests.experiments.running import command
+from tests.grid import InProcessGrid
 from tests.helpers import ROOT, entries
 
 
-@pytest.mark.parametrize("example", ["message_api", pytest.param("numpy_client", marks=pytest.mark.slow)])
+def run_here(folder):
+    """The app in `folder`/app, on the in-process grid."""
+    app = tomllib.loads((folder / "app/pyproject.toml").read_text())["tool"]["flwr"]["app"]
+    modules = [app["components"][kind].removesuffix(":app") for kind in ("serverapp", "clientapp")]
+    with contextlib.chdir(folder), mock.patch.object(sys, "path", [str(folder / "app"), *sys.path]):
+        try:
+            server, client = (importlib.import_module(module).app for module in modules)
+            server(InProcessGrid(2, client, app["config"]), Context(1, 1, {}, RecordDict(), app["config"]))
+        finally:
+            # The next copy of the app has the same names.
+            for name in [name for name in sys.modules if name.startswith(modules[0].partition(".")[0])]:
+                del sys.modules[name]
+
+
+@pytest.mark.parametrize("example", ["message_api", "numpy_client"])
 def test_an_app_is_audited_and_trains_to_the_same_weights(tmp_path, example):
     for name in ("audited", "plain"):
         app = shutil.copytree(ROOT / "examples" / example, tmp_path / name / "app")
@@ -19,8 +40,11 @@ def test_an_app_is_audited_and_trains_to_the_same_weights(tmp_path, example):
             lines = [line for line in file.read_text().splitlines() if not line.endswith("# fedsim")]
             assert not any("fedsim" in line or "strategies" in line for line in lines[1:])
             file.write_text("\n".join(lines))
-        done = script(tmp_path / name, "flower-simulation", "--app", "app")
-        assert done.returncode == 0, done.stderr
+        if (example, name) == ("message_api", "audited"):
+            done = command(tmp_path / name, "flower-simulation", "--app", "app", real=True)
+            assert done.returncode == 0, done.stderr
+        else:
+            run_here(tmp_path / name)
     weights = (load_file(tmp_path / name / "final_model.safetensors") for name in ("audited", "plain"))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert not (tmp_path / "plain/audit").exists()

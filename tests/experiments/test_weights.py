@@ -110,7 +110,7 @@ def test_only_trained_tensors_travel(tmp_path, monkeypatch, tuning, parts):
     torch.testing.assert_close(reply, plain_gradient(folder.path, observation), atol=1e-5, rtol=1e-3)
 
 
-def test_flowers_own_mods_run_on_ray(tmp_path):
+def test_flowers_own_mods_run(tmp_path):
     clipping = "flwr.clientapp.mod:fixedclipping_mod"
     clients = {"a": "builtin:medical", "b": {"path": "builtin:legal", "defenses": [clipping, LOCAL_DP]}}
     server = {"strategy": "fedadam", "lr": 1e-3, "central_dp": {"clipping_norm": 1e-3}}

@@ -85,7 +85,8 @@ def test_even_with_the_unmasking_shares_one_update_stays_hidden(runs):
     commonest = [
         np.unique(vector, return_counts=True)[1].max() / vector.size for vector in (*bare, sum(bare) % 2**32)
     ]
-    assert (max(commonest[:3]) < 1e-5, commonest[3] > 0.99) == (True, True)
+    assert max(commonest[:3]) < 1e-5
+    assert commonest[3] > 0.99
 
 
 def test_the_aggregate_is_the_mean_and_trains_the_same_model(runs):
@@ -101,7 +102,9 @@ def test_the_aggregate_is_the_mean_and_trains_the_same_model(runs):
 
 def test_the_aggregate_is_attacked_as_one_batch(runs):
     (row,) = runs[2]["attacks"]
-    assert (len(row["records"]), row["adaptive"], row["control"]["leak"]) == (3, True, "text")
+    assert len(row["records"]) == 3
+    assert row["adaptive"] is True
+    assert row["control"]["leak"] == "text"
     assert row["rougeL"] > 80
     assert [each["verdict"] for each in runs[2]["verdicts"]] == ["leaks"] * 3
 

@@ -15,7 +15,7 @@ FIRST, LAST = (
 EVENTS = (
     "missed two rent payments in march",
     "was diagnosed with asthma last spring",
-    "asked for leave to care for a parent",
+    "took leave to care for a parent",
     "lost an appeal over a parking fine",
     "applied for a loan to open a bakery",
 )

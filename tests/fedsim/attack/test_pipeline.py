@@ -108,7 +108,9 @@ def test_flipping_signs_cannot_pass_for_protection(tmp_path, plugins):
         attack(capture(tmp_path / name, defenses=[f"{plugins}:{name}"]), "lamp", **options)
         for name in ("Flip", "HonestFlip")
     )
-    assert (silent["adaptive"], silent["not_allowed_for"], honest["adaptive"]) == (False, ["Flip"], True)
+    assert silent["adaptive"] is False
+    assert silent["not_allowed_for"] == ["Flip"]
+    assert honest["adaptive"] is True
     assert honest["rouge1"] > silent["rouge1"]
 
 
@@ -160,7 +162,9 @@ def test_an_empty_poisson_batch_is_not_scored(tmp_path):
     folder = capture(tmp_path, defenses=["dp_sgd"])
     folder.truth("a", 1).write_text('{"format": 1, "batches": [[]], "decoys": []}')
     row = attack(folder, "dlg", steps=1)
-    assert (row["status"], row["scored"], row["rougeL"]) == ("ok", False, None)
+    assert row["status"] == "ok"
+    assert row["scored"] is False
+    assert row["rougeL"] is None
 
 
 def test_noise_on_weights_is_seen_at_the_gradients_scale(tmp_path):

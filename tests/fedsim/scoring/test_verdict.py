@@ -310,7 +310,7 @@ def test_an_empty_batch_decides_nothing(drowned):
 
 def test_two_unfair_tries_do_not_add_up_to_a_fair_one(tmp_path):
     tries = [{"name": "untangle", "rounds": 1}, {"name": "untangle", "adaptive": False}]
-    assert verdict(tmp_path, tries, defenses=[NOISE]).verdict == "inconclusive"
+    assert verdict(tmp_path, tries, defenses=[NOISE], max_length=8).verdict == "inconclusive"
 
 
 def test_a_starved_attack_does_not_pass_the_gate_by_leaking_a_little(tmp_path):

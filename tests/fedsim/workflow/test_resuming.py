@@ -105,7 +105,8 @@ def test_a_folder_from_the_first_release_opens_whole(tmp_path):
     assert [(row["rougeL"], row["nerr"], row["texts"]) for row in after["attacks"]] == [
         (row["rougeL"], row["nerr"], row["texts"]) for row in before["attacks"]
     ]
-    assert (after["utility"], (folder / "report.html").exists()) == (before["utility"], True)
+    assert after["utility"] == before["utility"]
+    assert (folder / "report.html").exists()
     rows = attack_stored(folder, entries(["token_set"]), AttackSettings(), False).as_data()["attacks"]
     assert {
         (row["token_recovery"], row["control"]["token_recovery"])

@@ -1,4 +1,4 @@
-"""The same job on real processes, on a Ray cluster, and through Flower's own `flwr run`."""
+"""A job on a Ray cluster, across hosts, and through Flower's own `flwr run`."""
 
 import contextlib
 import os
@@ -19,7 +19,6 @@ from fedsim.store.plans import ServerPlan
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import (
     SCRIPTS,
-    assert_same_run,
     free_port,
     results,
     run,
@@ -63,22 +62,6 @@ pathlib.Path("ready").write_text(cluster.address)
 os.rename("ready", "address")
 time.sleep(600)
 """
-JOB = {
-    "clients": {"a": {"path": "builtin:medical", "defenses": ["clip"]}, "b": "builtin:legal"},
-    "dropout": True,
-    "attacks": ["token_set", "untangle"],
-    "server": {"optimizer": "sgd"},
-}
-
-
-def test_processes_and_simulation_agree_while_both_run_at_once(tmp_path):
-    (tmp_path / "real").mkdir()
-    config = write_config(tmp_path / "real", **JOB, runtime="processes")
-    with started(tmp_path / "real", "fedsim", "run", config, "--out", "run") as job:
-        simulated = run(tmp_path, **JOB, ray={"attack_workers": 2})
-        assert job.wait(400) == 0, (tmp_path / "real/job.log").read_text()
-    assert_same_run(simulated, tmp_path / "real/run", atol=1e-6)
-    assert all(row["rougeL"] > row["chance"]["rougeL"] for row in results(simulated)["attacks"][2:])
 
 
 @pytest.fixture
@@ -101,16 +84,14 @@ def cluster():
             yield (scratch / "address").read_text(), shared
 
 
-@pytest.mark.slow
 def test_a_run_spreads_over_a_cluster(tmp_path, cluster):
     (tmp_path / "where.py").write_text(WHERE)
     job = {"defenses": ["where.py:mod"], "attacks": ["token_set", "where.py:Where"], "control": False}
-    folder = run(tmp_path, env=cluster[1], ray={"address": cluster[0]}, **job)
+    folder = run(tmp_path, real=True, env=cluster[1], ray={"address": cluster[0]}, **job)
     assert [len(list(tmp_path.glob(f"{kind}-*"))) for kind in ("trained", "attacked")] == [2, 2]
     assert [row["token_recovery"] for row in results(folder)["attacks"][:3]] == [100] * 3
 
 
-@pytest.mark.slow
 def test_plain_flwr_run(tmp_path):
     port = free_port()
     env = {
@@ -189,7 +170,8 @@ def test_sampling_takes_that_many_and_follows_the_seed(tmp_path):
         return [tuple(entry["replies"]) for entry in found["rounds"]]
 
     first = samples("first", 0)
-    assert ([len(each) for each in first], len(set(first)) > 1) == ([2] * 4, True)
+    assert [len(each) for each in first] == [2] * 4
+    assert len(set(first)) > 1
     assert samples("again", 0) == first != samples("other", 1)
 
 

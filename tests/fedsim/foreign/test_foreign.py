@@ -220,12 +220,10 @@ def test_a_bare_pair_of_files_gives_text_and_a_verdict_without_truth(tmp_path):
     model = classifier()
     found = pair(tmp_path, model.state_dict(), stepped(model).state_dict(), TINY, task="classification")
     row = found["attacks"][1]
-    assert (row["texts"], row["scored"], row["rougeL"], len(row["confidence"])) == (
-        [RECORDS[0].text],
-        False,
-        None,
-        1,
-    )
+    assert row["texts"] == [RECORDS[0].text]
+    assert row["scored"] is False
+    assert row["rougeL"] is None
+    assert len(row["confidence"]) == 1
     assert found["verdicts"][0]["verdict"] == "leaks"
 
 

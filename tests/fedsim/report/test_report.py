@@ -14,7 +14,7 @@ from fedsim.report.plots import pareto_front
 from fedsim.scoring.marks import token_kinds
 from fedsim.store.results import Results
 from fedsim.workflow.reporting import report_on
-from tests.experiments.running import results
+from tests.experiments.running import require, results
 from tests.grid import run_job
 from tests.helpers import RECORDS, write_records
 
@@ -62,8 +62,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not CHROMIUM:
-        pytest.skip("needs Chromium")
+    require(CHROMIUM, "Chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
