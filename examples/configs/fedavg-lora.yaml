@@ -1,8 +1,10 @@
-# FedAvg with LoRA. Round 1 hides the most, since B starts at zero, so a later one is captured.
+# FedAvg as it is deployed: a local epoch of AdamW at batch 16, with LoRA. Without `model` it takes BERT-base,
+# and about eight times as long.
+model: sentence-transformers/all-MiniLM-L6-v2
 server: {strategy: fedavg}
-training: {optimizer: adamw, lr: 5.0e-4, steps: 1}
+training: {optimizer: adamw, lr: 5.0e-4, epochs: 1}
 defenses:
   - {name: lora, rank: 8, alpha: 16}
-batch_size: 2
-rounds: 3
-capture: {rounds: [3]}
+batch_size: 16
+rounds: 2
+capture: {rounds: [2]}
