@@ -20,7 +20,7 @@ _FALSE_ALARMS = 0.01
 _POWER = 16
 # A test that never reads the update shows unlike sides at this p-value and AUC.
 _UNLIKE_P, _UNLIKE_AUC = 0.005, 0.6
-_CLEAR_P = 1e-4
+_CLEAR_P = 5e-4
 
 
 def score_membership(attempt: Attempt, truths: Sequence[Sequence[Truth]], tokenizer: Tokenizer) -> Marking:

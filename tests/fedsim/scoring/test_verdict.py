@@ -121,7 +121,7 @@ def test_a_failed_search_is_not_taken_for_absence(tmp_path, defenses):
         "defenses": defenses,
     }
     found = run_job(tmp_path / "run", clients={"a": str(tmp_path / "a.csv")}, attacks=DEFAULT_ATTACKS, **job)
-    assert found["verdicts"][0]["verdict"] != "no leak found"
+    assert found["verdicts"][0]["verdict"] == "leaks"
     with pytest.raises(GateTripped):
         Gate.parse(["rougeL=5"], False).apply(Results.load(tmp_path / "run/results.json"))
 
