@@ -49,7 +49,7 @@ class Matcher:
     def match(self, records: Sequence[Candidate], rivals: bool, cosine: bool = False) -> Matches:
         """At the point where the model stands. `rivals` explain the update together."""
         found = Matches(*torch.zeros(3, len(records)))
-        sketches, order = defaultdict(list), []
+        sketches, order = defaultdict[str, list[torch.Tensor]](list), []
         for places, batch in batches(records, self._model) if self._layers else ():
             layers = factors(self._model, batch, self._layers)
             if self._vocabulary:

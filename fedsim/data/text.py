@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from itertools import filterfalse, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -104,7 +104,7 @@ def _unreadable(name: str) -> InputError:
 def _detect(raw: bytes, name: str) -> str:
     """Left to choose among all, the library reads damaged UTF-8 as cp1252 and "Éric" as GB18030."""
     # It looks at a few stretches only, and would miss a file's one accent.
-    sample = b"".join(islice(filterfalse(bytes.isascii, io.BytesIO(raw)), _SAMPLE_LINES))
+    sample = b"".join(islice((line for line in io.BytesIO(raw) if not line.isascii()), _SAMPLE_LINES))
     sound = sample.decode("utf-8", "ignore")
     stray_bytes = len(sample) - len(sound.encode())
     if b"\0" in raw[:_SAMPLE_BYTES] or raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import transformers
@@ -137,7 +137,10 @@ class Recorder:
     def keep(self, replies: Sequence[Reply]) -> None:
         # Side by side, since writing is nearly all that an audit adds to a round.
         with ThreadPoolExecutor(_WRITERS) as writers:
-            list(writers.map(lambda reply: self._writer.write_reply(*reply, declared=True), replies))
+            list(writers.map(self._keep, replies))
+
+    def _keep(self, reply: Reply) -> None:
+        self._writer.write_reply(reply.answers, reply.senders, reply.tensors, declared=True)
 
     def refuse_other_upload(self, weights: Tensors, reply: Tensors, who: str) -> None:
         """Read as the wrong kind, an update would look like noise. The largest matrix tells."""
@@ -201,7 +204,7 @@ def _plan_of(model: Model, core: Model, language: Language) -> AgreedModel:
     adapters = list(getattr(model, "peft_config", {}).values())
     if len(adapters) > 1:
         raise InputError("The model has several adapters, and fedsim audits one.")
-    labels = core.config.id2label
+    labels: Any = core.config.id2label
     return AgreedModel(
         name=core.config.name_or_path,
         task=task_of(core).name,

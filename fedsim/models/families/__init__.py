@@ -25,7 +25,8 @@ def family_of(config: Any) -> Family:
     for family in families():
         if config.model_type in family.model_types:
             return family
-    return Unlisted(transformers.MODEL_MAPPING[type(config)].base_model_prefix)
+    encoder: Any = transformers.MODEL_MAPPING[type(config)]
+    return Unlisted(encoder.base_model_prefix)
 
 
 def family_among(names: Iterable[str]) -> Family:

@@ -12,7 +12,7 @@ from fedsim.study.recommend.ladder import Rung, stack_name
 from fedsim.study.runs import Runs
 
 _LR_STEP, MOST_RATES = 3, 4
-_UNAUDITED = [("attacks", []), ("capture.rounds", [])]
+_UNAUDITED: list[tuple[str, list[object]]] = [("attacks", []), ("capture.rounds", [])]
 
 
 def verdict_of(results: Results) -> Answer:
