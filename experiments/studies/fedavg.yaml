@@ -18,7 +18,7 @@ axes:
     5: {training.steps: 5}
     50: {training.steps: 50}
 split_by: [round]
-metrics: [rougeL, nerr, token_recovery, token_precision]
+metrics: [rougeL, nerr, token_recovery, token_precision, auc]
 plots: [{x: steps, y: rougeL}]
 scales:
   smoke:
@@ -34,9 +34,11 @@ scales:
       attacks: [token_set, untangle]
   cpu:
     reductions: >-
-      BERT-base and one client, with records cut to 32 tokens. One batch a row, from rounds 1 and 4, and no control.
+      A six-layer BERT (MiniLM) and one client, with records cut to 32 tokens. One update a row, from rounds 1 and 4.
+      There is no control, which only a verdict of `no leak found` needs.
     keep_captures: false
     config:
+      model: sentence-transformers/all-MiniLM-L6-v2
       clients: {legal: "builtin:legal"}
       max_length: 32
       rounds: 4
