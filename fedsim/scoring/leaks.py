@@ -9,6 +9,7 @@ from fedsim.store.rows import Kind, Row
 FALSE_ALARM_RATE = 0.002
 # With a batch of one, the p-value is at least one over the client's records. An exact hit counts from here.
 _RARE_GUESS = 0.005
+_NEARLY_WHOLE_P = 0.02
 # In points above chance. They do not decide whether there is a leak, but whether to call it text.
 TEXT_MARGINS = {"rougeL": 20, "nerr": 20, "best_rougeL": 35, "exact": 1}
 # Stands in where the client has no other records to set a chance level.
@@ -61,7 +62,8 @@ def _leak_in(row: Row) -> Kind | None:
     # Among few records a guess is often right, so an attack that may know them needs long odds too.
     telltale = bool(row.telltale and corrected(row, row.telltale.p) <= FALSE_ALARM_RATE)
     believed = row.knows_no_records or corrected(row, row.p_value) <= _RARE_GUESS
-    unguessable = row.few_records and believed and (row.stands_clear or telltale)
+    nearly_whole = reads_like_text(row) and row.p_value is not None and row.p_value <= _NEARLY_WHOLE_P
+    unguessable = row.few_records and believed and (row.stands_clear or telltale or nearly_whole)
     if not (is_significant(row) or row.proven or unguessable or links(row)):
         return None
     return "tokens" if row.kind == "text" and not reads_like_text(row) else row.kind

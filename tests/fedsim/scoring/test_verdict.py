@@ -10,6 +10,7 @@ from fedsim.base.errors import GateTripped
 from fedsim.config.schema import DEFAULT_ATTACKS
 from fedsim.data.records import Record
 from fedsim.scoring.gate import Gate
+from fedsim.scoring.leaks import mark_leaks
 from fedsim.scoring.verdict import judge
 from fedsim.store.results import Results
 from fedsim.store.truth import Truth
@@ -84,6 +85,20 @@ def test_a_finding_names_the_score_that_it_rests_on(bare):
     (only,) = judge(row.contributors, [row])
     assert only.leak == "text"
     assert "an NERR of 100" in only.reasons[0]
+
+
+def test_among_few_records_only_an_attack_that_cannot_know_them_is_believed(bare):
+    nearly = {
+        "rougeL": 74,
+        "exact": 0,
+        "proven": False,
+        "stands_clear": False,
+        "telltale": None,
+        "p_value": 0.01,
+    }
+    rows = [bare.attacks[1].model_copy(update={**nearly, "knows_no_records": each}) for each in (True, False)]
+    mark_leaks(rows)
+    assert [row.leak for row in rows] == ["text", None]
 
 
 def test_no_leak_is_found_only_after_a_test_of_membership_and_beside_a_control_that_leaks(drowned):
