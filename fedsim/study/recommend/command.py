@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,34 @@ from fedsim.study.cost import describe_cost
 from fedsim.study.loading import LoadedStudy
 from fedsim.study.output import write_study
 from fedsim.study.recommend.ladder import Rung, ladder_for
-from fedsim.study.recommend.search import MOST_RATES, Search, Trial, as_configured, cell_of, own_lr, unaudited
+from fedsim.study.recommend.search import (
+    MOST_RATES,
+    Overrides,
+    Search,
+    Trial,
+    as_configured,
+    cell_of,
+    own_lr,
+    unaudited,
+)
 from fedsim.study.recommend.table import summarise
 from fedsim.study.runs import Runs, check_folder, opened, plan_cell
 from fedsim.study.schema import Study
+
+_SETTLING_RECORDS = 100
 
 
 def recommend(config: Config, command: str, out: Path | None, resume: bool, dry_run: bool) -> None:
     loaded = _as_study(config, command)
     resumed = check_folder(loaded, out, resume)
-    rungs, skipped = _check(config, loaded, out or Path())
+    first = plan_cell(loaded, as_configured(config), out or Path())
+    shortcut = _shortcut(first)
+    rungs, skipped = _check(config, loaded, first, shortcut, out or Path())
     if dry_run:
         return
     with opened(loaded, out, resumed) as (folder, runtime):
         runs, file = Runs(loaded, folder, runtime), folder.path / "recommended.yaml"
-        search = Search(config, rungs, runs)
+        search = Search(config, rungs, runs, shortcut)
 
         def write(error: str | None, show: bool) -> None:
             summary = summarise(list(search.trials.values()), search.recommended, skipped)
@@ -82,9 +96,20 @@ def _as_study(config: Config, command: str) -> LoadedStudy:
     )
 
 
-def _check(config: Config, loaded: LoadedStudy, out: Path) -> tuple[Sequence[Rung], list[str]]:
+def _shortcut(plan: RunPlan) -> Overrides:
+    """Where the test of membership settles an update alone, the search for text would only take time."""
+    trainings = [client.defended for client in plan.clients]
+    if any(each.steps == 1 or each.steps * each.batch_size < _SETTLING_RECORDS for each in trainings):
+        return []
+    return [
+        ("attacks", [each.entry.model_dump(mode="json") for each in plan.attacks if not each.attack.decisive])
+    ]
+
+
+def _check(
+    config: Config, loaded: LoadedStudy, first: RunPlan, shortcut: Overrides, out: Path
+) -> tuple[Sequence[Rung], list[str]]:
     """Says what the search may cost. Returns the rungs that the job can run, and why not the others."""
-    first = plan_cell(loaded, as_configured(config), out)
     if not all(client.data.splits.dev for client in first.clients):
         raise InputError(
             "recommend needs dev records on each client, to choose by. Give `split` a dev share."
@@ -94,7 +119,7 @@ def _check(config: Config, loaded: LoadedStudy, out: Path) -> tuple[Sequence[Run
     for rung in ladder_for(config):
         cell = cell_of(config, rung, (rung.settings - 1) // 2, own_lr(config))
         try:
-            plan = plan_cell(loaded, cell, out)
+            plan = plan_cell(loaded, replace(cell, overrides=[*cell.overrides, *shortcut]), out)
             if reason := next(why_it_never_passes(plan), None):
                 raise InputError(f"it could never get `no leak found`, since {reason}")
             costs += [

@@ -11,6 +11,7 @@ from fedsim.study.grid import Cell
 from fedsim.study.recommend.ladder import Rung, stack_name
 from fedsim.study.runs import Runs
 
+Overrides = list[tuple[str, Any]]
 _LR_STEP, MOST_RATES = 3, 4
 _UNAUDITED: list[tuple[str, list[object]]] = [("attacks", []), ("capture.rounds", [])]
 
@@ -58,7 +59,7 @@ def as_configured(config: Config) -> Cell:
     return Cell(labels, [*overrides, *_central_dp(config)], config.defenses)
 
 
-def _central_dp(config: Config) -> list[tuple[str, Any]]:
+def _central_dp(config: Config) -> Overrides:
     own = config.server.central_dp
     return [("server.central_dp", own.model_dump())] if own else []
 
@@ -77,8 +78,9 @@ def unaudited(cell: Cell) -> Cell:
 class Search:
     """Choices go by the dev split, so that the test split's figures are not tuned on."""
 
-    def __init__(self, config: Config, rungs: Sequence[Rung], runs: Runs) -> None:
-        self.config, self.rungs, self.runs = config, rungs, runs
+    def __init__(self, config: Config, rungs: Sequence[Rung], runs: Runs, shortcut: Overrides) -> None:
+        """`shortcut` holds for the search's audits, and not for the repeat."""
+        self.config, self.rungs, self.runs, self.shortcut = config, rungs, runs, shortcut
         self.trials: dict[str, Trial] = {}
         self.recommended: Trial | None = None
 
@@ -133,7 +135,8 @@ class Search:
 
     def _audit(self, cell: Cell, lr: float) -> Trial:
         if cell.title not in self.trials:
-            self.trials[cell.title] = Trial(cell, lr, self.runs.run(cell).results[0])
+            quick = replace(cell, overrides=[*cell.overrides, *self.shortcut])
+            self.trials[cell.title] = Trial(cell, lr, self.runs.run(quick).results[0])
         return self.trials[cell.title]
 
 
