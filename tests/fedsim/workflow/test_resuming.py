@@ -97,13 +97,17 @@ def test_a_foreign_file_is_refused_by_name(twins, tmp_path, source, target):
         attack_stored(tmp_path / "run", entries(["token_set"]), AttackSettings(), False)
 
 
-def test_a_folder_from_the_first_release_opens_whole(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "run")
+@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+def test_a_folder_of_each_format_opens_whole(tmp_path, stored):
+    folder = shutil.copytree(ROOT / "tests/stored" / stored, tmp_path / "run")
     before = results(folder)
     report_on(folder, redact=False)
     after = results(folder)
     assert [(row["rougeL"], row["nerr"], row["texts"]) for row in after["attacks"]] == [
         (row["rougeL"], row["nerr"], row["texts"]) for row in before["attacks"]
+    ]
+    assert [row["membership"] for row in after["attacks"]] == [
+        row.get("membership") for row in before["attacks"]
     ]
     assert after["utility"] == before["utility"]
     assert (folder / "report.html").exists()
