@@ -22,8 +22,10 @@ from fedsim.defense.view import View
 from fedsim.models import Model, Tokenizer
 from fedsim.models.building import blank_model, fit_head
 from fedsim.models.hub import load_model_config, load_tokenizer, refuse_damaged
+from fedsim.models.names import is_adapter_tensor
 from fedsim.store import captures
 from fedsim.store.captures import Capture
+from fedsim.store.rows import DROWNING_SHARE
 from fedsim.training.local import is_frozen
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
 
@@ -202,6 +204,9 @@ class Observation:
         )
         noise = sum(view.noise.get(name, 0) ** 2 * tensor.numel() for name, tensor in view.update.items())
         energy = total_norm(view.update) ** 2
+        if (clipped_to := self.training.published.get("max_grad_norm")) and not self._capture.declared:
+            # Adam hides the update's size, but clipped gradients have a known one and are nearly orthogonal.
+            energy = noise + (clipped_to * view.rescaled_by) ** 2 / self.records
         self._noise_share = min(1.0, noise / energy) if energy else 1.0
         return view
 
@@ -209,9 +214,13 @@ class Observation:
         """What hinders every attack, and no defense accounts for."""
         # Something that nobody declared may be what stops the attacks.
         unconfirmed = self._capture.declared and self.defenses and self._noise_share <= 0.5
+        # The control trains every weight, so its success says nothing of a test's power on adapters.
+        has_adapters = any(map(is_adapter_tensor, self._capture.tensors))
+        bare_adapters = bool(self.candidates) and has_adapters and self._noise_share < DROWNING_SHARE
         return [
             *["weights that were rounded to half precision"] * self._capture.half_precision,
             *["defenses that the update does not confirm"] * bool(unconfirmed),
+            *["adapters that no noise hides"] * bare_adapters,
         ]
 
     @property

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fedsim.scoring.leaks import corrected, reads_like_text
 from fedsim.scoring.membership import auc_error
-from fedsim.store.rows import Row
+from fedsim.store.rows import DROWNING_SHARE, Control, Row
 
 # A result this unlikely by chance is no leak yet, and no reassurance either.
 _SIGN_P, _WEAK_TESTS_P, _FAINT_P = 0.01, 0.02, 0.1
@@ -14,7 +14,6 @@ _INVERTED_AUC = 0.4
 TOLERATED_AUC, _LARGEST_ERROR = 0.7, 0.1
 # A control of few records cannot be significant. It counts as a success from this AUC on.
 _WORKING_AUC = 0.9
-_DROWNING_SHARE = 0.9
 
 
 class Doubt(NamedTuple):
@@ -58,7 +57,7 @@ def doubts_about(rows: Sequence[Row]) -> list[Doubt]:
             + [MEMBERSHIP_UNTESTED] * (not about_text and not any(row.leak for row in rows))
         )
     # With few candidates, a failure must have a cause: without noise, all of the signal is still there.
-    explained = not about_text and any(row.noise_share >= _DROWNING_SHARE for row in fair)
+    explained = not about_text and any(row.noise_share >= DROWNING_SHARE for row in fair)
     weak = [] if explained else [_too_weak(row) for row in fair if not is_powerful(row)]
     return [*general, *([] if fair else about_membership[0]), *weak, *about_text]
 
@@ -121,7 +120,7 @@ def _shows_a_sign(row: Row) -> bool:
     ):
         return True
     # Without noise all of the signal is still in the update, so a fainter sign counts.
-    if row.noise_share < _DROWNING_SHARE:
+    if row.noise_share < DROWNING_SHARE:
         return own.p_value <= _FAINT_P
     return corrected(row, own.p_value) <= _SIGN_P if is_powerful(row) else own.p_value <= _WEAK_TESTS_P
 
@@ -151,9 +150,12 @@ def _about_membership(row: Row) -> Iterator[Doubt]:
             "Take both from the same source, at random.",
         )
     yield from _about_the_attack(row)
-    yield from _about_the_control(
-        row, bool(row.control and (row.control.leak or (row.control.auc or 0) >= _WORKING_AUC))
-    )
+    yield from _about_the_control(row, bool(row.control and _tells_members(row.control)))
+
+
+def _tells_members(control: Control) -> bool:
+    is_significant = control.p_value is not None and control.p_value <= _SIGN_P
+    return bool(control.leak) or is_significant or (control.auc or 0) >= _WORKING_AUC
 
 
 def _about_text(rows: Sequence[Row]) -> Iterator[Doubt]:

@@ -10,6 +10,8 @@ from scipy.special import logsumexp
 from scipy.stats import rankdata
 
 _DRAWS = 9999
+# A p-value near the least that those allow is measured again with more.
+_UNRESOLVED, _MORE_DRAWS, _MOST_FOR_MORE_DRAWS = 1e-3, 99_999, 600
 _DRAWS_AT_ONCE = 1000
 # With fewer possible batches than this, even the best result may fall short of a verdict.
 _FEWEST_BATCHES = 4000
@@ -43,19 +45,26 @@ def p_value(strata: Sequence[Stratum]) -> float | None:
     bound = len(columns) * min(_chernoff_bound(strata, column) for column in columns)
     if bound < 1 / _DRAWS:
         return bound
+    found = _drawn_p_value(strata, _DRAWS)
+    if found <= _UNRESOLVED and sum(len(each.values) for each in strata) <= _MOST_FOR_MORE_DRAWS:
+        return _drawn_p_value(strata, _MORE_DRAWS)
+    return found
+
+
+def _drawn_p_value(strata: Sequence[Stratum], draws: int) -> float:
     rng = np.random.default_rng(0)
-    sums = sum(_sums(each, rng) for each in strata)
+    sums = sum(_sums(each, draws, rng) for each in strata)
     # Rounded, so that the order of a sum does not break a tie.
     as_high = rankdata(-np.round(sums, 9), method="max", axis=0).min(1)
     return float((as_high <= as_high[0]).mean())
 
 
-def _sums(stratum: Stratum, rng: np.random.Generator) -> np.ndarray:
+def _sums(stratum: Stratum, draws: int, rng: np.random.Generator) -> np.ndarray:
     """The true batch's, and then those of the draws."""
     values, batch = stratum
     parts = [values[:batch].sum(0, keepdims=True)]
-    for start in range(0, _DRAWS, _DRAWS_AT_ONCE):
-        keys = rng.random((min(_DRAWS_AT_ONCE, _DRAWS - start), len(values)))
+    for start in range(0, draws, _DRAWS_AT_ONCE):
+        keys = rng.random((min(_DRAWS_AT_ONCE, draws - start), len(values)))
         parts.append(values[keys.argpartition(batch - 1, axis=1)[:, :batch]].sum(1))
     return np.concatenate(parts)
 

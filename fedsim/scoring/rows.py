@@ -24,7 +24,7 @@ from fedsim.store.rows import Bound, Control, Marking, Outcome, Row
 from fedsim.store.truth import Truth, read_truths
 
 # Raise it when a score changes its meaning, so that stored rows are scored anew.
-_SCORING_VERSION = 2
+_SCORING_VERSION = 3
 _SCORED = {
     "status",
     "ids",
@@ -150,6 +150,7 @@ class RowMaker:
         files = [self.folder.control.claim(row.client, row.round) for row in rows]
         return Control(
             leak=min((row.leak for row in rows), key=[None, "membership", "tokens", "text"].index),
+            p_value=max(row.p_value if row.p_value is not None else 1.0 for row in rows),
             false_claim=next(
                 filter(None, (read_json(file)["fault"] for file in files if file.exists())), None
             ),

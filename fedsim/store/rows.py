@@ -26,6 +26,8 @@ MEMBERSHIP_METRICS = {"auc": "Membership AUC", "tpr_at_1pct_fpr": "Found at 1% f
 ALL_METRICS = METRICS | MEMBERSHIP_METRICS
 # A record counts as read from this ROUGE-L on.
 READABLE = 80
+# From this share of an update's energy on, noise can explain why an attack fails.
+DROWNING_SHARE = 0.9
 
 # What an attack gives, and what it was shown to give away.
 Kind = Literal["text", "tokens", "membership"]
@@ -125,6 +127,7 @@ class Control(Redactable):
     token_precision: float | None
     auc: float | None = None
     tpr_at_1pct_fpr: float | None = None
+    p_value: float | None = None
     # What a defense's `allow_for` claimed, and the control's update showed to be untrue.
     false_claim: Public[str | None] = None
 

@@ -46,12 +46,21 @@ def test_a_local_epoch_confirms_its_records(epoch):
         Gate.parse(["rougeL=5"], False).apply(found)
 
 
-def test_the_same_epoch_under_dp_sgd_passes_the_gate(tmp_path):
-    run_job(tmp_path / "run", **EPOCH, defenses=[{"name": "dp_sgd", "target_epsilon": 8}])
+def test_the_same_epoch_under_lora_and_dp_sgd_passes_the_gate(tmp_path):
+    run_job(tmp_path / "run", **EPOCH, defenses=["lora", {"name": "dp_sgd", "target_epsilon": 8}])
     found = Results.load(tmp_path / "run/results.json")
     membership = found.verdicts[0].findings["membership"]
     assert (found.verdicts[0].verdict, membership.control.verdict) == ("no leak found", "leaks")
+    assert found.attacks[-1].noise_share > 0.9
     Gate.parse(["rougeL=5", "auc=0.7"], False).apply(found)
+
+
+def test_lora_without_noise_is_never_cleared(tmp_path):
+    weak = [
+        attack(capture(tmp_path / str(len(each)), defenses=each), "confirm")["weaknesses"]
+        for each in (["lora"], ["lora", {"name": "noise", "sigma": 10}])
+    ]
+    assert weak == [["adapters that no noise hides"], []]
 
 
 def test_a_grant_is_disjoint_and_its_order_tells_nothing(epoch):
