@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from attacks.confirm.evidence import over_rounds
+from attacks.confirm.evidence import less_their_values, over_rounds
 from attacks.confirm.trial import Findings, try_round
-from fedsim import AttackContext, MembershipAttack, NotApplicable, Observation, Reconstruction
+from fedsim import AttackContext, Candidate, MembershipAttack, NotApplicable, Observation, Reconstruction
 from fedsim.base.seeds import derive_seed, seeded
 
 
@@ -37,20 +37,22 @@ class Confirm(MembershipAttack):
                 with seeded(derive_seed(context.seed, "confirm", observation.round)):
                     rounds.append(try_round(observation, context, progress))
             progress(1)
-            pooled.append(_pool(rounds, list(map(len, observation.lineups)), skipped))
+            pooled.append(_pool(rounds, observation.lineups, skipped))
         return pooled
 
 
-def _pool(rounds: list[Findings], lineup_sizes: list[int], skipped: bool) -> Reconstruction:
+def _pool(rounds: list[Findings], lineups: Sequence[Sequence[Candidate]], skipped: bool) -> Reconstruction:
     def stacked(name: str) -> torch.Tensor:
         return torch.stack([getattr(each, name) for each in rounds])
 
+    values = [tuple(each.ids[slice(*each.span or (0, None))]) for lineup in lineups for each in lineup]
+    linked = stacked("lineups").mean(0).split(list(map(len, lineups))) if lineups else []
     return Reconstruction(
         scores=over_rounds(stacked("scores")).tolist(),
         baselines={
             name: stacked(name).nan_to_num(0, 0, 0).mean(0).tolist() for name in ("loss_drop", "cosine")
         },
-        lineup_scores=[each.tolist() for each in stacked("lineups").mean(0).split(lineup_sizes)],
+        lineup_scores=[each.tolist() for each in less_their_values(linked, values)],
         cut_short=skipped or any(each.cut_short for each in rounds),
         weaknesses=rounds[-1].weaknesses,
     )

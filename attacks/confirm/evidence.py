@@ -1,5 +1,7 @@
 """From matches at several points and in several rounds to one score a record."""
 
+from collections.abc import Hashable, Sequence
+
 import torch
 
 # Fewer unused records than this say little about the scores of all others.
@@ -53,3 +55,14 @@ def over_rounds(rounds: torch.Tensor) -> torch.Tensor:
     """Stouffer's sum over a record's best rounds, however many those are. It may have missed the others."""
     sums = rounds.sort(0, descending=True).values.cumsum(0)
     return (sums / torch.arange(1, len(rounds) + 1).sqrt()[:, None]).amax(0)
+
+
+def less_their_values(lineups: Sequence[torch.Tensor], values: Sequence[Hashable]) -> list[torch.Tensor]:
+    """A loud value scores high in any record, so what it scores in the other lineups is taken away."""
+    if not lineups:
+        return []
+    scores, numbers = torch.cat([each - each.mean() for each in lineups]), dict[Hashable, int]()
+    index = torch.tensor([numbers.setdefault(value, len(numbers)) for value in values])
+    # Over one more than their count, since a mean of few is mostly chance.
+    elsewhere = (index.bincount(scores)[index] - scores) / index.bincount()[index]
+    return list((scores - elsewhere).split(list(map(len, lineups))))

@@ -1,5 +1,6 @@
 """How well each record's gradient, at one point of the path, matches the update."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class Matcher:
     def __init__(
         self, path: Path, view: View, filters: dict[str, Filter], vocabulary: Vocabulary | None
     ) -> None:
-        self._model, self._filters, self._vocabulary = path.model, filters, vocabulary
+        self._model, self._vocabulary = path.model, vocabulary
         self._matrices = {name: path.fixed(each.matrix) for name, each in filters.items()}
         self._sketches = {
             name: (path.fixed(each.input_sketch), path.fixed(each.slope_sketch))
@@ -41,7 +42,8 @@ class Matcher:
         self._dtype, self._ridge = path.quick_dtype, _RIDGE * (1 + noise_to_signal(view) ** 0.5)
         norm = total_norm({name: view.update[name] for name in filters})
         self._plain = {name: path.fixed(view.update[name].to(path.model.device) / norm) for name in filters}
-        self._total = sum(each.weight**2 for each in filters.values()) or 1.0
+        total = math.hypot(*(each.weight for each in filters.values()))
+        self._weights = {name: each.weight / total for name, each in filters.items()}
         self._words = view.family.word_table
         names = [*filters, *[self._words] * bool(vocabulary)]
         self._layers = {name: path.model.get_submodule(name.rpartition(".")[0]) for name in names}
@@ -78,7 +80,7 @@ class Matcher:
         )
         sketch = (slopes.mT @ inputs).flatten(1)
         norm = sketch.norm(dim=1)
-        scale = torch.where(norm > 0, self._filters[name].weight / self._total**0.5 / norm, 0)
+        scale = torch.where(norm > 0, self._weights[name] / norm, 0)
         return _along(self._matrices[name], layer) * scale, sketch * scale[:, None]
 
 

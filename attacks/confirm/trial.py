@@ -58,12 +58,16 @@ def try_round(
     filters = layer_filters(path, view, text)
     if filters and unlabelled and unlabelled[0] < count and not find_task(observation.task).per_token:
         # One class a record can be read from the record's own trace. A class for each token cannot.
-        matrices = {name: each.matrix for name, each in filters.items()}
-        guesses = relabelled([records[index] for index in unlabelled], path, matrices, _TRUST_IN_FILTER)
+        guesses = [records[index] for index in unlabelled]
+        guesses = relabelled(
+            guesses, path, {name: each.matrix for name, each in filters.items()}, _TRUST_IN_FILTER
+        )
         _put(records, unlabelled, guesses)
     scored, in_lineups = records[: len(scored)], records[lineups_start:]
 
     matcher, at_points, lineups_at_points = Matcher(path, view, filters, vocabulary), [], []
+    # The matcher has its own copies, and each is as large as the model.
+    del filters
     groups = torch.randperm(len(scored)).tensor_split(math.ceil(len(scored) / _MOST_RIVALS))
     for done, point in enumerate(path.points):
         if done and context.out_of_time():

@@ -47,7 +47,8 @@ class Vocabulary:
 
         sizes = table[found.indices].abs()
         middle = sizes.median(1).values
-        alike = (sizes.std(1) < _SAME_SIZE * middle) & (view.training.steps > 1)
+        spread = (sizes - sizes.mean(1, keepdim=True)).square().mean(1).sqrt()
+        alike = (spread < _SAME_SIZE * middle) & (view.training.steps > 1)
         self._stamps = dict(zip(found.indices[alike].tolist(), middle[alike].log().tolist(), strict=True))
         self._all_stamps = middle[alike].log()
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from attacks.confirm import Confirm, trial
+from attacks.confirm.evidence import less_their_values
 from attacks.confirm.gradients import Factors, batches, factors, squared_norms
 from attacks.confirm.matching import explained_away
 from attacks.confirm.path import Path, Point
@@ -195,6 +196,12 @@ def test_it_links_a_name_to_its_record(tmp_path, defenses):
     scores = confirm(observation).lineup_scores
     assert list(map(len, scores)) == [10] * 12
     assert sum(true > max(wrong) for true, *wrong in scores) >= 8
+
+
+def test_a_value_that_wins_in_every_lineup_gives_way():
+    lineups = [torch.tensor([1.0, 1.5, 0.0]), *[torch.tensor([3.0, 0.0, 0.0])] * 2]
+    values = ["true", "loud", "a", "loud", "b", "c", "loud", "d", "e"]
+    assert less_their_values(lineups, values)[0].argmax() == 0
 
 
 def test_rounds_pool_their_evidence(tmp_path):
