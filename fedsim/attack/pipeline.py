@@ -89,7 +89,9 @@ class AttackRun:
     def _attack(self, group: Sequence[Observation], track: Tracker) -> list[Attempt]:
         start, limit = time.monotonic(), self.attack.max_seconds
         clients = ", ".join(observation.client for observation in group)
-        progress = track(f"{short_name(self.reference)} on {clients}, round {group[0].round}")
+        named = ", ".join(dict.fromkeys(each.client for each in group))
+        rounds = ", ".join(dict.fromkeys(str(each.round) for each in group))
+        progress = track(f"{short_name(self.reference)} on {named}, round {rounds}")
         context = AttackContext(
             self.seed,
             self.device,
