@@ -1,4 +1,4 @@
-"""Each record's gradient in factors: a linear layer's is the sum over tokens of slope times input."""
+"""Each record's gradient in factors: for a linear layer, its output gradients and its inputs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,12 +18,12 @@ TINY = 1e-30
 
 
 class Factors(NamedTuple):
-    """With the axes (record, token, feature). Slopes are zero on padding."""
+    """With the axes (record, token, feature). Gradients are zero on padding."""
 
     # For an embedding table, the ids.
     inputs: torch.Tensor
     # The loss's gradient by the layer's output.
-    slopes: torch.Tensor
+    output_gradients: torch.Tensor
 
 
 def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[int], Batch]]:
@@ -37,7 +37,7 @@ def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[i
 
 
 def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -> dict[str, Factors]:
-    """Each record's are scaled alike in all layers, to a largest slope of 1, so that none underflows.
+    """Each record's are scaled alike in all layers, to a largest entry of 1, so that none underflows.
 
     A layer that runs at several depths has their tokens one after the other.
     """
@@ -57,11 +57,19 @@ def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -
     finally:
         for hook in hooks:
             hook.remove()
-    slopes = torch.autograd.grad(loss, [output for _, _, output in calls], materialize_grads=True)
-    largest = torch.stack([slope.flatten(1).abs().amax(1) for slope in slopes]).amax(0).clamp_min(TINY)
+    output_gradients = torch.autograd.grad(loss, [output for _, _, output in calls], materialize_grads=True)
+    largest = (
+        torch.stack([output_gradient.flatten(1).abs().amax(1) for output_gradient in output_gradients])
+        .amax(0)
+        .clamp_min(TINY)
+    )
     parts = defaultdict(list)
-    for (name, inputs, _), slope in zip(calls, slopes, strict=True):
-        own = (inputs, slope) if slope.dim() == 3 else (inputs[:, None], slope[:, None])
+    for (name, inputs, _), output_gradient in zip(calls, output_gradients, strict=True):
+        own = (
+            (inputs, output_gradient)
+            if output_gradient.dim() == 3
+            else (inputs[:, None], output_gradient[:, None])
+        )
         parts[name].append(Factors(own[0], own[1] / largest[:, None, None]))
     return {
         name: own[0] if len(own) == 1 else Factors(*(torch.cat(side, 1) for side in zip(*own, strict=True)))
@@ -69,6 +77,6 @@ def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -
     }
 
 
-def squared_norms(inputs: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
+def squared_norms(inputs: torch.Tensor, output_gradients: torch.Tensor) -> torch.Tensor:
     """Of each record's gradient, which is never built."""
-    return ((inputs @ inputs.mT) * (slopes @ slopes.mT)).sum((1, 2)).clamp_min(0)
+    return ((inputs @ inputs.mT) * (output_gradients @ output_gradients.mT)).sum((1, 2)).clamp_min(0)

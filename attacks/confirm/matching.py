@@ -36,7 +36,7 @@ class Matcher:
         self._model, self._vocabulary = path.model, vocabulary
         self._matrices = {name: path.fixed(each.matrix) for name, each in filters.items()}
         self._sketches = {
-            name: (path.fixed(each.input_sketch), path.fixed(each.slope_sketch))
+            name: (path.fixed(each.input_sketch), path.fixed(each.gradient_sketch))
             for name, each in filters.items()
         }
         self._dtype, self._ridge = path.quick_dtype, _RIDGE * (1 + noise_to_signal(view) ** 0.5)
@@ -74,11 +74,11 @@ class Matcher:
 
     def _whitened(self, name: str, layer: Factors) -> tuple[torch.Tensor, torch.Tensor]:
         """The layer's part of each record's score, and of the sketch of its whitened gradient."""
-        inputs, slopes = (
+        inputs, output_gradients = (
             matrix.times(side, transposed=False)
             for matrix, side in zip(self._sketches[name], layer, strict=True)
         )
-        sketch = (slopes.mT @ inputs).flatten(1)
+        sketch = (output_gradients.mT @ inputs).flatten(1)
         norm = sketch.norm(dim=1)
         scale = torch.where(norm > 0, self._weights[name] / norm, 0)
         return _along(self._matrices[name], layer) * scale, sketch * scale[:, None]
@@ -86,7 +86,7 @@ class Matcher:
 
 def _along(matrix: FixedMatrix, layer: Factors) -> torch.Tensor:
     """Each record's gradient times the matrix, entry by entry, summed."""
-    return (matrix.times(layer.inputs, transposed=True) * layer.slopes).sum((1, 2))
+    return (matrix.times(layer.inputs, transposed=True) * layer.output_gradients).sum((1, 2))
 
 
 def explained_away(scores: torch.Tensor, kernel: torch.Tensor, ridge: float) -> torch.Tensor:

@@ -78,8 +78,10 @@ class Vocabulary:
         return -math.log(chance) * (int(agreeing) - 1) - _OTHER_STEP * (len(stamps) - int(agreeing))
 
     def match(self, words: Factors, by_rarity: bool) -> torch.Tensor:
-        """Each token's whitened slope against its row, in standard deviations. Rare ones are purest."""
-        ids, slopes = words
-        rows, slopes = (F.normalize(each @ self._whitener, dim=-1) for each in (self._rows[ids], slopes))
-        weights = slopes.any(-1) * (self._rarity[ids] if by_rarity else 1.0)
-        return ((rows * slopes).sum(-1) * F.normalize(weights)).sum(1) * rows.shape[-1] ** 0.5
+        """Each token's whitened gradient against its row, in standard deviations. Rare ones are purest."""
+        ids, output_gradients = words
+        rows, output_gradients = (
+            F.normalize(each @ self._whitener, dim=-1) for each in (self._rows[ids], output_gradients)
+        )
+        weights = output_gradients.any(-1) * (self._rarity[ids] if by_rarity else 1.0)
+        return ((rows * output_gradients).sum(-1) * F.normalize(weights)).sum(1) * rows.shape[-1] ** 0.5

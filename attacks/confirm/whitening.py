@@ -1,4 +1,4 @@
-"""Filters that silence what all text shares, from the covariances of layers' inputs and slopes (K-FAC)."""
+"""Filters that silence what all text shares, from the covariances of a gradient's factors (K-FAC)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _DROWNING_NOISE = 1e4
 @dataclass
 class Moments:
     inputs: torch.Tensor
-    slopes: torch.Tensor
+    output_gradients: torch.Tensor
     tokens: int = 0
     # Of the gradients, for an entry of the weight.
     energy: float = 0.0
@@ -36,15 +36,17 @@ class Moments:
         return cls(weight.new_zeros(inputs, inputs), weight.new_zeros(outputs, outputs))
 
     def add(self, layer: Factors) -> None:
-        sizes = layer.slopes.norm(dim=-1)
-        inputs, slopes, sizes = (each[sizes > 0] for each in (*layer, sizes))
+        sizes = layer.output_gradients.norm(dim=-1)
+        inputs, output_gradients, sizes = (each[sizes > 0] for each in (*layer, sizes))
         if not len(sizes):
             return
         self.tokens += len(sizes)
-        self.energy += float((sizes * inputs.norm(dim=1)).square().sum()) / inputs.shape[1] / slopes.shape[1]
-        # Otherwise a few tokens with steep slopes would make up the whole covariance.
-        slopes = slopes / sizes[:, None].sqrt()
-        for total, rows in ((self.inputs, inputs), (self.slopes, slopes)):
+        self.energy += (
+            float((sizes * inputs.norm(dim=1)).square().sum()) / inputs.shape[1] / output_gradients.shape[1]
+        )
+        # Otherwise a few tokens with large gradients would make up the whole covariance.
+        output_gradients = output_gradients / sizes[:, None].sqrt()
+        for total, rows in ((self.inputs, inputs), (self.output_gradients, output_gradients)):
             total += product(rows.T[None], rows[None])[0]
 
 
@@ -54,7 +56,7 @@ class Filter(NamedTuple):
     matrix: torch.Tensor
     # Each whitens a side and projects it to a few dimensions, which keeps norms and angles roughly.
     input_sketch: torch.Tensor
-    slope_sketch: torch.Tensor
+    gradient_sketch: torch.Tensor
     # How much the layer has to tell.
     weight: float
 
@@ -105,7 +107,7 @@ def layer_filter(update: torch.Tensor, moments: Moments, noise: float) -> Filter
     damping = _DAMPING + noise**0.5 + noise / _DROWNING_NOISE**0.5
     into, out = (
         root(side, damping + _DAMPING_FOR_FEW_TOKENS * len(side) / moments.tokens)
-        for side in (moments.inputs, moments.slopes)
+        for side in (moments.inputs, moments.output_gradients)
     )
     white = solve_triangular(into.T, solve_triangular(out, unit(update), upper=False), upper=True, left=False)
     white = unit(_flattened(unit(white), _DAMPING + noise))

@@ -250,11 +250,11 @@ def test_the_factors_multiply_to_each_records_gradient(epoch):
     model, name = observe(epoch).model(), "bert.encoder.layer.0.output.dense"
     layer = model.get_submodule(name)
     ((_, batch),) = batches(candidates(MEMBERS[:3]), model)
-    inputs, slopes = factors(model, batch, {name: layer})[name]
+    inputs, output_gradients = factors(model, batch, {name: layer})[name]
     for index in range(3):
         (plain,) = torch.autograd.grad(batch[index : index + 1].loss(model), layer.weight)
-        norm = squared_norms(inputs, slopes)[index].sqrt()
-        torch.testing.assert_close(slopes[index].T @ inputs[index] / norm, plain / plain.norm())
+        norm = squared_norms(inputs, output_gradients)[index].sqrt()
+        torch.testing.assert_close(output_gradients[index].T @ inputs[index] / norm, plain / plain.norm())
 
 
 def test_the_path_ends_at_the_clients_weights(epoch):
@@ -271,13 +271,15 @@ def test_the_path_ends_at_the_clients_weights(epoch):
 def test_a_filter_gives_unrelated_gradients_standard_scores():
     torch.manual_seed(0)
     into, out = torch.randn(40, 40) * torch.logspace(0, -1, 40), torch.randn(30, 30)
-    inputs, slopes = torch.randn(4000, 1, 40) @ into.T, torch.randn(4000, 1, 30) @ out.T
+    inputs, output_gradients = torch.randn(4000, 1, 40) @ into.T, torch.randn(4000, 1, 30) @ out.T
     moments = Moments.of(torch.empty(30, 40))
-    moments.add(Factors(inputs, slopes))
-    found = layer_filter(slopes[:2000, 0].T @ inputs[:2000, 0], moments, noise=0)
-    inputs, slopes = inputs[2000:, 0], slopes[2000:, 0]
-    norms = (inputs @ found.input_sketch).norm(dim=1) * (slopes @ found.slope_sketch).norm(dim=1)
-    assert float((((slopes @ found.matrix) * inputs).sum(1) / norms).std()) == pytest.approx(1, abs=0.15)
+    moments.add(Factors(inputs, output_gradients))
+    found = layer_filter(output_gradients[:2000, 0].T @ inputs[:2000, 0], moments, noise=0)
+    inputs, output_gradients = inputs[2000:, 0], output_gradients[2000:, 0]
+    norms = (inputs @ found.input_sketch).norm(dim=1) * (output_gradients @ found.gradient_sketch).norm(dim=1)
+    assert float((((output_gradients @ found.matrix) * inputs).sum(1) / norms).std()) == pytest.approx(
+        1, abs=0.15
+    )
 
 
 def test_explaining_away_is_ridge_regression_on_the_other_records():
