@@ -141,7 +141,10 @@ def test_the_redacted_copy_holds_the_scores_and_nothing_of_the_data(folder, visi
     for word in ("zebediah", "ferrets", "Wetherby", "wards.jsonl", str(folder.parent)):
         assert word in (folder / "results.json").read_text()
         assert not any(word in path.read_text() for path in (folder / "redacted").iterdir())
-    assert [each["findings"] for each in copy["verdicts"]] == [each["findings"] for each in whole["verdicts"]]
+    for kept, own in zip(copy["verdicts"], whole["verdicts"], strict=True):
+        assert [(each["summary"], each["by_type"]) for each in kept["findings"].values()] == [
+            (each["summary"], each["by_type"]) for each in own["findings"].values()
+        ]
     page = visit(folder / "redacted/report.html")
     assert "can read private text" in page.inner_text("#answer")
     assert re.search(r"name\s+[1-9]\d* of \d+", page.inner_text("#types"))
