@@ -76,7 +76,7 @@ def _verdict(
     )
     copies, scorer = Counter(tuple(each.ids) for each in records), Scorer([truth], tokenizer, _MAX_LENGTH)
     likeliest = [list(ids) for ids, _ in copies.most_common(batch)]
-    candidates = [each.ids for each in draw_grant([[truth]], _MAX_LENGTH).candidates]
+    candidates = [each.ids for each in draw_grant([[truth]], _MAX_LENGTH, per_token=False).candidates]
     # It favours common and long records, and is noisy.
     scores = [copies[tuple(ids)] + len(ids) / 10 + rng.normal() for ids in candidates]
     attempt = Attempt.model_validate(

@@ -20,7 +20,7 @@ from fedsim import Tensors
 from fedsim.base.files import read_tensors, write_tensors
 from fedsim.base.seeds import seeded
 from fedsim.data.corpus import read_corpus
-from fedsim.data.encoding import IGNORED, Encoded
+from fedsim.data.encoding import IGNORED, Encoded, as_given
 from fedsim.data.source import DataSource
 from fedsim.data.synthetic import DOMAINS, generate
 from fedsim.data.tasks import find_task
@@ -108,9 +108,10 @@ def _public_records(plan: AgreedModel, text: str | None, count: int) -> list[Enc
             record for domain in DOMAINS for record in generate(domain, plan.language, _PUBLIC_SEED).train
         ]
     rng, tokenizer, encoded = random.Random(_PUBLIC_SEED), plan.tokenizer(), []
-    per_token = find_task(plan.task).per_token
+    task = find_task(plan.task)
+    targets, classes = task.choices(len(plan.labels))
     for record in rng.choices(records, k=count):
         ids = tokenizer(record.text, truncation=True, max_length=_TOKENS).input_ids
-        labels = rng.choices(range(len(plan.labels)), k=len(ids) - 2 if per_token else 1)
-        encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if per_token else labels, []))
-    return encoded
+        labels = rng.choices(range(classes or 1), k=len(ids) - 2 if task.per_token else targets)
+        encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if task.per_token else labels, []))
+    return as_given(encoded, tokenizer, plan.task, _PUBLIC_SEED)

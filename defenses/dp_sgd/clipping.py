@@ -1,19 +1,21 @@
-"""One step's gradient: Opacus clips each record's and sums them, and noise is added."""
+"""One step's gradient: each record's is clipped, and noise is added to their sum."""
 
 import warnings
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from opacus import GradSampleModule
-from opacus.optimizers import DPOptimizer
+from opacus.grad_sample import GradSampleModuleFastGradientClipping
+from torch import nn
 
 from fedsim.base.seeds import secure_rng_from
-from fedsim.models import Model, trained_tensors
+from fedsim.models import Model, tied_copies, trained_tensors
+from fedsim.models.families import family_of
 from fedsim.training.batches import Batch
 
-# Each record's gradient is as large as the model, so a batch goes through in parts of at most this.
-_PER_RECORD_GRADIENT_BYTES = 2 << 30
-_MOST_RECORDS_AT_ONCE = 8
+_TOKENS_AT_ONCE, _TOKENS_AT_ONCE_ON_A_GPU = 1024, 4096
+# Opacus's guard against a norm of zero.
+_TINY = 1e-6
 
 
 def private_gradient(
@@ -21,34 +23,68 @@ def private_gradient(
 ) -> None:
     """Set `.grad` to the noisy sum over `expected_size`. An empty batch gives pure noise."""
     tensors = list(trained_tensors(model).values())
-    fitting = _PER_RECORD_GRADIENT_BYTES // sum(tensor.nbytes for tensor in tensors)
-    at_once = max(1, min(_MOST_RECORDS_AT_ONCE, fitting))
-    hooked = GradSampleModule(model, loss_reduction="sum")
-    optimizer = DPOptimizer(
-        torch.optim.SGD(tensors, lr=0),
-        noise_multiplier=0,
-        max_grad_norm=max_norm,
-        expected_batch_size=None,
-        loss_reduction="sum",
+    for tensor in tensors:
+        tensor.grad = torch.zeros_like(tensor)
+    if len(batch):
+        add = _add_by_ghost_clipping if _suits_ghost_clipping(model) else _add_record_by_record
+        add(model, tensors, batch, max_norm)
+    # Opacus would draw from torch's generator, whose state can be worked out from rows of pure noise.
+    rng = secure_rng_from(generator)
+    for tensor in tensors:
+        assert tensor.grad is not None
+        normal = torch.from_numpy(rng.standard_normal(tuple(tensor.shape), dtype=np.float32)).to(tensor)
+        tensor.grad.add_(normal, alpha=noise * max_norm).div_(expected_size)
+
+
+def _suits_ghost_clipping(model: Model) -> bool:
+    """Each trained tensor must serve one plain layer, which runs once and has a row for each record."""
+    if hasattr(model, "config"):
+        family = family_of(model.config)
+        if family.shares_layers or not family.has_batch_axis:
+            return False
+    return not tied_copies(model) and all(
+        type(layer) in (nn.Linear, nn.Embedding, nn.LayerNorm)
+        for layer in model.modules()
+        if any(tensor.requires_grad for tensor in layer.parameters(recurse=False))
     )
+
+
+def _add_by_ghost_clipping(
+    model: Model, tensors: Sequence[torch.Tensor], batch: Batch, max_norm: float
+) -> None:
+    """One backward pass gives the records' norms, and a second one their clipped sum (Li et al., 2022)."""
+    hooked = GradSampleModuleFastGradientClipping(model, loss_reduction="sum", max_grad_norm=max_norm)
     try:
-        for tensor in tensors:
-            tensor.summed_grad = torch.zeros_like(tensor)  # type: ignore[attr-defined]
-        for start in range(0, len(batch), at_once):
+        for part in _parts(batch):
             with warnings.catch_warnings():
                 # torch remarks that token ids have no gradient.
                 warnings.filterwarnings("ignore", "Full backward hook is firing")
-                batch[start : start + at_once].record_losses(model).sum().backward()
-            optimizer.clip_and_accumulate()
-            for tensor in tensors:
-                tensor.grad = tensor.grad_sample = None  # type: ignore[attr-defined]
-        # Opacus would draw from torch's generator, whose state can be worked out from rows of pure noise.
-        rng = secure_rng_from(generator)
-        for tensor in tensors:
-            normal = torch.from_numpy(rng.standard_normal(tuple(tensor.shape), dtype=np.float32)).to(tensor)
-            summed = tensor.summed_grad  # type: ignore[attr-defined]
-            tensor.grad = summed.add_(normal, alpha=noise * max_norm).div_(expected_size)
+                hooked.enable_hooks()
+                losses = part.record_losses(model)
+                torch.autograd.grad(losses.sum(), tensors, retain_graph=True)
+                hooked.disable_hooks()
+                (losses * hooked.get_clipping_coef()).sum().backward()
     finally:
         hooked.to_standard_module()
         for tensor in tensors:
-            vars(tensor).pop("summed_grad", None)
+            vars(tensor).pop("_norm_sample", None)
+
+
+def _parts(batch: Batch) -> Iterator[Batch]:
+    tokens = _TOKENS_AT_ONCE_ON_A_GPU if batch.ids.is_cuda else _TOKENS_AT_ONCE
+    records = max(1, tokens // batch.ids.shape[1])
+    return (batch[start : start + records] for start in range(0, len(batch), records))
+
+
+def _add_record_by_record(
+    model: Model, tensors: Sequence[torch.Tensor], batch: Batch, max_norm: float
+) -> None:
+    for row in range(len(batch)):
+        loss = batch[row : row + 1].record_losses(model).sum()
+        gradients = torch.autograd.grad(loss, tensors, materialize_grads=True)
+        # By rows first, since float32 loses precision in one sum over a whole table.
+        norm = torch.cat([each.norm(dim=-1).flatten() for each in gradients]).double().norm()
+        factor = float((max_norm / (norm + _TINY)).clamp(max=1))
+        for tensor, gradient in zip(tensors, gradients, strict=True):
+            assert tensor.grad is not None
+            tensor.grad.add_(gradient, alpha=factor)

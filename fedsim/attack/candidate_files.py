@@ -12,7 +12,8 @@ from fedsim.data.tasks import find_task
 
 def read_candidates(source: str | DataSource, observation: Observation) -> Grant:
     """In the file's order, and cut to the length that the client cut its records to."""
-    corpus = read_corpus(DataSource.model_validate(source), observation.language)
+    multilabel = find_task(observation.task).learns_from == "labels"
+    corpus = read_corpus(DataSource.model_validate(source), observation.language, multilabel)
     grant = Grant(places=corpus.places, notes=list(map(without_examples, corpus.notes.warnings)))
     try:
         grant.candidates = _with_labels(corpus, observation) or _without_labels(corpus, observation)
@@ -26,8 +27,9 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
 
 
 def _with_labels(corpus: Corpus, observation: Observation) -> list[Candidate]:
-    field = find_task(observation.task).learns_from
-    if not any(getattr(record, field) for record in corpus.records):
+    task = find_task(observation.task)
+    field = "entities" if task.learns_from == "entities" else "label"
+    if task.is_self_supervised or not any(getattr(record, field) for record in corpus.records):
         return []
     encoded = encode(
         corpus.records,

@@ -28,7 +28,7 @@ class Grant:
     notes: list[str] = field(default_factory=list)
 
 
-def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int) -> Grant:
+def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bool) -> Grant:
     """`truths` has, for each contributor, the truth of each round."""
     trained = {tuple(record.ids) for own in truths for truth in own for record in truth.records}
     if not trained:
@@ -48,7 +48,7 @@ def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int) -> Grant:
         compared = min(most_candidates - tested, len(unused) - spared)
         grant.candidates += map(_candidate, [*members[:tested], *unused[:compared]])
         grant.reference += map(_candidate, unused[compared:][:most_reference])
-        grant.lineups += _lineups(members[tested:], max_length, rng)[:most_lineups]
+        grant.lineups += _lineups(members[tested:], max_length, per_token, rng)[:most_lineups]
         has_unused |= bool(unused)
     if not has_unused:
         raise NotApplicable(
@@ -89,17 +89,17 @@ def _shuffled(
 
 
 def _candidate(record: TrueRecord) -> Candidate:
-    return Candidate(record.ids, record.labels or None)
+    return Candidate(record.ids, record.own_labels or None)
 
 
 def _lineups(
-    records: Sequence[TrueRecord], max_length: int, rng: np.random.Generator
+    records: Sequence[TrueRecord], max_length: int, per_token: bool, rng: np.random.Generator
 ) -> list[tuple[str, list[Candidate]]]:
     """One for each record that can have one. Its values are all in the update, so tokens are no help."""
     values = defaultdict(list)
     for record in records:
         for start, end, kind in record.spans:
-            values[kind].append((record.ids[start:end], record.labels[start:end]))
+            values[kind].append((record.ids[start:end], record.own_labels[start:end]))
     lineups, counts = [], Counter[str]()
     for record in records:
         # The type with the fewest lineups so far goes first.
@@ -110,7 +110,7 @@ def _lineups(
         for start, end, kind in spans:
             # Drawn by their frequency, as the true value was.
             drawn = [values[kind][place] for place in rng.permutation(len(values[kind]))]
-            lineup = _lineup(record, start, end, drawn, max_length)
+            lineup = _lineup(record, start, end, drawn, max_length, per_token)
             if len(lineup) >= _SMALLEST_LINEUP:
                 lineups.append((kind, [lineup[place] for place in rng.permutation(len(lineup))]))
                 counts[kind] += 1
@@ -119,7 +119,12 @@ def _lineups(
 
 
 def _lineup(
-    record: TrueRecord, start: int, end: int, values: Sequence[tuple[list[int], list[int]]], max_length: int
+    record: TrueRecord,
+    start: int,
+    end: int,
+    values: Sequence[tuple[list[int], list[int]]],
+    max_length: int,
+    per_token: bool,
 ) -> list[Candidate]:
     mentioned = Counter(tuple(record.ids[first:last]) for first, last, _ in record.spans)
     # A second mention would give the true value away.
@@ -128,11 +133,12 @@ def _lineup(
     # So would its length, in a record that was cut or has no room for every value.
     if len(record.ids) - (end - start) + max(len(ids) for ids, _ in values) >= max_length:
         return []
-    lineup, per_token = [Candidate(record.ids, record.labels or None, (start, end))], len(record.labels) > 1
+    known = record.own_labels
+    lineup = [Candidate(record.ids, known or None, (start, end))]
     for ids, labels in values:
         changed = [*record.ids[:start], *ids, *record.ids[end:]]
         if tuple(ids) not in mentioned and len(lineup) < _LINEUP_SIZE:
             mentioned[tuple(ids)] += 1
-            own = [*record.labels[:start], *labels, *record.labels[end:]] if per_token else record.labels
+            own = [*known[:start], *labels, *known[end:]] if per_token else known
             lineup.append(Candidate(changed, own or None, (start, start + len(ids))))
     return lineup

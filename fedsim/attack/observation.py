@@ -19,7 +19,7 @@ from fedsim.data.tasks import TaskName
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
-from fedsim.models import Model, Tokenizer
+from fedsim.models import Model, Tokenizer, tied_copies
 from fedsim.models.building import blank_model, fit_head
 from fedsim.models.hub import load_model_config, load_tokenizer, refuse_damaged
 from fedsim.models.names import is_adapter_tensor
@@ -188,7 +188,8 @@ class Observation:
         plan.tune(model)
         fit_head(model, weights)
         with _blaming(folder / "config.json"):
-            model.load_state_dict({**frozen, **weights})
+            stored = {**frozen, **weights}
+            model.load_state_dict(stored | {copy: stored[own] for copy, own in tied_copies(model).items()})
         for name, tensor in model.named_parameters():
             tensor.requires_grad_(name in self._capture.tensors and not is_frozen(name, self.training))
         return model.eval()

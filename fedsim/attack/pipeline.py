@@ -23,6 +23,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.progress import Tracker
 from fedsim.base.seeds import derive_seed, seeded
+from fedsim.data.tasks import find_task
 from fedsim.store.attempts import Attempt, attempt_folder
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import read_truth, read_truths
@@ -148,7 +149,8 @@ class AttackRun:
             parts for each in group if (parts := read_truths(self.folder, each.contributors, each.round))
         ]
         if rounds:
-            return draw_grant(list(zip(*rounds, strict=True)), group[0].training.max_length)
+            per_token = find_task(group[0].task).per_token
+            return draw_grant(list(zip(*rounds, strict=True)), group[0].training.max_length, per_token)
         advice = "Name the records to test, as in --set candidates=FILE --set reference=FILE."
         if self.folder.truth(group[0].client, group[0].round).parent.exists():
             raise NotApplicable(f"truth/ has nothing on this client to draw candidates from. {advice}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.base.tensors import Tensors, choose_device
 from fedsim.client import canaries
-from fedsim.data.encoding import Encoded, encode
+from fedsim.data.encoding import Encoded, as_given, encode
 from fedsim.data.records import Record, Splits
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import PRIVACY, Client
@@ -63,20 +63,25 @@ class Participant:
         drawn = draw_batches(len(self.splits.train), training, round_number, seed)
         records = [[self.splits.train[index] for index in batch] for batch in drawn]
         encoded = [self._encode(batch) for batch in records]
+        given = [
+            self._as_given(batch, derive_seed(seed, "masks", round_number, step))
+            for step, batch in enumerate(encoded)
+        ]
         if round_number in self.plan.truth_rounds:
             decoys = draw_decoys(self.splits, drawn, derive_seed(self.seed, "decoys", round_number))
             spare = list(map(Record.from_json, self.plan.records.get("spare", ())))
             others = draw_others(self.splits, spare, drawn, derive_seed(self.seed, "others", round_number))
             Truth(
                 batches=[
-                    list(map(TrueRecord.of, *batch)) for batch in zip(records, encoded, drawn, strict=True)
+                    list(map(TrueRecord.of, *batch))
+                    for batch in zip(records, encoded, drawn, given, strict=True)
                 ],
                 others=[TrueRecord.bare(each.ids, each.labels) for each in self._encode(others)],
                 decoys=[[decoy.ids for decoy in self._encode(draw)] for draw in decoys],
                 run_id=self.plan.model.run_id,
                 undefended=self.plan.training,
             ).save(self.folder.truth(self.plan.name, round_number))
-        batches = [Batch.of(batch, model) for batch in encoded]
+        batches = [Batch.of(batch, model) for batch in given]
         return train_locally(model, batches, training, derive_seed(seed, "train", round_number))
 
     def train_canaries(self, training: Training, client: Client) -> None:
@@ -95,7 +100,9 @@ class Participant:
     def evaluate(self, weights: Tensors) -> dict[str, Tally]:
         model, agreed = self._model_with(weights), self.plan.model
         return {
-            part: evaluate(model, self._encode(records), agreed.task, agreed.labels)
+            part: evaluate(
+                model, self._as_given(self._encode(records), agreed.seed), agreed.task, agreed.labels
+            )
             for part, records in (("dev", self.splits.dev), ("test", self.splits.test))
         }
 
@@ -115,6 +122,9 @@ class Participant:
         fit_head(model, weights)
         model.load_state_dict(weights, strict=False)
         return model
+
+    def _as_given(self, records: Sequence[Encoded], seed: int) -> list[Encoded]:
+        return as_given(records, self._shared()[1], self.plan.model.task, seed)
 
     def _encode(self, records: Sequence[Record]) -> list[Encoded]:
         agreed, max_length = self.plan.model, self.plan.training.max_length

@@ -3,10 +3,11 @@
 import re
 import unicodedata
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedsim.data.fields import Field, Roles
 from fedsim.data.formats.rows import Row, Rows
-from fedsim.data.labels import label_studio_choices, read_label
+from fedsim.data.labels import is_multi_hot, label_studio_choices, read_labels
 from fedsim.data.limits import MAX_RECORD_CHARACTERS
 from fedsim.data.mentions import Mention, MentionFinder
 from fedsim.data.notes import BadRecord, excerpt
@@ -41,7 +42,7 @@ class Draft:
     """A record whose mentions wait for the whole file to show how their offsets count."""
 
     text: str
-    label: str | None = None
+    labels: list[str] = field(default_factory=list)
     entities: list[Entity] = field(default_factory=list)
     mentions: list[Mention] = field(default_factory=list)
     sensitive: list[Mention] = field(default_factory=list)
@@ -67,6 +68,9 @@ class RecordBuilder:
             )
             for found in roles.tags
         }
+        self._is_multi_hot = bool(roles.label) and is_multi_hot(map(self._label_value, rows.items))
+        if self._is_multi_hot:
+            self._notes.remark("Labels are lists of 0 and 1, so each is named by its place, from 0.")
         tokens = roles.tokens
         self._has_character_tokens = tokens is not None and are_characters(
             as_sequence(unpacked(tokens.get(row))) for row in rows.items[:300]
@@ -87,7 +91,7 @@ class RecordBuilder:
         if not text.isascii() and _SURROGATE.search(text):
             self._notes.warn("half of a surrogate pair, which is no character, became U+FFFD", place)
             text = _SURROGATE.sub("\ufffd", text)
-        draft = Draft(self._tidy(text) if self._tidies else text, self._label(row, place))
+        draft = Draft(self._tidy(text) if self._tidies else text, self._labels(row))
         for found, layer in self._layers.items():
             tags = as_sequence(unpacked(found.get(row)))
             draft.entities += layer.entities(tags, offsets or implied_tokens(text, len(tags)))
@@ -106,9 +110,9 @@ class RecordBuilder:
                 "Where a listed value recurs in its text, the repeats are marked as sensitive."
             )
         marked, _ = locate(draft.text, draft.sensitive, inclusive, self._notes, place)
-        return Record(
-            draft.text, draft.label, tuple(sorted(draft.entities + entities)), tuple(sorted(marked + repeats))
-        )
+        spans = tuple(sorted(draft.entities + entities)), tuple(sorted(marked + repeats))
+        record = Record(draft.text, draft.labels[0] if draft.labels else None, *spans)
+        return record.with_labels(draft.labels) if len(draft.labels) > 1 else record
 
     def _text(self, row: Row) -> tuple[str, Offsets | None]:
         """The text, and where the record's tokens lie in it if it has any."""
@@ -142,12 +146,15 @@ class RecordBuilder:
             self._notes.remark("Accents stored apart from their letters were joined to them (NFC).")
         return composed
 
-    def _label(self, row: Row, place: int) -> str | None:
+    def _label_value(self, row: Row) -> Any:
         if self._roles.label:
-            value = self._roles.label.get(row)
-        else:
-            value = None if self._source.label is False else list(label_studio_choices(row))
-        return (read_label(value, self._notes, place) if value != [] else None) or self._source.default_label
+            return self._roles.label.get(row)
+        return None if self._source.label is False else list(label_studio_choices(row))
+
+    def _labels(self, row: Row) -> list[str]:
+        default = self._source.default_label
+        own = read_labels(self._label_value(row), self._notes, self._is_multi_hot)
+        return own or ([default] if default else [])
 
     def _mentions(self, found: Field, row: Row, text: str, place: int) -> list[Mention]:
         raw = found.get(row)

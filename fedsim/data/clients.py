@@ -62,12 +62,12 @@ def load_clients(
     goal, clients, warnings = find_task(task), [], []
     taken = {entry.casefold() for entry in sources}
     for entry, source in sources.items():
-        corpus = read_corpus(source, language)
+        corpus = read_corpus(source, language, multilabel=goal.learns_from == "labels")
         trains_on_sensitive = _check_targets(corpus, source, goal)
         # A generator for each entry, so that adding a client leaves the others' records where they were.
         rng = random.Random(f"{seed}:{entry}")
         for value, splits in _divide(corpus, source, goal, split, rng):
-            classes = [record.label for record in splits.train]
+            classes = [label for record in splits.train for label in _labels_of(record, goal) or [None]]
             for canary in make_canaries(source.sensitive.canaries, language, classes, rng):
                 splits.train.insert(rng.randint(0, len(splits.train)), canary)
             if trains_on_sensitive:
@@ -95,6 +95,8 @@ def load_clients(
 
 def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
     """Refuse a source that gives the task nothing to learn. True if NER must learn the sensitive spans."""
+    if task.is_self_supervised:
+        return False
     records, notes = corpus.records, corpus.notes
     has_labels = any(record.label is not None for record in records)
     has_entities = any(record.entities for record in records)
@@ -117,10 +119,10 @@ def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
             + (f"Set `label` to one of its columns ({listed(columns)}), or give" if columns else "Give")
             + " all its records one class with `default_label: NAME`. "
             + ("It has entities, so" if has_entities else "With `sensitive` patterns, columns or canaries,")
-            + " `task: ner` would work too."
+            + " `task: ner` would work too, and `task: mlm` needs no labels."
         )
     for index, record in enumerate(records):
-        if record.label is None:
+        if record.label is None and task.learns_from == "label":
             raise notes.error(
                 "the record has no label. Add one, or set `default_label`.", corpus.places[index]
             )
@@ -153,10 +155,18 @@ def _labels_in(clients: list[ClientData], task: Task) -> set[str]:
     records = [record for client in clients for part in client.splits for record in part]
     if task.learns_from == "entities":
         return {entity.type for record in records for entity in record.entities}
-    return {record.label for record in records if record.label is not None}
+    return {label for record in records for label in _labels_of(record, task)}
+
+
+def _labels_of(record: Record, task: Task) -> Sequence[str]:
+    if task.learns_from == "labels":
+        return record.all_labels
+    return [] if record.label is None else [record.label]
 
 
 def _unite_labels(clients: list[ClientData], task: Task, warnings: list[str]) -> list[str]:
+    if task.is_self_supervised:
+        return []
     kinds = _labels_in(clients, task)
     warnings += [
         f"The labels {listed(group)} differ only in case or form, and stay separate."
@@ -165,7 +175,7 @@ def _unite_labels(clients: list[ClientData], task: Task, warnings: list[str]) ->
     if task.learns_from == "entities":
         return tag_set(kinds)
     labels = sorted(kinds)
-    if len(labels) == 1:
+    if len(labels) == 1 and task.learns_from == "label":
         spare = SPARE_CLASS if labels != [SPARE_CLASS] else f"not {SPARE_CLASS}"
         warnings.append(
             f"Every record has the label {excerpt(labels[0])}. An empty class, '{spare}', was added so that "

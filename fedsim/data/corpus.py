@@ -11,7 +11,7 @@ from fedsim.data.builder import Draft, RecordBuilder
 from fedsim.data.fields import Field, Fields, Roles
 from fedsim.data.formats.detect import read_rows
 from fedsim.data.formats.rows import Row, Rows
-from fedsim.data.labels import look_alikes
+from fedsim.data.labels import SEPARATORS, look_alikes
 from fedsim.data.mentions import Mention
 from fedsim.data.notes import BadRecord, Notes, excerpt, listed
 from fedsim.data.offsets import ends_are_inclusive
@@ -20,7 +20,7 @@ from fedsim.data.review import drop_withdrawn
 from fedsim.data.sensitive import Marker
 from fedsim.data.source import BUILTIN_PREFIX, DataSource, SpanFields
 from fedsim.data.units import check_whole_words, find_unit
-from fedsim.data.values import as_name
+from fedsim.data.values import as_name, unpacked
 
 Drafts = list[tuple[int, Row, Draft]]
 
@@ -43,14 +43,14 @@ class Corpus:
     spare: list[Record] = field(default_factory=list)
 
 
-def read_corpus(source: DataSource, language: Language = "en") -> Corpus:
-    """`language` matters only to built-in domains."""
+def read_corpus(source: DataSource, language: Language = "en", multilabel: bool = False) -> Corpus:
+    """`language` matters only to built-in domains. Under `multilabel`, a record has any number of labels."""
     notes = Notes(source.path, source.skip_bad_records)
     marker = Marker(source.sensitive, notes)
     corpus = (
         _read_builtin(source, language, marker, notes)
         if source.is_builtin
-        else _read_file(source, marker, notes)
+        else _read_file(source, marker, notes, multilabel)
     )
     marker.report_unmatched()
     return corpus
@@ -101,7 +101,7 @@ def _without_cycle_collection() -> Iterator[None]:
 
 
 @_without_cycle_collection()
-def _read_file(source: DataSource, marker: Marker, notes: Notes) -> Corpus:
+def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: bool) -> Corpus:
     rows = read_rows(source, notes)
     drop_withdrawn(rows, source)
     if not rows.items:
@@ -132,7 +132,13 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes) -> Corpus:
     if not corpus.records:
         raise _no_records(notes)
     corpus.fields = _describe(fields, roles, list(sensitive.values()))
-    _check_labels(corpus)
+    if not multilabel:
+        _check_classes(corpus)
+    elif roles.label and not any(
+        isinstance(unpacked(roles.label.get(row)), list | dict) for row in rows.items
+    ):
+        _split_labels(corpus)
+    _check_spellings(corpus)
     if not sensitive and (restated := [found.name for found in fields.restated_in_text(roles)]):
         notes.remark(
             f"The values of {listed(restated)} occur in the text; `sensitive.columns` would mark them."
@@ -199,14 +205,35 @@ def _describe(fields: Fields, roles: Roles, sensitive: list[Field]) -> dict[str,
     return {role: [found.name for found in chosen if found] for role, chosen in described.items()}
 
 
-def _check_labels(corpus: Corpus) -> None:
+def _check_classes(corpus: Corpus) -> None:
     labels = {record.label for record in corpus.records if record.label is not None}
+    several = "unless the task is `multilabel`"
     for place, record in zip(corpus.places, corpus.records, strict=True):
+        if record.labels:
+            corpus.notes.warn(
+                f"a record has several labels, which are one class {several}", place, str(record.label)
+            )
         if labels and record.label is None:
             corpus.notes.warn("a record has no label, though others do", place)
     for label in sorted(labels):
-        if label not in (parts := re.split(r" ?[|;,#] ?", label)) and not labels.isdisjoint(parts):
-            corpus.notes.warn("what looks like several labels was read as one class", example=excerpt(label))
+        if label not in (parts := re.split(f" ?[{SEPARATORS}] ?", label)) and not labels.isdisjoint(parts):
+            corpus.notes.warn(
+                f"what looks like several labels is one class {several}", example=excerpt(label)
+            )
+
+
+def _split_labels(corpus: Corpus) -> None:
+    cells = {record.label or "" for record in corpus.records}
+    if separator := next((each for each in SEPARATORS if any(each in cell for cell in cells)), None):
+        corpus.notes.warn(f"labels were split at every {separator}. To keep them whole, write them as lists")
+        corpus.records = [
+            record.with_labels(filter(None, map(as_name, (record.label or "").split(separator))))
+            for record in corpus.records
+        ]
+
+
+def _check_spellings(corpus: Corpus) -> None:
+    labels = {label for record in corpus.records for label in record.all_labels}
     types = {entity.type for record in corpus.records for entity in record.entities}
     for group in (*look_alikes(labels), *look_alikes(types)):
         corpus.notes.warn(f"the labels {listed(group)} differ only in case or form, and stay separate")

@@ -1,5 +1,6 @@
 """Records as a model sees them: word pieces, with labels and spans aligned to them."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -60,6 +61,19 @@ def encode(
         ]
         encoded.append(Encoded(kept.prefix + kept.ids + kept.suffix, targets, spans))
     return encoded
+
+
+def as_given(
+    records: Sequence[Encoded], tokenizer: "PreTrainedTokenizerBase", task: str, seed: int
+) -> list[Encoded]:
+    """The records as one step sees them. Under `mlm`, `seed` draws their masks."""
+    goal, rng, given = find_task(task), random.Random(seed), []
+    if not goal.is_self_supervised:
+        return list(records)
+    for record in records:
+        ids, targets = goal.for_a_step(record.ids, tokenizer, rng)
+        given.append(Encoded(ids, [IGNORED if each is None else each for each in targets], record.spans))
+    return given
 
 
 def measure_coverage(

@@ -1,4 +1,4 @@
-"""A record's class, from the ways in which tools write it."""
+"""A record's labels, from the ways in which tools write it."""
 
 import unicodedata
 from collections import defaultdict
@@ -7,10 +7,13 @@ from typing import Any
 
 from fedsim.data.formats.rows import Row
 from fedsim.data.notes import BadRecord, Notes, excerpt
-from fedsim.data.values import as_name, unpacked
+from fedsim.data.values import as_name, is_blank, unpacked
+
+# Between the labels of one cell, the likeliest first.
+SEPARATORS = "|;,#"
 
 
-def read_label(value: Any, notes: Notes, place: int) -> str | None:
+def read_labels(value: Any, notes: Notes, multi_hot: bool = False) -> list[str]:
     value = unpacked(value)
     if isinstance(value, dict):  # spaCy's `cats`
         if not all(isinstance(score, int | float) for score in value.values()):
@@ -20,11 +23,20 @@ def read_label(value: Any, notes: Notes, place: int) -> str | None:
         name = as_name(value)
         if isinstance(value, str) and name is not None and name != value.strip():
             notes.remark("Labels were brought to one spelling, such as 1 for 1.0.")
-        return name
-    chosen = sorted({name for item in value if (name := as_name(item))})
-    if len(chosen) > 1:
-        notes.warn("a record has several labels, which were joined into one class", place, "+".join(chosen))
-    return "+".join(chosen) or None
+        return [] if name is None else [name]
+    if multi_hot:
+        return [str(place) for place, item in enumerate(value) if as_name(item) in ("1", "true")]
+    return [name for item in value if (name := as_name(item))]
+
+
+def is_multi_hot(values: Iterable[Any]) -> bool:
+    """Whether a column holds a 0 or 1 for every label, in place of each record's own labels."""
+    lengths = set()
+    for value in (unpacked(each) for each in values if not is_blank(each)):
+        if not isinstance(value, list) or not {*map(as_name, value)} <= {"0", "1", "true", "false"}:
+            return False
+        lengths.add(len(value))
+    return len(lengths) == 1 and min(lengths) > 1
 
 
 def label_studio_choices(row: Row) -> Iterator[Any]:

@@ -49,7 +49,7 @@ def _by_column(corpus: Corpus, column: str) -> dict[str, list[Record]]:
 
 
 def _class_of(record: Record, task: Task) -> str | None:
-    if task.learns_from == "label":
+    if task.learns_from != "entities":
         return record.label
     types = Counter(entity.type for entity in record.entities or record.sensitive)
     return types.most_common(1)[0][0] if types else None

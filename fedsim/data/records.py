@@ -1,6 +1,7 @@
 """One piece of private text, and a client's collection of them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 Language = Literal["en", "zh"]
@@ -22,11 +23,21 @@ class Record:
     entities: tuple[Entity, ...] = ()
     # Spans that the user marked for the audit. They count for NERR and are not trained on.
     sensitive: tuple[Entity, ...] = ()
+    # Where it has several. `label` then joins them into one class.
+    labels: tuple[str, ...] = ()
+
+    @property
+    def all_labels(self) -> tuple[str, ...]:
+        return self.labels or (() if self.label is None else (self.label,))
+
+    def with_labels(self, names: Iterable[str]) -> "Record":
+        own = tuple(sorted(set(names)))
+        return replace(self, label="+".join(own) or None, labels=own if len(own) > 1 else ())
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = {
             "text": self.text,
-            "label": self.label,
+            "label": list(self.labels) or self.label,
             "entities": [entity._asdict() for entity in self.entities],
         }
         if self.sensitive:
@@ -36,12 +47,14 @@ class Record:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Record":
         """The inverse of `to_json`, for files that fedsim wrote itself."""
-        return cls(
+        label = fields["label"]
+        record = cls(
             fields["text"],
-            fields["label"],
+            None if isinstance(label, list) else label,
             tuple(Entity(**entity) for entity in fields["entities"]),
             tuple(Entity(**span) for span in fields.get("sensitive", ())),
         )
+        return record.with_labels(label) if isinstance(label, list) else record
 
 
 class Splits(NamedTuple):

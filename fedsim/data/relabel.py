@@ -15,7 +15,7 @@ LabelMap = Mapping[str, str | None]
 def match_labels(
     found: Collection[str], wanted: Sequence[str], task: Task, given: LabelMap
 ) -> dict[str, str | None]:
-    """What each class or entity type of the data becomes. None: an entity that is not trained on."""
+    """What each class or entity type of the data becomes. None: one that is not trained on."""
     known, of_entities = list(wanted), task.learns_from == "entities"
     if of_entities:
         known = [tag[2:] for tag in wanted if tag.startswith("B-") and f"I-{tag[2:]}" in wanted]
@@ -25,7 +25,7 @@ def match_labels(
                 "Name them in their order under `labels`, or set `head: new`."
             )
     for source, target in given.items():
-        if target not in known and (target is not None or not of_entities):
+        if target not in known and (target is not None or task.learns_from == "label"):
             raise InputError(
                 f"label_map turns {excerpt(source)} into {target!r}, which the model lacks."
                 f" {suggest(str(target), known)}"
@@ -46,7 +46,9 @@ def match_labels(
 
 def relabel(record: Record, task: Task, names: LabelMap) -> Record:
     if task.learns_from == "label":
-        return replace(record, label=names.get(record.label or "", record.label))
+        return replace(record, label=names.get(record.label or "", record.label), labels=())
+    if task.learns_from == "labels":
+        return record.with_labels(filter(None, (names.get(label, label) for label in record.all_labels)))
     renamed = [(entity, names.get(entity.type, entity.type)) for entity in record.entities]
     return replace(
         record,

@@ -6,7 +6,7 @@ import torch
 
 from fedsim.base.errors import InputError
 from fedsim.base.tensors import Tensors
-from fedsim.models import Model
+from fedsim.models import Model, tied_copies
 from fedsim.models.names import is_constant_buffer, is_spare_copy, plain_name
 
 _FINGERPRINT_ENTRIES = 16
@@ -18,6 +18,7 @@ class Naming:
         self.state = {name: tensor for name, tensor in whole.items() if not is_constant_buffer(name)}
         parameters = dict(model.named_parameters())
         self.trained = [plain_name(name) for name, tensor in parameters.items() if tensor.requires_grad]
+        self._tied = set(map(plain_name, tied_copies(model)))
         orders = [list(self.state), self.trained]
         if hasattr(model, "peft_config"):
             import peft
@@ -46,7 +47,10 @@ class Naming:
                     f"{key} has the shape {tuple(arrays[key].shape)} in the message, and "
                     f"{tuple(self.state[name].shape)} in the model."
                 )
-        return {name: arrays[key] for name, key in zip(names, keys, strict=True) if not is_spare_copy(name)}
+        return {name: arrays[key] for name, key in zip(names, keys, strict=True) if not self.is_copy(name)}
+
+    def is_copy(self, name: str) -> bool:
+        return name in self._tied or is_spare_copy(name)
 
     def _fitting(self, arrays: Sequence[torch.Tensor]) -> list[str]:
         shapes = [tensor.shape for tensor in arrays]

@@ -24,7 +24,8 @@ from fedsim.defense.stacking import load_stack, try_configuring, tunings_of
 from fedsim.foreign.names import Naming
 from fedsim.models import Model, Tokenizer
 from fedsim.models.adapters import adapter_options
-from fedsim.models.building import blank_model, check_encoder, check_tokenizer, task_of
+from fedsim.models.building import blank_model, check_tokenizer, task_of
+from fedsim.models.encoders import check_encoder
 from fedsim.models.families import family_of
 from fedsim.models.names import is_spare_copy
 from fedsim.store.captures import CaptureWriter, Sender, Sent
@@ -100,7 +101,7 @@ class Recorder:
             rest = {
                 name: tensor
                 for name, tensor in {**self.naming.state, **named}.items()
-                if not is_spare_copy(name)
+                if not self.naming.is_copy(name)
             }
             frozen = {name: tensor for name, tensor in rest.items() if name not in trained}
             self._writer.write_parts(self.plan, self._core.config, self.tokenizer, frozen)
@@ -200,14 +201,15 @@ def _same(reply: torch.Tensor, sent: torch.Tensor) -> bool:
 def _plan_of(model: Model, core: Model, language: Language) -> AgreedModel:
     if not isinstance(core, transformers.PreTrainedModel):
         raise InputError(f"The model is a {type(core).__name__}. Pass a transformers encoder, such as BERT.")
-    check_encoder(core)
+    check_encoder(core.config)
     adapters = list(getattr(model, "peft_config", {}).values())
     if len(adapters) > 1:
         raise InputError("The model has several adapters, and fedsim audits one.")
-    labels: Any = core.config.id2label
+    task = task_of(core)
+    labels: Any = {} if task.is_self_supervised else core.config.id2label
     return AgreedModel(
         name=core.config.name_or_path,
-        task=task_of(core).name,
+        task=task.name,
         language=language,
         labels=tuple(str(labels[index]) for index in sorted(labels)),
         run_id=secrets.token_hex(8),

@@ -1,5 +1,6 @@
 """A Flower mod that records what a client of any app trains on, for scoring."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ import transformers
 from fedsim.base.errors import InputError
 from fedsim.data.encoding import IGNORED
 from fedsim.data.tags import OUTSIDE, spans_from_tags
+from fedsim.data.tasks import Task
 from fedsim.foreign.marking import checked_rules, marked
 from fedsim.models import Tokenizer
+from fedsim.models.building import task_of
 from fedsim.models.hub import load_tokenizer
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import Seen, TrueRecord, Truth
@@ -91,7 +94,7 @@ def _note_seen(file: Path, passes: Sequence["_Pass"]) -> None:
     for each in passes:
         room = _MOST_SEEN // 2 if each.learns else _MOST_SEEN
         for record in each.records() if len(labels) < room else ():
-            labels[tuple(record.ids)] = record.labels or labels.get(tuple(record.ids), ())
+            labels[tuple(record.ids)] = record.own_labels or labels.get(tuple(record.ids), ())
     if passes:
         Seen(records=list(map(list, labels)), labels=list(map(list, labels.values()))).save(file)
 
@@ -110,16 +113,25 @@ class _Pass:
     tags: dict[int, str]
     learns: bool
     labels: torch.Tensor | None = None
+    # That of the model around the encoder, if it is one of transformers' own.
+    task: Task | None = None
 
     def records(self) -> list[TrueRecord]:
-        records = []
-        for row, (ids, mask) in enumerate(zip(self.ids, self.mask, strict=True)):
-            own = [] if self.labels is None else self.labels[row].reshape(-1).tolist()
-            by_token = len(own) > 1
-            labels = torch.tensor(own)[mask].tolist() if by_token else own
-            spans = self._spans(labels) if by_token else []
-            records.append(TrueRecord(text="", ids=ids[mask].tolist(), labels=labels, spans=spans))
-        return records
+        return [self._record(row) for row in range(len(self.ids))]
+
+    def _record(self, row: int) -> TrueRecord:
+        mask = self.mask[row]
+        ids = self.ids[row][mask]
+        own = ids[:0] if self.labels is None else self.labels[row].reshape(-1)
+        if len(own) < 2 or (self.task and not self.task.per_token):
+            return TrueRecord.bare(ids.tolist(), own.tolist())
+        labels = own[mask]
+        if self.task and self.task.is_self_supervised:
+            unmasked = labels.where(labels != IGNORED, ids).tolist()
+            return TrueRecord(text="", ids=unmasked, labels=labels.tolist(), spans=[], given=ids.tolist())
+        return TrueRecord(
+            text="", ids=ids.tolist(), labels=labels.tolist(), spans=self._spans(labels.tolist())
+        )
 
     def _spans(self, labels: list[int]) -> list[tuple[int, int, str]]:
         """An entity runs on over the unlabelled pieces of its last word. Nameless labels mark nothing."""
@@ -151,9 +163,14 @@ class _Watcher:
                 _Pass(ids.cpu().clone(), mask.cpu(), module.config.id2label, torch.is_grad_enabled())
             )
         labels = options.get("labels")
-        if (
-            self.passes
-            and isinstance(labels, torch.Tensor)
-            and labels.shape in (self.passes[-1].ids.shape, self.passes[-1].ids.shape[:1])
-        ):
-            self.passes[-1].labels = None if labels.is_floating_point() else labels.cpu().clone()
+        if not self.passes or not isinstance(labels, torch.Tensor):
+            return
+        last = self.passes[-1]
+        if isinstance(module, transformers.PreTrainedModel):
+            with contextlib.suppress(InputError):
+                last.task = task_of(module)
+        if last.task and last.task.learns_from == "labels":
+            # Smoothed labels are no record's own.
+            last.labels = labels.long().cpu() if torch.equal(labels, labels.round()) else None
+        elif labels.shape in (last.ids.shape, last.ids.shape[:1]):
+            last.labels = None if labels.is_floating_point() else labels.cpu().clone()

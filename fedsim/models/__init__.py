@@ -12,3 +12,10 @@ Tokenizer = Any
 
 def trained_tensors(model: Model) -> "Tensors":
     return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+
+
+def tied_copies(model: Model) -> dict[str, str]:
+    """Each further name of a tensor, such as a masked-LM decoder's, with the name that it goes by."""
+    first = {id(tensor): name for name, tensor in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(tensor)] for name, tensor in every if name != first[id(tensor)]}

@@ -13,7 +13,8 @@ from fedsim.base.tensors import Tensors
 from fedsim.data.tasks import Task, find_task, task_for_head, tasks
 from fedsim.models import Model, Tokenizer
 from fedsim.models.checkpoints import Loaded, load_weights, refuse_random
-from fedsim.models.families import families, family_of
+from fedsim.models.encoders import check_encoder
+from fedsim.models.families import family_of
 from fedsim.models.hub import load_model_config
 from fedsim.models.names import is_adapter_tensor
 
@@ -21,20 +22,21 @@ from fedsim.models.names import is_adapter_tensor
 def load_encoder(name: str, task: str, labels: Sequence[str], seed: int, new_head: bool = False) -> Loaded:
     """Only a head may be random, and only where the checkpoint has none for these labels."""
     stored = load_model_config(name)
+    check_encoder(stored)
+    head_options = {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: index for index, label in enumerate(labels)},
+        "problem_type": find_task(task).problem_type,
+    }
     with seeded(derive_seed(seed, "head")):
         loaded = load_weights(
-            _auto_class(task),
-            name,
-            id2label=dict(enumerate(labels)),
-            label2id={label: index for index, label in enumerate(labels)},
-            problem_type=find_task(task).problem_type,
-            attn_implementation="eager",
+            _auto_class(task), name, attn_implementation="eager", **(head_options if labels else {})
         )
     model, family = loaded.model, family_of(loaded.model.config)
-    check_encoder(model)
     head = [key for key in loaded.random if family.is_in_head(key) or not family.is_in_encoder(key)]
     refuse_random(name, loaded, [key for key in loaded.random if key not in head])
-    if not new_head and stored.architectures == [type(model).__name__] and stored.num_labels == len(labels):
+    same_labels = not labels or stored.num_labels == len(labels)
+    if not new_head and stored.architectures == [type(model).__name__] and same_labels:
         refuse_random(name, loaded, head, " Set `head: new` to train a head.")
     layers = tuple(f"{family.layers}.{index}." for index in range(model.config.num_hidden_layers))
     for key in loaded.unused:
@@ -52,8 +54,11 @@ def build_model(name: str, task: str, labels: Sequence[str], seed: int, new_head
     with seeded(derive_seed(seed, "new head")):
         for part in model.children() if new_head else ():
             for layer in part.modules() if part is not model.base_model else ():
-                if isinstance(layer, torch.nn.Linear):
+                if not isinstance(layer, torch.nn.Linear):
+                    continue
+                if layer.weight is not model.get_input_embeddings().weight:
                     torch.nn.init.normal_(layer.weight, std=model.config.initializer_range)
+                if layer.bias is not None:
                     torch.nn.init.zeros_(layer.bias)
     return model
 
@@ -62,21 +67,12 @@ def blank_model(config: Any, task: str) -> Model:
     """The architecture alone. Its tensors hold whatever was in memory."""
     with no_init_weights():
         model = _auto_class(task).from_config(config, attn_implementation="eager", trust_remote_code=False)
+    model.tie_weights()
     return model.float()
 
 
 def _auto_class(task: str) -> Any:
     return getattr(transformers, f"AutoModelFor{find_task(task).head}")
-
-
-def check_encoder(model: Model) -> None:
-    family = family_of(model.config)
-    if not family.has_module(model, family.words):
-        known = ", ".join(sorted(name for family in families() for name in family.model_types))
-        raise InputError(
-            f"'{model.config.name_or_path}' is a {model.config.model_type} model. Use an encoder such as "
-            f"BERT ({known}), or add its family as docs/models.md shows."
-        )
 
 
 def check_tokenizer(tokenizer: Tokenizer, config: Any) -> None:

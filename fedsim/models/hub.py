@@ -116,8 +116,16 @@ def fingerprint(name: str) -> list[tuple[str, int, int]]:
 
 
 def load_model_config(name: str) -> Any:
-    load = transformers.AutoConfig.from_pretrained
-    return from_pretrained(load, name, ["config.json"], trust_remote_code=False)
+    def of_a_known_type(name: str, **options: Any) -> Any:
+        kind = transformers.PreTrainedConfig.get_config_dict(name, **options)[0].get("model_type")
+        if kind and kind not in transformers.CONFIG_MAPPING:
+            raise ValueError(
+                f"transformers has no model_type '{kind}', and fedsim runs no code that comes with a model."
+                " docs/models.md lists the families, and shows how to add one."
+            )
+        return transformers.AutoConfig.from_pretrained(name, **options)
+
+    return from_pretrained(of_a_known_type, name, ["config.json"], trust_remote_code=False)
 
 
 def load_tokenizer(name: str) -> Tokenizer:

@@ -33,7 +33,7 @@ def check_adapter(plan: AgreedModel, model: Model) -> list[str]:
         raise refusal(folder, "two loads of it give different logits")
     held = adapter_tensors(folder)
     random_tensors = [name for name in random if name not in held]
-    if not family_of(model.config).output_layer(held):
+    if plan.labels and not family_of(model.config).output_layer(held):
         head = "a new, random one" if random_tensors else f"that of '{plan.name}'"
         return [f"The adapter in {folder} holds no head, so {head} is trained and audited."]
     return [

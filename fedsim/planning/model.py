@@ -8,10 +8,12 @@ from typing import Any
 from fedsim.base.errors import InputError
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import Config
-from fedsim.data.tasks import task_for_head, tasks
+from fedsim.data.tasks import find_task, task_for_head, tasks
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.stacking import load_stack, tunings_of
 from fedsim.models import Model, adapters
+from fedsim.models.building import load_encoder
+from fedsim.models.encoders import check_encoder
 from fedsim.models.families import family_among, family_of
 from fedsim.models.hub import load_model_config
 
@@ -32,12 +34,14 @@ def read_checkpoint(name: str) -> Checkpoint:
         base = str(Path(name, base).resolve())
     own = adapter and Path(name, "config.json").is_file()
     config = load_model_config(name if own else base)
+    check_encoder(config)
     architecture = (config.architectures or [""])[0]
     labels = tuple(str(config.id2label[index]) for index in sorted(config.id2label))
     if adapter and (own_labels := labels_of_head(adapters.adapter_tensors(name), labels)):
         labels = own_labels
         config.id2label = dict(enumerate(labels))
-        heads = (task.head for task in tasks().values() if task.adapter_type == adapter.get("task_type"))
+        kind = adapter.get("task_type")
+        heads = (task.head for task in tasks().values() if kind and task.adapter_type == kind)
         architecture = next((f"For{head}" for head in heads), architecture)
     purpose = _purpose(architecture, config)
     return Checkpoint(
@@ -47,7 +51,7 @@ def read_checkpoint(name: str) -> Checkpoint:
 
 def _purpose(architecture: str, config: Any) -> str | None:
     if task := task_for_head(architecture, config):
-        return task.name
+        return None if task.is_self_supervised else task.name
     if any(architecture.endswith(f"For{task.head}") for task in tasks().values()):
         return config.problem_type if config.num_labels > 1 else "regression"
     return None
@@ -65,6 +69,12 @@ def labels_of_head(tensors: Tensors, known: tuple[str, ...] | None) -> tuple[str
 
 def fixed_labels(config: Config, checkpoint: Checkpoint) -> tuple[str, ...] | None:
     """The labels in the order of the head's outputs, where the config or a trained head settles them."""
+    if find_task(config.task).is_self_supervised:
+        if config.labels or config.label_map:
+            raise InputError(
+                f"`task: {config.task}` learns from the text alone. Drop `labels` and `label_map`."
+            )
+        return ()
     if checkpoint.labels is None or config.head == "new":
         if checkpoint.adapter is not None and config.head == "new":
             raise InputError("An adapter comes with its head. Drop `head: new`, or name the base model.")
@@ -101,6 +111,15 @@ def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) 
         adapter=checkpoint.adapter,
         adapter_folder=None if checkpoint.adapter is None else config.model,
     )
+
+
+def head_warnings(config: Config, checkpoint: Checkpoint) -> list[str]:
+    task = find_task(config.task)
+    if not task.is_self_supervised or config.head == "new":
+        return []
+    if not load_encoder(checkpoint.base, task.name, (), config.seed).random:
+        return []
+    return [f"'{checkpoint.base}' holds no masked-LM head, so a new, random one is trained and audited."]
 
 
 def build_checked(plan: AgreedModel, max_length: int) -> Model:

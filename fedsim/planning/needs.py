@@ -17,7 +17,7 @@ from fedsim.training.settings import Training
 
 _GB = 1e9
 # A defense that computes the gradient itself takes a batch in parts.
-_RECORDS_PER_PART = 8
+_TOKENS_PER_PART = 1024
 _LIBRARIES, _RAY, _FLOWER_DAEMONS = 0.6 * _GB, 0.4 * _GB, 0.2 * _GB
 _OPTIMISER_COPIES = {"fedavg": 0, "fedprox": 0, "fedadam": 3, "fedyogi": 3, "fedadagrad": 3}
 
@@ -51,7 +51,8 @@ def measure_footprint(
             [record.text for record in records[:32]], truncation=True, max_length=training.max_length
         )
         lengths.append(length := round(statistics.mean(map(len, sample.input_ids))))
-        at_once = min(training.batch_size, _RECORDS_PER_PART) if training.gradient else training.batch_size
+        in_a_part = _TOKENS_PER_PART // length + 1 if training.gradient else training.batch_size
+        at_once = min(training.batch_size, in_a_part)
         floats = 18 * config.hidden_size + 3 * config.num_attention_heads * length
         activations.append(4 * floats * config.num_hidden_layers * length * at_once)
         tokens.append(length * training.batch_size * training.steps)

@@ -10,7 +10,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.config.schema import Config, PluginEntry, ServerSettings
 from fedsim.data.clients import ClientData, Federation, load_clients
-from fedsim.data.encoding import coverage_warnings, encode
+from fedsim.data.encoding import as_given, coverage_warnings, encode
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Masking
 from fedsim.defense.stacking import Listed, client_stack, load_stack, try_configuring
@@ -20,7 +20,7 @@ from fedsim.planning.adapter import check_adapter
 from fedsim.planning.canaries import CanaryPlan, plan_canaries
 from fedsim.planning.launch import Launch, check_runtime
 from fedsim.planning.ledger import claim_seed, memory_file
-from fedsim.planning.model import build_checked, fixed_labels, plan_model, read_checkpoint
+from fedsim.planning.model import build_checked, fixed_labels, head_warnings, plan_model, read_checkpoint
 from fedsim.planning.needs import Footprint, measure_footprint
 from fedsim.planning.resources import backend_for
 from fedsim.planning.trial import try_step
@@ -138,7 +138,12 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
     clients = [_plan_client(config, agreed, client, stacks[client.entry]) for client in data.clients]
     tokenizer, model = agreed.tokenizer(), build_checked(agreed, config.max_length)
     check_tokenizer(tokenizer, model.config)
-    warnings = [*data.warnings, *check_adapter(agreed, model), *_unused_settings(config)]
+    warnings = [
+        *data.warnings,
+        *check_adapter(agreed, model),
+        *head_warnings(config, checkpoint),
+        *_unused_settings(config),
+    ]
     warnings += dict.fromkeys(
         f"{listed.name}: {caution}"
         for stack in stacks.values()
@@ -184,7 +189,7 @@ def _try_gradients(
     for client in own.values():
         records, length = client.data.splits.train[:2], min(_TRIAL_TOKENS, client.training.max_length)
         encoded = encode(records, tokenizer, task=agreed.task, labels=agreed.labels, max_length=length)
-        try_step(model, client.stack, client.defended, encoded)
+        try_step(model, client.stack, client.defended, as_given(encoded, tokenizer, agreed.task, seed=0))
 
 
 def _plan_client(config: Config, model: AgreedModel, data: ClientData, stack: list[Listed]) -> PlannedClient:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Answer, Results, Verdict
 from fedsim.store.rows import Row
 
-_UTILITY_NAMES = {"f1": "entity F1", "accuracy": "accuracy"}
+_UTILITY_NAMES = {"f1": "entity F1", "micro_f1": "micro-F1", "accuracy": "accuracy"}
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 
 

@@ -24,7 +24,9 @@ Ids = Sequence[int]
 @dataclass(frozen=True)
 class _Mention:
     record: int
+    # As the model was given it, and with any masked pieces too.
     ids: list[int]
+    whole: list[int]
     type: str
     numeric: bool
     # Its first token's place among the record's ordinary ones.
@@ -47,10 +49,12 @@ class Scorer:
         truth = joined(parts)
         self.parts, self.truth, self.tokenizer, self.max_length = parts, truth, tokenizer, max_length
         self._special = frozenset(tokenizer.all_special_ids)
-        self._ids = [self._ordinary(record.ids) for record in truth.records]
+        self._ids = [self._ordinary(record.encoded().ids) for record in truth.records]
         self._texts = [as_text(ids, tokenizer) for ids in self._ids]
         self._locator = Locator(tokenizer)
+        # A masked token is a label, which shows in the update as well.
         self._in_batch = {token for ids in self._ids for token in ids}
+        self._in_batch.update(*(self._ordinary(record.ids) for record in truth.records))
         self._mentions = [
             mention
             for index, record in enumerate(truth.records)
@@ -101,7 +105,7 @@ class Scorer:
             records=records,
             proven=certified and (scores["token_precision"] or 0) >= _CONFIRMING_PRECISION,
             exposed_records=Count(exposed=sum(map(put_out.issuperset, self._ids)), of=len(records)),
-            exposed_spans=self._mark_entities(records, lambda each: put_out.issuperset(each.ids)),
+            exposed_spans=self._mark_entities(records, lambda each: put_out.issuperset(each.whole)),
         )
 
     def _offered(self, recovered: Sequence[Ids]) -> list[list[int]]:
@@ -193,9 +197,11 @@ class Scorer:
         return [token for token in ids if token not in self._special]
 
     def _mentions_of(self, index: int, record: TrueRecord) -> Iterable[_Mention]:
+        given = record.encoded().ids
         for start, end, kind in record.spans:
-            if ids := self._ordinary(record.ids[start:end]):
+            if ids := self._ordinary(given[start:end]):
                 signs = [char for char in as_text(ids, self.tokenizer) if char.isalnum()]
                 digits = sum(char.isdigit() for char in signs)
                 numeric = kind in NUMERIC_TYPES or 0 < len(signs) <= 2 * digits
-                yield _Mention(index, ids, kind, numeric, len(self._ordinary(record.ids[:start])))
+                whole, place = self._ordinary(record.ids[start:end]), len(self._ordinary(given[:start]))
+                yield _Mention(index, ids, whole, kind, numeric, place)

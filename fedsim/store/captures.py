@@ -19,7 +19,7 @@ from fedsim.base.files import atomically, read_metadata, read_tensors, write_ten
 from fedsim.base.plugins import short_name
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import PluginEntry
-from fedsim.models import Model, Tokenizer, trained_tensors
+from fedsim.models import Model, Tokenizer, tied_copies, trained_tensors
 from fedsim.models.families import family_among
 from fedsim.store.folder import round_stem
 from fedsim.store.plans import ModelPlan, Stored
@@ -102,8 +102,8 @@ class CaptureWriter:
         self._sent_in_round: Counter[int] = Counter()
 
     def write_model(self, plan: ModelPlan, model: Model, tokenizer: Tokenizer) -> None:
-        trained = trained_tensors(model)
-        frozen = {name: tensor for name, tensor in model.state_dict().items() if name not in trained}
+        elsewhere = {*trained_tensors(model), *tied_copies(model)}
+        frozen = {name: tensor for name, tensor in model.state_dict().items() if name not in elsewhere}
         self.write_parts(plan, model.config, tokenizer, frozen)
 
     def write_parts(self, plan: ModelPlan, config: Any, tokenizer: Tokenizer, frozen: Tensors) -> None:

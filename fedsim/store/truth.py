@@ -1,7 +1,6 @@
 """What a client really trained on. Only scoring and granted knowledge read it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 from typing import TypeVar
@@ -32,17 +31,32 @@ class TrueRecord(Options):
     spans: list[tuple[int, int, str]]
     # Its place among the client's records. It tells a copy in the data from the same record in a later epoch.
     place: int | None = None
+    # Where the model was given other tokens than `ids`, as under masks. `labels` then belong to these.
+    given: list[int] | None = None
 
     @classmethod
-    def of(cls, record: Record, encoded: Encoded, place: int | None = None) -> "TrueRecord":
-        return cls(text=record.text, place=place, **asdict(encoded))
+    def of(
+        cls, record: Record, encoded: Encoded, place: int | None = None, given: Encoded | None = None
+    ) -> "TrueRecord":
+        """`given` is the record as its step saw it."""
+        step = given or encoded
+        own = None if step == encoded else step.ids
+        return cls(
+            text=record.text, ids=encoded.ids, labels=step.labels, spans=encoded.spans, place=place, given=own
+        )
 
     @classmethod
     def bare(cls, ids: list[int], labels: Sequence[int] = ()) -> "TrueRecord":
         return cls(text="", ids=ids, labels=list(labels), spans=[])
 
     def encoded(self) -> Encoded:
-        return Encoded(self.ids, self.labels, self.spans)
+        """As the model was given it."""
+        return Encoded(self.given or self.ids, self.labels, self.spans)
+
+    @property
+    def own_labels(self) -> list[int]:
+        """Those that belong to the record, and not to one step's masks."""
+        return [] if self.given else self.labels
 
 
 class Truth(Stored):

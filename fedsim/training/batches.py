@@ -44,6 +44,7 @@ class Batch:
     mask: torch.Tensor
     # A column for each of the task's targets, such as one class, or a tag for each token.
     labels: torch.Tensor
+    per_token: bool = True
 
     @classmethod
     def of(cls, records: Sequence[Encoded], model: Model) -> "Batch":
@@ -56,6 +57,7 @@ class Batch:
             padded([record.ids for record in records], model.config.pad_token_id or 0),
             padded([[1] * len(record.ids) for record in records], 0),
             padded([record.labels for record in records], IGNORED),
+            task_of(model).per_token,
         )
 
     def __len__(self) -> int:
@@ -63,12 +65,13 @@ class Batch:
 
     def __getitem__(self, rows: slice) -> "Batch":
         width = int(self.mask[rows].sum(1).max())
-        return type(self)(self.ids[rows, :width], self.mask[rows, :width], self.labels[rows, :width])
+        labels = self.labels[rows, :width] if self.per_token else self.labels[rows]
+        return type(self)(self.ids[rows, :width], self.mask[rows, :width], labels, self.per_token)
 
     def logits(self, model: Model) -> torch.Tensor:
         """Shaped like `labels`, with the classes as a last axis."""
         logits = model(input_ids=self.ids, **model_inputs(model, self.mask)).logits
-        return logits.view(*self.labels.shape, -1)
+        return task_of(model).class_logits(logits).view(*self.labels.shape, -1)
 
     def loss(self, model: Model) -> torch.Tensor:
         """The mean over everything labelled in the batch, as transformers computes it."""

@@ -66,19 +66,25 @@ def train_locally(model: Model, batches: Sequence[Batch], training: Training, se
 @contextmanager
 def set_up(model: Model, training: Training) -> Iterator[None]:
     """Apply the round's settings, and undo them: clients that share a process share the model."""
-    rates = {layer: layer.p for layer in model.modules() if isinstance(layer, torch.nn.Dropout)}
+    # ModernBERT keeps its attention's rate as a number.
+    rates = {
+        (layer, name): rate
+        for layer in model.modules()
+        for name in ["p" if isinstance(layer, torch.nn.Dropout) else "attention_dropout"]
+        if isinstance(rate := getattr(layer, name, None), int | float) and (rate or name == "p")
+    }
     frozen = [tensor for name, tensor in trained_tensors(model).items() if is_frozen(name, training)]
     # Dropout goes off by its rate and not by eval(), under which Opacus records nothing.
     model.train()
-    for layer in rates:
-        layer.p = layer.p if training.dropout is None else training.dropout
+    for (layer, name), rate in rates.items():
+        setattr(layer, name, rate if training.dropout is None else training.dropout)
     for tensor in frozen:
         tensor.requires_grad_(False)
     try:
         yield
     finally:
         model.zero_grad()
-        for layer, rate in rates.items():
-            layer.p = rate
+        for (layer, name), rate in rates.items():
+            setattr(layer, name, rate)
         for tensor in frozen:
             tensor.requires_grad_(True)

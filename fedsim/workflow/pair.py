@@ -12,9 +12,9 @@ from fedsim.base.files import read_tensors
 from fedsim.base.tensors import Tensors
 from fedsim.config.loading import load_config
 from fedsim.config.validation import validate
-from fedsim.data.tasks import TaskName, tasks
+from fedsim.data.tasks import TaskName, find_task, tasks
 from fedsim.foreign.recorder import Declared, Recorder
-from fedsim.models.families import family_of
+from fedsim.models.building import load_encoder
 from fedsim.models.hub import hub_access
 from fedsim.models.names import is_adapter_tensor, plain_name
 from fedsim.planning.adapter import check_adapter
@@ -44,7 +44,7 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
         if task not in tasks():
             raise InputError(f"'{model_name}' has a head for {task}, which is no task of fedsim's.")
         labels = checkpoint.labels if checkpoint.task == task else None
-        labels = labels_of_head(sent, labels) or labels
+        labels = () if find_task(task).is_self_supervised else labels_of_head(sent, labels) or labels
         if labels is None:
             raise InputError(f"Neither {before} nor '{model_name}' holds a head for {task}.")
         plan = plan_model(config.model_copy(update={"task": task}), checkpoint, labels)
@@ -58,11 +58,8 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
         if not torch.equal(sent.pop(name), reply.pop(name)):
             hint = " For LoRA, give the adapter's folder as --model." * is_adapter_tensor(name)
             raise InputError(f"{before} holds the trained tensor {name}, which '{model_name}' lacks.{hint}")
-    if checkpoint.task != task and (
-        fresh := [
-            name for name in own if name not in sent and not family_of(model.config).is_in_encoder(name)
-        ]
-    ):
+    random = load_encoder(plan.name, task, labels, plan.seed).random if checkpoint.task != task else {}
+    if fresh := [name for name in random if name not in sent and not recorder.naming.is_copy(name)]:
         raise InputError(f"Neither {before} nor '{model_name}' holds {fresh[0]}.")
     recorder.refuse_other_upload(recorder.naming.named(sent), reply, str(after))
     folder = recorder.open(out)

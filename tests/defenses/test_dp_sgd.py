@@ -32,7 +32,7 @@ def flat(tensors):
 @pytest.mark.parametrize("task", ["classification", "ner"])
 @pytest.mark.parametrize("tunings", [[], ["lora"], ["freeze_embeddings"]], ids=str)
 def test_the_clipped_sum_equals_a_loop_over_records(task, tunings, monkeypatch):
-    monkeypatch.setattr(clipping, "_MOST_RECORDS_AT_ONCE", 3)
+    monkeypatch.setattr(clipping, "_TOKENS_AT_ONCE", 36)
     model, records = build(task, tunings)
     tensors, gradients = list(trained_tensors(model).values()), []
     for record in records:

@@ -1,5 +1,6 @@
 """What a task must say about itself. Reading a config loads every task, so none imports torch at the top."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,9 +24,9 @@ class Task(ABC):
     # Its `problem_type` in a transformers config, where several tasks share a head.
     problem_type: str | None = None
     # peft's `task_type`.
-    adapter_type: str
+    adapter_type: str | None
     # The field of a record that it learns from.
-    learns_from: Literal["label", "entities"]
+    learns_from: Literal["label", "labels", "entities", "text"]
     # Whether there is a label for each token. If not, the head reads the first token alone.
     per_token: bool
     # From logits and labels, with the axes (record, label), to each label's loss: 0 where it is ignored.
@@ -42,6 +43,25 @@ class Task(ABC):
     @abstractmethod
     def targets(self, record: Record, pieces: Pieces, label_ids: Mapping[str, int]) -> list[int | None]:
         """The labels of a record whose text became `pieces`. The loss ignores None."""
+
+    @property
+    def is_self_supervised(self) -> bool:
+        """It has no labels of the user's, and its head comes with any pretrained model."""
+        return self.learns_from == "text"
+
+    def for_a_step(
+        self, ids: Sequence[int], tokenizer: Any, rng: random.Random
+    ) -> tuple[list[int], list[int | None]]:
+        """For a self-supervised task: the tokens that the model is given this time, and their targets."""
+        raise NotImplementedError
+
+    def choices(self, outputs: int) -> tuple[int, int]:
+        """How many targets a head with these outputs decides at once, and among how many classes."""
+        return 1, outputs
+
+    def class_logits(self, logits: "Tensor") -> "Tensor":
+        """The head's outputs, with a target's classes as the last axis."""
+        return logits
 
     def predict(self, logits: "Tensor") -> "Tensor":
         return logits.argmax(-1)

@@ -29,6 +29,8 @@ class Head(NamedTuple):
     hidden: str
     activation: str
     output: str
+    # A norm after the activation.
+    norm: str | None = None
 
 
 class Family(ABC):
@@ -60,6 +62,10 @@ class Family(ABC):
     computes_like_bert: bool
     # Whether one layer's weights serve at several depths.
     shares_layers: bool = False
+    # Whether every trained layer sees one row for each record. A table of relative positions does not.
+    has_batch_axis: bool = True
+    # Whether the model reads a mask with four axes as a term to add to all attention scores.
+    takes_additive_mask: bool = True
 
     @abstractmethod
     def first_position(self, model: Model) -> int:
@@ -75,7 +81,8 @@ class Family(ABC):
     @property
     def lora_targets(self) -> tuple[str, ...]:
         """What LoRA adapts by default: the query and value projections."""
-        return tuple(path.rpartition(".")[2] for path in (self.layer_parts.query, self.layer_parts.value))
+        paths = (self.layer_parts.query, self.layer_parts.value)
+        return tuple(dict.fromkeys(path.rpartition(".")[2] for path in paths))
 
     def path(self, within_encoder: str) -> str:
         return f"{self.prefix}.{within_encoder}"

@@ -13,6 +13,8 @@ class Unlisted(Bert):
     model_types = ()
     head_modules = ("pooler", "pre_classifier", "classifier")
     computes_like_bert = False
+    has_batch_axis = False
+    takes_additive_mask = False
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix

@@ -13,6 +13,8 @@ class Deberta(Bert):
     sequence_head = Head("pooler.dense", "gelu", "classifier")
     # Its attention is disentangled into content and relative position.
     computes_like_bert = False
+    has_batch_axis = False
+    takes_additive_mask = False
 
     def has_no_gradient(self, name: str) -> bool:
         """A key also meets the relative positions, so its bias counts."""

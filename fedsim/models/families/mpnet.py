@@ -19,6 +19,7 @@ class MpNet(Bert):
     sequence_head = Head("classifier.dense", "tanh", "classifier.out_proj")
     # Its attention has a bias for relative positions.
     computes_like_bert = False
+    has_batch_axis = False
 
     def first_position(self, model: Model) -> int:
         """Positions count on from 1, whatever the padding token's id."""

@@ -65,7 +65,7 @@ def test_lora_without_noise_is_never_cleared(tmp_path):
 
 def test_a_grant_is_disjoint_and_its_order_tells_nothing(epoch):
     truth = Truth.load(epoch.truth("a", 1))
-    grant, trained = draw_grant([[truth]], 64), {tuple(each.ids) for each in truth.records}
+    grant, trained = draw_grant([[truth]], 64, per_token=True), {tuple(each.ids) for each in truth.records}
     candidates, reference = ([tuple(each.ids) for each in own] for own in (grant.candidates, grant.reference))
     is_member = [ids in trained for ids in candidates]
     assert len(set(candidates)) == len(candidates)
@@ -82,7 +82,7 @@ def test_a_grant_is_disjoint_and_its_order_tells_nothing(epoch):
         assert all(tokens.issuperset(each.ids) and len(each.labels) == len(each.ids) for each in lineup)
     assert len(set(places)) > 4
     # Every record was cut to 24 tokens, where the true value would be among the longest that fit.
-    assert not draw_grant([[truth]], 24).lineups
+    assert not draw_grant([[truth]], 24, per_token=True).lineups
 
 
 @pytest.mark.parametrize("labels", [None, [each.label for each in RECORDS], ["w", "x", "y", "z"]])
