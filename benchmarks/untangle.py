@@ -44,6 +44,7 @@ SOURCES = {
     "cola": "cola/in_domain_train.tsv",
     "sst2": "sst2/dev.tsv",
 }
+CODES = tuple("abcdef")
 CONLL_TAGS = ("O", *(f"{part}-{kind}" for kind in ("MISC", "PER", "ORG", "LOC") for part in "BI"))
 CONLL_TYPES = {
     **dict.fromkeys(("JUDGE", "PETITIONER", "RESPONDENT", "WITNESS", "OTHER_PERSON"), "PER"),
@@ -93,6 +94,8 @@ SETTINGS = {
         for optimizer, lr in (("sgd", 1e-2), ("adamw", 5e-5))
         for steps in (1, 5)
     },
+    "8-multilabel": Setting(8, task="multilabel"),
+    "8-mlm": Setting(8, task="mlm"),
     "1-lora": Setting(1, defenses=({"name": "lora"},)),
     "1-lora-later": Setting(1, defenses=({"name": "lora"},), warm_up=4),
     "1-lora-later-dropout": Setting(1, defenses=({"name": "lora"},), warm_up=4, training=DROPOUT),
@@ -127,6 +130,10 @@ def load_pools(
             ]
         rng.shuffle(records)
         pools.append([each if has_classes else replace(each, label=rng.choice("01")) for each in records])
+    if setting.task == "multilabel":
+        return [[each.with_labels(rng.sample(CODES, 2)) for each in pool] for pool in pools], list(CODES)
+    if setting.task == "mlm":
+        return pools, []
     if model == "dslim/bert-base-NER":
         return [list(map(with_conll_types, pool)) for pool in pools], list(CONLL_TAGS)
     return pools, list(loaded.labels) if task == setting.task else ["0", "1"]

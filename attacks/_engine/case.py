@@ -72,6 +72,11 @@ class Reading:
             raise NotApplicable(
                 f"gradient matching knows only cross-entropy, not the loss of {self.task.name}."
             )
+        if self.task.is_self_supervised:
+            raise NotApplicable(
+                f"under {self.task.name} a label is any word of the vocabulary, and gradient matching learns"
+                " labels only among a few classes. Try untangle."
+            )
         if not observation.records:
             raise NotApplicable("the batch is empty.")
         unused = range(len(tokenizer), model.config.vocab_size)
@@ -104,9 +109,11 @@ class Reading:
         per_token = self.task.per_token
         if observation.labels is None:
             generator = torch.Generator().manual_seed(derive_seed(self.seed, "labels"))
-            labels = inferred_labels(self.view, frame, per_token, model, self.decoder.tokens, generator)
+            labels = inferred_labels(self.view, frame, self.task, model, self.decoder.tokens, generator)
         else:
-            labels = granted_labels(observation.labels, frame, per_token, model.config.num_labels)
+            labels = granted_labels(
+                observation.labels, frame, per_token, *self.task.choices(model.config.num_labels)
+            )
         records, like = len(frame.lengths), frame.embeddings
         mask_entries = len(self.matcher.dropout.ceilings(width)) if self.view.dropout else 0
         blank = Guess(

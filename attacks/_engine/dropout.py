@@ -41,7 +41,7 @@ class DropoutMasks:
     def __init__(self, model: Model, rate: float | None) -> None:
         self.model = model
         model.set_attn_implementation(_ATTENTION)
-        layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Dropout)]
+        layers = family_of(model.config).record_dropouts(model)
         self._rates = {layer: layer.p if rate is None else rate for layer in layers}
         self._layers = [layer for layer in layers if self._rates[layer] > 0]
         self._layouts: dict[int, list[tuple[int, float]]] = {}

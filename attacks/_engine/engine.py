@@ -19,7 +19,7 @@ from attacks._engine.target_stack import TargetStack
 from fedsim import NotApplicable
 from fedsim.models import Model
 from fedsim.models.building import task_of
-from fedsim.models.families import family_of
+from fedsim.models.families import Block, family_of
 from fedsim.training.batches import model_inputs
 
 Call = tuple[str, nn.Module, torch.Tensor, torch.Tensor]
@@ -43,6 +43,9 @@ class Matcher:
         return values, grads[0] if len(grads) == 1 else Guess.stack(grads)
 
     def stack_size(self, guess: Guess, with_grad: bool) -> int:
+        if not family_of(self.model.config).has_batch_axis:
+            # A layer without it would add up the gradients of all guesses.
+            return 1
         key = (guess.embeddings.shape[1], guess.embeddings.shape[2], with_grad)
         if key not in self._limits:
             self._limits[key] = guesses_at_once(self.model, *key)
@@ -58,11 +61,11 @@ class Matcher:
         embeddings, attention = fill([problem.frame for problem in problems], guess)
         inputs = model_inputs(self.model, attention)
         # Already in its additive form: transformers would look into a plain mask, and so wait for the GPU.
-        inputs["attention_mask"] = (~attention)[:, None, None] * embeddings.new_full(
-            (), torch.finfo(embeddings.dtype).min
-        )
+        if family_of(self.model.config).takes_additive_mask:
+            lowest = embeddings.new_full((), torch.finfo(embeddings.dtype).min)
+            inputs["attention_mask"] = (~attention)[:, None, None] * lowest
         with self.dropout.applied(guess.masks, attention.shape[1]):
-            return self.model(inputs_embeds=embeddings, **inputs).logits
+            return task_of(self.model).class_logits(self.model(inputs_embeds=embeddings, **inputs).logits)
 
     @torch.enable_grad()
     def _in_parts(
@@ -146,7 +149,7 @@ class Engine(Matcher):
 def _read_at_first_token(model: Model) -> set[str]:
     """A classifier reads only the first token, so the last layer needs just keys and values of the others."""
     family = family_of(model.config)
-    if not family.computes_like_bert or task_of(model).per_token:
+    if family.block is not Block or family.shares_layers or task_of(model).per_token:
         return set()
     depth = model.config.num_hidden_layers - 1
 

@@ -19,7 +19,8 @@ class Target:
         tensors = {
             name: tensor.to(device)
             for name, tensor in view.update.items()
-            if name != view.family.word_table and not view.family.has_no_gradient(name)
+            if name not in (view.family.word_table, view.family.relative_table)
+            and not view.family.has_no_gradient(name)
         }
         self.known = {name: mask.to(device) for name, mask in view.known.items() if name in tensors}
         for name in self.known:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from attacks._engine.tied import input_rows, is_masked_lm
 from fedsim import View
 from fedsim.models.names import lora_embedding_a
 
@@ -23,6 +24,8 @@ class Rows:
     indices: torch.Tensor
     # Whether the weakest row found is so clear that none is likely to have been missed.
     complete: bool
+    # Under tied embeddings: what leaves of a row only the part that inputs added.
+    projector: torch.Tensor | None = None
 
 
 def used_rows(
@@ -75,4 +78,10 @@ def leaked_tokens(view: View, adaptive: bool) -> Rows | None:
         gradient = even if name == view.family.word_table else even.T
     # Rows of zeros show that nothing was added, even where most of the vocabulary is in use.
     clean = not view.noise and not view.known and not gradient.any(1).all()
-    return used_rows(gradient, adaptive, noise=0.0 if clean else None)
+    if not adaptive or not is_masked_lm(view):
+        return used_rows(gradient, adaptive, noise=0.0 if clean else None)
+    if view.noise or 2 * gradient.any(1).sum() < len(gradient):
+        # The model's likeliest predictions then pass for inputs.
+        return Rows(used_rows(gradient, adaptive).indices, complete=False)
+    indices, projector, exact = input_rows(gradient)
+    return Rows(indices, exact, projector)

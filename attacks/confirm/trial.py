@@ -10,6 +10,7 @@ import torch
 from attacks.confirm import evidence
 from attacks.confirm.gradients import batches
 from attacks.confirm.labels import relabelled, with_any_labels
+from attacks.confirm.masks import Masks
 from attacks.confirm.matching import Matcher, Matches
 from attacks.confirm.path import Path, Point
 from attacks.confirm.vocabulary import Vocabulary
@@ -51,12 +52,16 @@ def try_round(
     if view.family.word_table in view.update:
         vocabulary = Vocabulary(view, records[:lineups_start], observation.records, context.device)
 
-    unlabelled = [index for index, record in enumerate(records) if record.labels is None]
+    task = find_task(observation.task)
+    as_given = Masks(observation, view, records[:lineups_start]).on if task.is_self_supervised else list
+    unlabelled = [
+        index for index, record in enumerate(records) if record.labels is None and not task.is_self_supervised
+    ]
     guesses = [with_any_labels(records[index], observation) for index in unlabelled]
     _put(records, unlabelled, relabelled(guesses, path, view.update, _TRUST_IN_UPDATE))
     text = _first_tokens(_shuffled(records[: len(scored)]) + records[len(scored) : lineups_start])
-    filters = layer_filters(path, view, text)
-    if filters and unlabelled and unlabelled[0] < count and not find_task(observation.task).per_token:
+    filters = layer_filters(path, view, as_given(text))
+    if filters and unlabelled and unlabelled[0] < count and not task.per_token:
         # One class a record can be read from the record's own trace. A class for each token cannot.
         guesses = [records[index] for index in unlabelled]
         guesses = relabelled(
@@ -76,12 +81,12 @@ def try_round(
         found = torch.zeros(len(Matches._fields), len(scored))
         with path.at(point):
             for group in groups:
-                rivals = [scored[index] for index in group]
+                rivals = as_given([scored[index] for index in group])
                 found[:, group] = torch.stack(matcher.match(rivals, rivals=True, cosine=not done))
-            lineups_at_points.append(torch.stack(matcher.match(in_lineups, rivals=False)))
+            lineups_at_points.append(torch.stack(matcher.match(as_given(in_lineups), rivals=False)))
         at_points.append(found)
     matches, lineup_matches = (Matches(*torch.stack(each, 1)) for each in (at_points, lineups_at_points))
-    loss_drop = _loss_drop(path, scored[:count])
+    loss_drop = _loss_drop(path, as_given(scored[:count]))
     sizes = list(map(len, observation.lineups))
     scores = _scores(matches, scored, torch.arange(len(scored)) >= count, vocabulary)[:count]
     only_biases = all(tensor.dim() < 2 for tensor in view.update.values())

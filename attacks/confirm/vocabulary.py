@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
+from attacks._engine.tied import is_masked_lm, masked_tokens
 from attacks._engine.tokens import leaked_tokens
 from attacks.confirm.gradients import TINY, Factors
 from attacks.confirm.whitening import root
@@ -30,7 +31,9 @@ class Vocabulary:
         found = leaked_tokens(view.replace(update={view.family.word_table: table}), adaptive=True)
         assert found
         self._present = torch.zeros(len(table), dtype=torch.bool).index_fill_(0, found.indices, True)
-        self._complete = found.complete and not view.known and not view.noise
+        self._present[masked_tokens(view, len(table))] = True
+        # A masked token that the model guessed may not show.
+        self._complete = found.complete and not view.known and not view.noise and not is_masked_lm(view)
         counts = torch.tensor([each for record in text for each in set(record.ids)]).bincount(
             minlength=len(table)
         )

@@ -66,6 +66,8 @@ def layer_filters(path: Path, view: View, text: Sequence[Candidate]) -> dict[str
         f"{name}.weight": layer
         for name, layer in path.model.named_modules()
         if isinstance(layer, torch.nn.Linear) and f"{name}.weight" in view.update
+        # A covariance of the whole vocabulary would not fit.
+        if layer is not path.model.get_output_embeddings()
     }
     moments = {name: Moments.of(layer.weight) for name, layer in layers.items()}
     # The update is a sum along the path, so the text is spread along it too.

@@ -17,6 +17,8 @@ _EXACT = 1e-4
 def widened(weights: Tensors, units: int, generator: torch.Generator) -> Tensors:
     """With Gaussian units added to the pooler, which feed the first class and barely move its logit."""
     head = trained_head(weights)
+    if head.norm:
+        raise NotApplicable("this model's head has a norm, which would mix the added units. Set `units: 0`.")
     hidden, output = weights[f"{head.hidden}.weight"], weights[f"{head.output}.weight"]
     rows = torch.randn(units, hidden.shape[1], generator=generator) / state_norm(weights)
     columns = output.new_zeros(len(output), units)

@@ -7,16 +7,22 @@ import torch
 from pydantic import Field
 
 from attacks.untangle.certify import Found, placed_records
+from attacks.untangle.chains.counting import made_up
+from attacks.untangle.chains.search import ChainSearch
 from attacks.untangle.draft import SpecialTokens, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from attacks.untangle.lengths import column_sizes, record_count
 from attacks.untangle.placement import place
-from attacks.untangle.reading import read_spans, token_count
+from attacks.untangle.reading import from_placement, read_spans, token_count
 from attacks.untangle.search import Search
-from attacks.untangle.vocabulary import Vocabulary, find_vocabulary
+from attacks.untangle.vocabulary import find_vocabulary
 from fedsim import Attack, AttackContext, NotApplicable, Observation, Reach, Reconstruction, View
 from fedsim.data.records import Language
+from fedsim.models.families import family_of
+
+# From distinct tokens to all, by Heaps' law.
+_HEAPS_EXPONENT = 1.08
 
 
 class Untangle(Attack):
@@ -25,7 +31,7 @@ class Untangle(Attack):
     decisive = True
     knows_no_records = True
     works_when = (
-        "BERT, RoBERTa or DistilBERT with its first layers trained, up to about 1,000 tokens in an update "
+        "An encoder with its first layers trained, up to about 1,000 tokens in an update "
         "of BERT-base, from one local step, with little noise and no pruning."
     )
 
@@ -36,7 +42,11 @@ class Untangle(Attack):
 
     def reach(self, observation: Observation) -> Reach:
         config = observation.model_config
-        return Reach(tokens=getattr(config, "intermediate_size", 4 * config.hidden_size) // 3)
+        width = getattr(config, "intermediate_size", 4 * config.hidden_size)
+        # A shared layer's gradient holds every token once for each depth.
+        return Reach(
+            tokens=width // 3 // (config.num_hidden_layers if family_of(config).shares_layers else 1)
+        )
 
     def prepare(self, language: Language) -> list[str]:
         full = Untangle()
@@ -68,10 +78,17 @@ class Untangle(Attack):
             return _reconstruction([], special, 0, ["No token stands above the noise."])
         tokens = [token for token in dict.fromkeys([*special, *tokens]) if token != tokenizer.pad_token_id]
         lengths = observation.lengths
-        vocabulary = Vocabulary(vocabulary.tokens.new_tensor(tokens), max(lengths or [vocabulary.longest]))
+        if not encoder.has_positions:
+            words = vocabulary.tokens.new_tensor([token for token in tokens if token not in special])
+            return self._chain(observation, gradients, words, special, context)
+        vocabulary = replace(
+            vocabulary,
+            tokens=vocabulary.tokens.new_tensor(tokens),
+            longest=max(lengths or [vocabulary.longest]),
+        )
 
         placement = place(gradients, encoder, vocabulary)
-        spans = read_spans(gradients, encoder, placement, special)
+        spans = read_spans(gradients, encoder, lambda: from_placement(encoder, placement, special))
         records, notes = observation.records, []
         if not lengths and observation.labels is None and view.training.sampling != "shuffle":
             records = record_count(placement, records)
@@ -95,7 +112,30 @@ class Untangle(Attack):
         search = Search(encoder, spans, placement, draft, special, bool(lengths), total)
         return self._search(search, context, notes)
 
-    def _search(self, search: Search, context: AttackContext, notes: list[str]) -> Reconstruction:
+    def _chain(
+        self,
+        observation: Observation,
+        gradients: Gradients,
+        words: torch.Tensor,
+        special: SpecialTokens,
+        context: AttackContext,
+    ) -> Reconstruction:
+        encoder, records = gradients.encoder, observation.records
+        total = sum(observation.lengths or ()) or round(len(words) ** _HEAPS_EXPONENT) + 2 * records
+        readable = total <= encoder.layers[0].contract.in_features
+        spans = read_spans(gradients, encoder, lambda: made_up(encoder, words, special)) if readable else []
+        if not spans:
+            cause = "No feed-forward gradient can be read" if readable else "The update holds too many tokens"
+            note = f"{cause}, so the tokens come in no order. This understates the leak."
+            parts = [Found(part.tolist(), 0.0) for part in words.tensor_split(records)]
+            return _reconstruction(parts, special, 0, [note])
+        total = token_count(spans, encoder, records) or total
+        records = min(records, len(words))
+        return self._search(ChainSearch(encoder, spans, words, special, records, total), context, [])
+
+    def _search(
+        self, search: Search | ChainSearch, context: AttackContext, notes: list[str]
+    ) -> Reconstruction:
         cut_short = False
         while not search.solved and search.idle_rounds < self.patience:
             if search.rounds == self.rounds or context.out_of_time():

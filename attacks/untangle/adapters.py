@@ -19,11 +19,10 @@ _STANDS_OUT = 6.0
 
 
 def adapter_gradient(gradients: Gradients, encoder: Encoder) -> torch.Tensor | None:
-    first = encoder.layers[0]
     # Behind a B of zeros, all that one step can send for A is a defense's noise.
     names = [
         lora_a(encoder.name_of(layer))
-        for layer in (first.query, first.key, first.value)
+        for layer in encoder.readers
         if gradients.view.training.steps > 1 or adapter_has_trained(layer)
     ]
     found = [gradients.view.update[name] for name in names if name in gradients.view.update]
@@ -64,4 +63,4 @@ def used(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _with_bias(encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:
-    return torch.cat([encoder.as_inputs(embeddings), encoder.norm.bias[None]])
+    return torch.cat([encoder.as_inputs(embeddings), encoder.norm_bias[None]])

@@ -8,9 +8,11 @@ import torch
 from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.placement import Placement
 from attacks.untangle.review import Review
+from attacks.untangle.spans import Span
 
 # A true token's activations lie within about 1e-4 of the span. One wrong token moves some by more than 1e-2.
 _ON_THE_SPAN = 2e-3
+_CLEARLY_FARTHER = 20
 _MOST_UNCERTIFIED = 0.99
 
 
@@ -39,8 +41,27 @@ def _on_the_spans(review: Review) -> torch.Tensor:
     if any(2 * len(span.basis) > span.basis.shape[1] for span in review.spans):
         # A span that fills its space holds wrong tokens too.
         return torch.zeros_like(review.draft.exact)
-    distances = [span.distance(units) for span, units in zip(review.spans, review.units, strict=True)]
-    return torch.stack(distances).amax(0) < _ON_THE_SPAN
+    return _distances(review.spans, review.units) < _ON_THE_SPAN
+
+
+def order_shows(review: Review, slots: torch.Tensor) -> bool:
+    """Relative positions may move activations so little that a wrong order lies near the spans too."""
+    encoder, tokens, positions = review.encoder, review.draft.tokens[slots], review.draft.positions[slots]
+    unlike = (tokens[1:-2] != tokens[2:-1]).nonzero()[:, 0] + 1
+    if not len(unlike):
+        return True
+    middle = int(unlike[len(unlike) // 2])
+    tokens[[middle, middle + 1]] = tokens[[middle + 1, middle]]
+    swapped = encoder.run(
+        encoder.embed(tokens, positions), positions, review.merits.new_zeros(())
+    ).activations
+    units = [span.units(each) for span, each in zip(review.spans, swapped, strict=True)]
+    own = _distances(review.spans, [each[slots] for each in review.units])
+    return bool(_distances(review.spans, units).max() > _CLEARLY_FARTHER * own.max())
+
+
+def _distances(spans: Sequence[Span], units: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([span.distance(own) for span, own in zip(spans, units, strict=True)]).amax(0)
 
 
 def placed_records(draft: Draft, placement: Placement) -> list[Found]:

@@ -36,11 +36,17 @@ class Gradients:
         key, query = (view.update.get(f"{encoder.name_of(each)}.bias") for each in (layer.key, layer.query))
         # Softmax ignores a key's bias, so that gradient is all noise, whether a defense declared it or not.
         self._measured = 0.0
-        if key is not None and query is not None and _size(key) > 1e-4 * _size(query):
+        silent = view.family.has_no_gradient(f"{encoder.name_of(layer.key)}.bias")
+        if silent and key is not None and query is not None and _size(key) > 1e-4 * _size(query):
             self._measured = _size(key)
 
     def has(self, layer: nn.Module) -> bool:
-        return all(f"{self.encoder.name_of(layer)}.{part}" in self.view.update for part in ("weight", "bias"))
+        parts = ["weight", *["bias"] * (layer.bias is not None)]
+        return all(f"{self.encoder.name_of(layer)}.{part}" in self.view.update for part in parts)
+
+    def can_centre(self, layer: nn.Module) -> bool:
+        """Signs and pruning leave the bias on another scale than the weight."""
+        return layer.bias is not None and not self.is_distorted(layer)
 
     def table(self, name: str | None) -> tuple[torch.Tensor, float] | None:
         return (self.view.update[name], self.noise(name)) if name in self.view.update else None
@@ -67,9 +73,10 @@ class Gradients:
         It sums each token's input, weighted by its `grad_output`, and the bias's gradient sums those.
         """
         name = self.encoder.name_of(layer)
-        weight, bias = (self.view.update[f"{name}.{part}"].to(centre) for part in ("weight", "bias"))
-        # Signs and pruning leave the bias on another scale than the weight.
-        return weight if self.is_distorted(layer) else weight - bias[:, None] * centre
+        weight = self.view.update[f"{name}.weight"].to(centre)
+        if not self.can_centre(layer):
+            return weight
+        return weight - self.view.update[f"{name}.bias"].to(centre)[:, None] * centre
 
     def inputs_of(self, layers: list[nn.Module], centre: torch.Tensor) -> RowSpace:
         """The span of what linear layers with one input were given, less `centre`."""

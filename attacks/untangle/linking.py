@@ -65,7 +65,7 @@ class Linker:
         inputs = self.encoder.embed(draft.tokens, draft.positions)
         with torch.enable_grad():
             logs, as_seen = (self.affinity + 1e-9).log().requires_grad_(), inputs.clone().requires_grad_()
-            activations = self.encoder.run(inputs, logs, as_seen).activations
+            activations = self.encoder.run(inputs, draft.positions, logs, as_seen).activations
             units = [span.units(each) for span, each in zip(self.spans, activations, strict=True)]
         grads = [Fit(span, each.detach()).grad() for span, each in zip(self.spans, units, strict=True)]
         by_pair, by_input = torch.autograd.grad(units, [logs, as_seen], grads)

@@ -58,6 +58,7 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
     if word_table and position_table:
         rows = [word_table[0][tokens.cpu()], position_table[0][first : first + len(position_rows)]]
         views, noises = [torch.cat(rows).to(words)], (word_table[1], position_table[1])
+        views = views if vocabulary.projector is None else [views[0] @ vocabulary.projector.to(words)]
     has_tables = bool(views)
     views += attention_views(gradients, encoder, torch.cat([words, position_rows]), exact_only=has_tables)
     exact = torch.zeros(len(tokens), len(position_rows), dtype=torch.bool, device=encoder.device)
@@ -86,19 +87,18 @@ def attention_views(
 
     That layer's input is a word plus a position, scaled. Dropout, noise and further steps blur the split.
     """
-    first, norm = encoder.layers[0], encoder.norm
-    layers = [layer for layer in (first.query, first.key, first.value) if gradients.has(layer)]
+    layers = list(filter(gradients.has, encoder.readers))
     if not layers and not exact_only and (adapters := adapter_gradient(gradients, encoder)) is not None:
         return [split_rows(adapters, encoder, embeddings)]
     unchanged = not gradients.view.dropout and gradients.view.training.steps == 1
     exact = unchanged and len(embeddings) < embeddings.shape[1] - 1
-    if not layers or (exact_only and not (exact and gradients.is_clean(first.query))):
+    if not layers or (exact_only and not (exact and gradients.is_clean(layers[0]))):
         return []
     basis = encoder.as_inputs(embeddings)
     gram = basis @ basis.T
     gram.diagonal().add_((_EXACT_RIDGE if exact else _BLURRED_RIDGE) * gram.diagonal().median())
     inverse = torch.linalg.solve(gram, basis)
-    return [inverse @ gradients.centred(layer, norm.bias.double()).T for layer in layers]
+    return [inverse @ gradients.centred(layer, encoder.norm_bias.double()).T for layer in layers]
 
 
 class _Rows:

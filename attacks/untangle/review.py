@@ -16,7 +16,9 @@ class Review:
     def __init__(self, encoder: Encoder, spans: Sequence[Span], draft: Draft) -> None:
         self.encoder, self.spans, self.draft = encoder, spans, draft
         self._log_affinity = draft.same_record().log()
-        self._pass = encoder.run(encoder.embed(draft.tokens, draft.positions), self._log_affinity)
+        self._pass = encoder.run(
+            encoder.embed(draft.tokens, draft.positions), draft.positions, self._log_affinity
+        )
         self.units = [span.units(each) for span, each in zip(spans, self._pass.activations, strict=True)]
         self._pass = replace(self._pass, activations=[])
         self._fits = [Fit(span, units, _RIDGE) for span, units in zip(spans, self.units, strict=True)]

@@ -24,7 +24,7 @@ class Span:
         _, values, self._common = torch.svd_lowrank((typical - self._mean) * self._scale, count, niter=1)
         variances = values**2 / len(typical) + _DIRECTION_FLOOR
         self._damping = 1 - (variances[-1] / variances).sqrt()
-        if gradients.is_distorted(layer):
+        if not gradients.can_centre(layer):
             self._mean.zero_()
         space = gradients.inputs_of([layer], self._mean.double())
         whitened = self._whiten(space.directions)

@@ -22,30 +22,31 @@ _WORDS_AT_ONCE = 8192
 class Vocabulary:
     tokens: torch.Tensor
     longest: int
+    # As in `Rows`.
+    projector: torch.Tensor | None = None
 
 
 def find_vocabulary(gradients: Gradients, encoder: Encoder, adaptive: bool) -> Vocabulary:
     rows = leaked_tokens(gradients.view, adaptive)
     longest = longest_record(gradients.view, encoder.first_position, adaptive)
-    max_length = gradients.view.training.max_length
+    max_length = gradients.view.training.max_length if encoder.has_positions else 1
     if rows is None:
         found = _from_first_layer(gradients, encoder, longest or max_length)
         return Vocabulary(found.tokens, longest or found.longest)
-    if not table_gradient(gradients.view, gradients.view.family.position_table):
+    if encoder.has_positions and not table_gradient(gradients.view, gradients.view.family.position_table):
         try:
             longest = _from_first_layer(gradients, encoder, max_length).longest
         except NotApplicable:
             longest = max(SHORTEST, min(max_length, len(rows.indices)))
-    return Vocabulary(rows.indices.to(encoder.device), longest or SHORTEST)
+    return Vocabulary(rows.indices.to(encoder.device), longest or SHORTEST, rows.projector)
 
 
 def _from_first_layer(gradients: Gradients, encoder: Encoder, positions: int) -> Vocabulary:
     """Test every token at every position against the span of the first layer's inputs, as DAGER does."""
-    first = encoder.layers[0]
-    layers = [layer for layer in (first.query, first.key, first.value) if gradients.has(layer)]
+    layers = list(filter(gradients.has, encoder.readers))
     if not layers:
         return _from_adapters(gradients, encoder, positions)
-    inside = gradients.inputs_of(layers, encoder.norm.bias.double()).directions
+    inside = gradients.inputs_of(layers, encoder.norm_bias.double()).directions
     width = inside.shape[1]
     if not len(inside):
         return Vocabulary(torch.empty(0, dtype=torch.long, device=encoder.device), SHORTEST)
@@ -97,7 +98,7 @@ def _used_positions(distances: torch.Tensor) -> int:
     """The batch's tokens lie closer to the span at the positions that are in use than at the others."""
     typical = distances.median(0).values
     near, far = typical[1:SHORTEST].mean(), typical.max()
-    if far < _CLEARLY_FARTHER * near:
+    if len(typical) < SHORTEST or far < _CLEARLY_FARTHER * near:
         return len(typical)
     beyond = (typical > _CLEARLY_FARTHER * near).nonzero()
     return max(SHORTEST, int(beyond[0]))

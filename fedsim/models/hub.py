@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import tokenizers
 import transformers
 
 from fedsim.base.errors import InputError
@@ -134,6 +135,9 @@ def load_tokenizer(name: str) -> Tokenizer:
         # Without its files, transformers builds a tokenizer that turns all text into [UNK].
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise OSError("it has no tokenizer files.")
+        # transformers ignores the setting there, and warns at the first decoding.
+        if tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.BPE):
+            tokenizer.clean_up_tokenization_spaces = False
         return tokenizer
 
     files = ["tokenizer.json", "tokenizer_config.json", "config.json"]

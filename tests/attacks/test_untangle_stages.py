@@ -12,7 +12,7 @@ from attacks.untangle.gradients import Gradients, row_space
 from attacks.untangle.lengths import column_sizes
 from attacks.untangle.partition import partition
 from attacks.untangle.placement import place
-from attacks.untangle.reading import read_spans, token_count
+from attacks.untangle.reading import from_placement, read_spans, token_count
 from attacks.untangle.repair import repair
 from attacks.untangle.review import Review
 from attacks.untangle.spans import Fit
@@ -47,7 +47,9 @@ class Stages:
         gradients = Gradients(self.observation.view(), None, self.encoder)
         self.vocabulary = find_vocabulary(gradients, self.encoder, True)
         self.placement = place(gradients, self.encoder, self.vocabulary)
-        self.spans = read_spans(gradients, self.encoder, self.placement, SPECIAL)
+        self.spans = read_spans(
+            gradients, self.encoder, lambda: from_placement(self.encoder, self.placement, SPECIAL)
+        )
 
     def review(self, draft):
         return Review(self.encoder, self.spans, draft)
@@ -65,7 +67,9 @@ def test_the_flat_encoder_computes_what_the_model_does(stages):
     for ids in stages.records:
         model(torch.tensor([ids]))
     truth = stages.truth
-    flat = stages.encoder.run(stages.encoder.embed(truth.tokens, truth.positions), truth.same_record().log())
+    flat = stages.encoder.run(
+        stages.encoder.embed(truth.tokens, truth.positions), truth.positions, truth.same_record().log()
+    )
     torch.testing.assert_close(flat.activations[0], torch.cat(seen), atol=1e-5, rtol=1e-4)
 
 

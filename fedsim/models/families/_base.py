@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import torch
+
 from fedsim.models import Model
+from fedsim.models.families._block import Block
 from fedsim.models.names import without_adapter
 
 
@@ -48,6 +51,10 @@ class Family(ABC):
     token_types: str | None
     embedding_norm: str
     embedding_dropout: str
+    # What widens embeddings that are narrower than the layers.
+    embedding_projection: str | None = None
+    # A table of relative positions.
+    relative_positions: str | None = None
     layers: str
     # Paths within one of `layers`.
     layer_parts: Layer
@@ -57,9 +64,8 @@ class Family(ABC):
     # The names of the modules that hold a head of any task, the encoder's pooler among them.
     head_modules: tuple[str, ...]
 
-    # Whether a layer's input is the normalised sum of word, position and token type, attention is plain
-    # softmax, and each norm follows its residual. Attacks may then run the layers' parts by themselves.
-    computes_like_bert: bool
+    # How a layer computes, so that attacks can run it by themselves. None where that is not known.
+    block: type[Block] | None
     # Whether one layer's weights serve at several depths.
     shares_layers: bool = False
     # Whether every trained layer sees one row for each record. A table of relative positions does not.
@@ -73,6 +79,14 @@ class Family(ABC):
 
     def longest_input(self, model: Model) -> int:
         return model.config.max_position_embeddings - self.first_position(model)
+
+    def plain_layers(self, model: Model) -> int:
+        """How many of the first layers compute as `block` does."""
+        return model.config.num_hidden_layers if self.block else 0
+
+    def record_dropouts(self, model: Model) -> list[Any]:
+        """The dropout layers that draw a mask for each record."""
+        return [layer for layer in model.modules() if isinstance(layer, torch.nn.Dropout)]
 
     def attention_dropout(self, attention: Any) -> Any:
         """The layer that drops the weights of this attention module."""
@@ -108,6 +122,10 @@ class Family(ABC):
     @property
     def position_table(self) -> str | None:
         return self.positions and self.path(f"{self.positions}.weight")
+
+    @property
+    def relative_table(self) -> str | None:
+        return self.relative_positions and self.path(f"{self.relative_positions}.weight")
 
     def is_embedding_table(self, name: str) -> bool:
         """Whether a batch touches only the rows of this tensor that it looks up."""

@@ -12,7 +12,7 @@ class Unlisted(Bert):
 
     model_types = ()
     head_modules = ("pooler", "pre_classifier", "classifier")
-    computes_like_bert = False
+    block = None
     has_batch_axis = False
     takes_additive_mask = False
 

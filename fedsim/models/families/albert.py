@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedsim.models import Model
 from fedsim.models.families._base import Head, Layer
 from fedsim.models.families.bert import Bert
 
@@ -22,9 +23,15 @@ class Albert(Bert):
         output_norm="full_layer_layer_norm",
     )
     sequence_head = Head("albert.pooler", "tanh", "classifier")
-    # Its embeddings are projected before the first layer.
-    computes_like_bert = False
+    embedding_projection = "encoder.embedding_hidden_mapping_in"
     shares_layers = True
+
+    def layer_path(self, index: int) -> str:
+        return super().layer_path(0)
+
+    def plain_layers(self, model: Model) -> int:
+        config = model.config
+        return config.num_hidden_layers // config.num_hidden_groups if config.inner_group_num == 1 else 1
 
     def attention_dropout(self, attention: Any) -> Any:
         return attention.attention_dropout

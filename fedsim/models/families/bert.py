@@ -2,6 +2,7 @@
 
 from fedsim.models import Model
 from fedsim.models.families._base import Family, Head, Layer
+from fedsim.models.families._block import Block
 
 
 class Bert(Family):
@@ -28,7 +29,7 @@ class Bert(Family):
     sequence_head = Head("bert.pooler.dense", "tanh", "classifier")
     token_head = "classifier"
     head_modules: tuple[str, ...] = ("pooler", "classifier")
-    computes_like_bert = True
+    block: type[Block] | None = Block
 
     def first_position(self, model: Model) -> int:
         return 0

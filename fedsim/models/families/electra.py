@@ -8,5 +8,4 @@ class Electra(Bert):
     model_types = ("electra",)
     prefix = "electra"
     sequence_head = Head("classifier.dense", "gelu", "classifier.out_proj")
-    # Its embeddings may be narrower than its layers, and are then projected.
-    computes_like_bert = False
+    embedding_projection = "embeddings_project"

@@ -1,8 +1,31 @@
 """MPNet."""
 
+from torch import Tensor
+
 from fedsim.models import Model
-from fedsim.models.families._base import Head
+from fedsim.models.families._base import Family, Head
+from fedsim.models.families._block import Block
 from fedsim.models.families.bert import Bert
+
+
+class _Block(Block):
+    """Attention has a bias for each relative position."""
+
+    def __init__(self, family: Family, model: Model, index: int) -> None:
+        super().__init__(family, model, index)
+        self._encoder = model.base_model.encoder
+
+    def scores(self, queries: Tensor, keys: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        plain = super().scores(queries, keys, query_positions, key_positions)
+        return plain + self._bias(key_positions - query_positions[:, None])
+
+    def own_scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+        return super().own_scores(queries, keys) + self._bias(queries.new_zeros(1).long())
+
+    def _bias(self, offsets: Tensor) -> Tensor:
+        return self._encoder.relative_attention_bias.weight.T[
+            :, self._encoder.relative_position_bucket(offsets)
+        ]
 
 
 class MpNet(Bert):
@@ -17,8 +40,8 @@ class MpNet(Bert):
         attention_norm="attention.LayerNorm",
     )
     sequence_head = Head("classifier.dense", "tanh", "classifier.out_proj")
-    # Its attention has a bias for relative positions.
-    computes_like_bert = False
+    relative_positions = "encoder.relative_attention_bias"
+    block = _Block
     has_batch_axis = False
 
     def first_position(self, model: Model) -> int:

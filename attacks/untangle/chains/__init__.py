@@ -1,0 +1,1 @@
+"""For models without absolute positions: order from which token follows which."""

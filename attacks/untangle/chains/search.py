@@ -1,0 +1,164 @@
+"""Rounds of chaining slots into records, and of finding how often each token occurs."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from attacks.untangle.certify import Found, certified_records, order_shows, uncertified_records
+from attacks.untangle.chains.counting import Counts
+from attacks.untangle.chains.evidence import NEAR, Context, Evidence, gather
+from attacks.untangle.chains.rounding import balanced, chains
+from attacks.untangle.draft import Draft, SpecialTokens
+from attacks.untangle.encoder import Encoder
+from attacks.untangle.review import Review
+from attacks.untangle.spans import Span
+
+_STEPS = 3
+_MEMORY, _STEP, _SHARPNESS, _JITTER = 0.9, 0.5, 0.6, 0.05
+_IDLE = 0.3
+_ROOM, _TURNOVER, _YOUNG = 1.1, 0.05, 6
+_LEAST_DOUBT, _DOUBT_DECAY = 0.1, 0.9
+_FORBIDDEN = -1e6
+_PROGRESS, _CLEARLY_BETTER = 0.99, 0.1
+_LEFT = 3
+
+
+class ChainSearch:
+    def __init__(
+        self,
+        encoder: Encoder,
+        spans: Sequence[Span],
+        words: torch.Tensor,
+        special: SpecialTokens,
+        records: int,
+        total: int,
+    ) -> None:
+        """`words` has each ordinary token once, and `total` is about the number of the batch's tokens."""
+        self.encoder, self.spans, self.special, self.total = encoder, spans, special, total
+        self.counts = Counts(encoder, spans[0], words, special)
+        repeats = self.counts.repeats(round(_ROOM * total) - len(words) - 2 * records)
+        self.tokens = torch.cat([words.new_tensor(special).repeat(records), words, repeats])
+        size = len(self.tokens)
+        self._certain_tokens: set[int] = set()
+        self.ages = torch.zeros_like(self.tokens)
+        self.links = encoder.words.new_zeros(size, size)
+        self.follows = balanced(self._scores().fill_diagonal_(_FORBIDDEN))
+        self.records: list[list[int]] = []
+        self.rounds = self.idle_rounds = 0
+        self._certified: list[Found] = []
+        self._others: list[Found] = []
+        self._doubt, self._scale = 1.0, 0.0
+        self._lowest_cost = self._threshold = math.inf
+
+    @property
+    def found(self) -> list[Found]:
+        return [*self._certified, *sorted(self._others, key=lambda each: -each.confidence)]
+
+    @property
+    def solved(self) -> bool:
+        return not (self.tokens == self.special.start).any()
+
+    def round(self) -> None:
+        self.rounds += 1
+        for step in range(_STEPS):
+            self._step(recount=not step)
+        review = Review(self.encoder, self.spans, self._draft())
+        self._threshold = min(self._threshold, float(review.merits.median()) + _CLEARLY_BETTER)
+        proven = certified_records(review, self.special, self._certified)
+        if certified := [slots for slots in proven if order_shows(review, slots)]:
+            self._peel(review, certified)
+            if self.solved:
+                return
+            review = Review(self.encoder, self.spans, self._draft())
+        self.idle_rounds = 0 if review.cost < _PROGRESS * self._lowest_cost else self.idle_rounds + 1
+        self.cost = review.cost
+        if review.cost < self._lowest_cost:
+            self._lowest_cost, self._others = review.cost, uncertified_records(review, self._threshold)
+
+    def _step(self, recount: bool) -> None:
+        evidence = gather(self.encoder, self.spans, self.tokens, self._context())
+        self._scale = self._scale or float(evidence.links.std()) or 1.0
+        self.links.mul_(_MEMORY).add_(evidence.links, alpha=1 / self._scale)
+        self.links += _JITTER * torch.randn_like(self.links)
+        self.ages += 1
+        if recount:
+            self._recount(evidence)
+        scores = self._scores()
+        self.follows.lerp_(balanced(_SHARPNESS * scores), _STEP)
+        starts = (self.tokens == self.special.start).nonzero()[:, 0]
+        self.records = chains(scores.double().cpu().numpy(), starts.cpu().numpy())
+        self._doubt = max(_LEAST_DOUBT, self._doubt * _DOUBT_DECAY)
+
+    def _scores(self) -> torch.Tensor:
+        """An end leads to a start, and nothing else does. Only a token that has another slot may be idle."""
+        ends, starts = self.tokens == self.special.end, self.tokens == self.special.start
+        scores = self.links * ~ends[:, None]
+        scores.masked_fill_((ends[:, None] != starts) | (starts[:, None] & ends), _FORBIDDEN)
+        may_idle = self._is_spare() & ~ends & ~starts
+        scores.diagonal().copy_(torch.where(may_idle, _IDLE * scores.amax(1).median(), _FORBIDDEN))
+        return scores
+
+    def _is_spare(self) -> torch.Tensor:
+        certain = torch.isin(self.tokens, self.tokens.new_tensor(list(self._certain_tokens)))
+        return certain | ((self.tokens[:, None] == self.tokens).sum(1) > 1)
+
+    def _context(self) -> Context:
+        ends, starts = self.tokens == self.special.end, self.tokens == self.special.start
+        follows = (self.follows * ~ends[:, None]).fill_diagonal_(0)
+        owners, positions = torch.full_like(self.tokens, -1), torch.zeros_like(self.tokens)
+        for owner, slots in enumerate(self.records):
+            owners[slots], positions[slots] = owner, torch.arange(len(slots), device=owners.device)
+        doubt = torch.where(owners < 0, 1.0, self._doubt)[:, None]
+        placed = (owners[:, None] == owners) & ((positions[:, None] - positions).abs() > NEAR)
+        records = int(starts.sum())
+        share = torch.where(starts | ends, 1.0, max(0.1, 1 - 2 * NEAR * records / len(owners))) / records
+        return Context(follows, placed * (1 - doubt), (doubt * share).fill_diagonal_(0), positions)
+
+    def _recount(self, evidence: Evidence) -> None:
+        """Spare slots that explain least give way to tokens that the span has more of."""
+        ordinary = ~torch.isin(self.tokens, self.tokens.new_tensor(self.special))
+        order = (evidence.needed - self.follows.diagonal()).argsort()
+        order = order[(self._is_spare() & ordinary & (self.ages >= _YOUNG))[order]].tolist()
+        weakest = {int(self.tokens[slot]): slot for slot in reversed(order)}
+        gone = sorted(weakest.values(), key=order.index)[: math.ceil(_TURNOVER * self.total)]
+        count = max(0, min(len(gone), math.ceil(_ROOM * self.total) - len(self.tokens) + len(gone)))
+        leverage = self.counts.leverage(evidence.units, _LEFT * len(gone))
+        born = self.counts.words[leverage.topk(min(count, len(leverage))).indices]
+        # A new slot starts from what the others of its token have in common.
+        siblings = F.normalize((born[:, None] == self.tokens).float(), p=1)
+        mixing = torch.cat([torch.eye(len(self.tokens), device=born.device), siblings])
+        self.links = mixing @ self.links @ mixing.T
+        self.follows = F.pad(self.follows, (0, len(born), 0, len(born)))
+        self.tokens, self.ages = torch.cat([self.tokens, born]), F.pad(self.ages, (0, len(born)))
+        self._drop(self.tokens.new_tensor(gone))
+
+    def _drop(self, gone: torch.Tensor) -> None:
+        slots = torch.ones_like(self.tokens).index_fill_(0, gone, 0).nonzero()[:, 0]
+        self.tokens, self.ages = self.tokens[slots], self.ages[slots]
+        self.links, self.follows = self.links[slots][:, slots], self.follows[slots][:, slots]
+        place = {slot: index for index, slot in enumerate(slots.tolist())}
+        self.records = [
+            own for record in self.records if (own := [place[each] for each in record if each in place])
+        ]
+
+    def _draft(self) -> Draft:
+        rows = [
+            (slot, position, owner)
+            for owner, record in enumerate(self.records)
+            for position, slot in enumerate(record)
+        ]
+        slots, positions, owners = self.tokens.new_tensor(rows).T
+        return Draft(self.tokens[slots], positions, owners, torch.zeros_like(slots, dtype=torch.bool))
+
+    def _peel(self, review: Review, certified: list[torch.Tensor]) -> None:
+        self._certified += [Found(review.draft.tokens[own].tolist(), 1.0, True) for own in certified]
+        gone = torch.cat(certified)
+        for span, units in zip(self.spans, review.units, strict=True):
+            span.peeled = torch.cat([span.peeled, units[gone]])
+        self._certain_tokens.update(review.draft.tokens[gone].tolist())
+        self.total -= len(gone)
+        slots = self.tokens.new_tensor([slot for record in self.records for slot in record])[gone]
+        self._drop(slots)
+        self._others, self._lowest_cost = [], math.inf

@@ -1,0 +1,60 @@
+"""One transformer layer, run on a flat list of tokens, for attacks that decide what each token attends to."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from fedsim.models import Model
+
+if TYPE_CHECKING:
+    from fedsim.models.families._base import Family
+
+
+class Block:
+    """BERT's arithmetic. Queries, keys and values have the axes (head, token, width)."""
+
+    query: nn.Module
+    key: nn.Module
+    value: nn.Module
+    attention_output: nn.Module
+    attention_norm: nn.Module
+    expand: nn.Module
+    activation: Callable[[Tensor], Tensor]
+    contract: nn.Module
+    output_norm: nn.Module
+
+    def __init__(self, family: "Family", model: Model, index: int) -> None:
+        self.heads: int = model.config.num_attention_heads
+        for part, path in family.layer(index)._asdict().items():
+            setattr(self, part, model.get_submodule(path))
+
+    @property
+    def readers(self) -> list[nn.Module]:
+        """The linear layers that are given the layer's input, and nothing else."""
+        return list(dict.fromkeys((self.query, self.key, self.value)))
+
+    def queries(self, hidden: Tensor) -> Tensor:
+        return self.split(self.query(hidden))
+
+    def keys_and_values(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return self.split(self.key(hidden)), self.split(self.value(hidden))
+
+    def scores(self, queries: Tensor, keys: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        """Attention's logits, with the axes (head, query, key). Positions count from 0."""
+        return (queries * queries.shape[-1] ** -0.5) @ keys.mT
+
+    def own_scores(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Each token's logit for itself."""
+        return (queries * keys).sum(-1) * queries.shape[-1] ** -0.5
+
+    def feed_forward(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        """The state after attention, and the activations that `contract` reads."""
+        hidden = self.attention_norm(hidden + self.attention_output(attended))
+        return hidden, self.activation(self.expand(hidden))
+
+    def output(self, hidden: Tensor, activations: Tensor) -> Tensor:
+        return self.output_norm(hidden + self.contract(activations))
+
+    def split(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (self.heads, -1)).transpose(0, 1)
