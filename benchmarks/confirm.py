@@ -50,6 +50,7 @@ class Setting:
     clients: int = 1
     reference: int = REFERENCE
     labelled: bool = True
+    task: str | None = None
 
     def behind(self, **defense: Any) -> "Setting":
         return replace(self, defenses=(*self.defenses, defense))
@@ -69,6 +70,7 @@ SETTINGS = {
     "clinical-frozen": replace(CLINICAL, defenses=FROZEN.defenses),
     "mean-of-10": Setting(training={"steps": 5}, clients=10),
     **{f"dp-{epsilon}": FROZEN.behind(name="dp_sgd", target_epsilon=epsilon) for epsilon in (1, 8, 100)},
+    "mlm": Setting("distilbert/distilbert-base-uncased", defenses=(), task="mlm"),
     "signs": FROZEN.behind(name="quantize", bits=1),
     "sgd": Setting(training={"optimizer": "sgd", "lr": 1e-2}),
     "no-reference": replace(FROZEN, reference=0),
@@ -127,7 +129,8 @@ def draw(setting: Setting, data: Path, seed: int, tuning: bool) -> Trial:
     others, rest = scored[:each_side], scored[each_side:] + filling
     if len(rest) < count:
         raise SystemExit(f"This setting trains on {count} records, and there are only {len(rest)}.")
-    task = "ner" if setting.text == "clinical" else "classification"
+    task = setting.task or ("ner" if setting.text == "clinical" else "classification")
+    labels = [] if task == "mlm" else labels
     plan = AgreedModel(name=setting.model, task=task, language="en", labels=tuple(labels), seed=seed)
     trained = rest[:count]
     return Trial(plan, training, trained, trained[:each_side], others, rest[count:][: setting.reference])
@@ -187,7 +190,7 @@ def observe(setting: Setting, trial: Trial, path: Path, seed: int) -> list[Obser
         return [
             Candidate(
                 each.ids,
-                each.labels if setting.labelled else None,
+                each.labels if setting.labelled and each.labels else None,
                 next(((start, end) for start, end, kind in each.spans if kind == "NAME"), None),
             )
             for each in encoded

@@ -62,6 +62,8 @@ class Setting:
     model: str | None = None
     tokens: tuple[int, int] = (40, 80)
     batches: int = 5
+    # The most records that a client holds beside the batch.
+    others: int | None = None
     defenses: tuple[dict[str, Any], ...] = ()
     training: dict[str, Any] = field(default_factory=dict)
     # Rounds of training before the captures, and the attack's own rounds where the default takes too long.
@@ -94,8 +96,6 @@ SETTINGS = {
         for optimizer, lr in (("sgd", 1e-2), ("adamw", 5e-5))
         for steps in (1, 5)
     },
-    "8-multilabel": Setting(8, task="multilabel"),
-    "8-mlm": Setting(8, task="mlm"),
     "1-lora": Setting(1, defenses=({"name": "lora"},)),
     "1-lora-later": Setting(1, defenses=({"name": "lora"},), warm_up=4),
     "1-lora-later-dropout": Setting(1, defenses=({"name": "lora"},), warm_up=4, training=DROPOUT),
@@ -112,7 +112,7 @@ def load_pools(
         str(number): DataSource(path=str(data / SOURCES[name]) if name in SOURCES else name)
         for number, name in enumerate(setting.sources)
     }
-    task: str = "classification" if has_classes else "ner"
+    task: str = "classification" if has_classes else "ner" if setting.task == "ner" else "mlm"
     loaded = load_clients(sources, task=task, language=setting.language, split=(1, 0, 0), seed=0)
     tokenizer, rng, pools = load_tokenizer(model), random.Random(0 if tuning else 1), []
     for client in loaded.clients:
@@ -159,7 +159,7 @@ def capture(setting: Setting, data: Path, path: Path, tuning: bool) -> None:
         start = batch // len(pools) * count
         if len(pool) < start + count:
             raise SystemExit(f"A source has only {len(pool)} records of this length.")
-        others = pool[:start] + pool[start + count :]
+        others = (pool[:start] + pool[start + count :])[: setting.others]
         rehearsal.capture(f"batch{batch}", pool[start : start + count], training, others, seed=batch)
 
 

@@ -25,6 +25,8 @@ RECORDS = [
     Record("her diabetes was treated with insulin at home", "medical", (Entity(4, 12, "disease"),)),
 ]
 LABELS = {
+    "mlm": (),
+    "multilabel": ("legal", "medical", "other"),
     "classification": ("legal", "medical"),
     "ner": ("O", "B-disease", "I-disease", "B-name", "I-name"),
 }

@@ -72,11 +72,6 @@ class Reading:
             raise NotApplicable(
                 f"gradient matching knows only cross-entropy, not the loss of {self.task.name}."
             )
-        if self.task.is_self_supervised:
-            raise NotApplicable(
-                f"under {self.task.name} a label is any word of the vocabulary, and gradient matching learns"
-                " labels only among a few classes. Try untangle."
-            )
         if not observation.records:
             raise NotApplicable("the batch is empty.")
         unused = range(len(tokenizer), model.config.vocab_size)

@@ -29,6 +29,11 @@ class Matcher:
     """Splits a stack to fit memory. Subclasses say how one part of it is measured."""
 
     def __init__(self, model: Model, dropout_rate: float | None) -> None:
+        if (task := task_of(model)).is_self_supervised:
+            raise NotApplicable(
+                f"under {task.name} a label is any word of the vocabulary, and gradient matching learns"
+                " labels only among a few classes. Try untangle."
+            )
         self.model = model
         self.dropout = DropoutMasks(model, dropout_rate)
         self._limits: dict[tuple[int, int, bool], int] = {}

@@ -4,6 +4,8 @@ That part is a sum of the head's inputs at the masked positions. The rows of tok
 nothing else, and so show the directions that it leaves free.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -11,13 +13,15 @@ from fedsim import View
 from fedsim.data.tasks import find_task
 
 _SAMPLE = 12_000
-# Of the directions, where the softmax's part fills them all.
-_WEAKEST_SHARE = 0.25
-# As a share of the largest variance. Rounding errors lie below it.
-_EMPTY = 1e-11
-# In robust standard deviations of the logarithm.
-_THRESHOLD = 4.5
-_SURELY_OUTSIDE = 1e-3
+# The inputs' rows are among the largest, and the smallest hold little but noise.
+_SAMPLED_RANKS = (0.1, 0.5)
+# A direction is free if its variance is at most this many times that of the weakest quarter.
+_WEAK = 3
+# A mask that the model is sure of shows in few rows. Their common directions are taken out afterwards.
+_PASSES, _COMMON_SHARE = 3, 0.03
+# In robust standard deviations of the logarithmic excess.
+_THRESHOLD = 3.3
+_LEAST_EXCESS, _CLEAR_EXCESS = 1.0, 9.0
 _NOISE_DEVIATIONS = 5
 
 
@@ -26,21 +30,42 @@ def is_masked_lm(view: View) -> bool:
 
 
 def input_rows(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
-    """The rows of the input tokens, a projector that removes the softmax's part, and whether that is exact."""
-    sizes = table.norm(dim=1)
-    faint = ((sizes > 0) & (sizes <= sizes[sizes > 0].median())).nonzero()[:, 0]
-    sample = F.normalize(table[faint[:: max(1, len(faint) // _SAMPLE)]].double(), eps=1e-300)
+    """The inputs' rows, a projector that removes the softmax's part, and whether all rows are clear."""
+    table = table / table.abs().max()
+    sizes = table.norm(dim=1).double() ** 2
+    order = sizes.argsort(descending=True)[: int(sizes.count_nonzero())]
+    first, last = (round(share * len(order)) for share in _SAMPLED_RANKS)
+    sample = table[order[first : last : max(1, (last - first) // _SAMPLE)]].double()
     variances, directions = torch.linalg.eigh(sample.T @ sample)
-    empty, fewest = int((variances < _EMPTY * variances[-1]).sum()), round(_WEAKEST_SHARE * len(variances))
-    # The head's norm leaves a direction or two empty in any case.
-    exact = empty > fewest // 4
-    free = directions[:, : empty if exact else fewest].to(table)
-    shares = (table @ free).norm(dim=1) / sizes.clamp_min(1e-30)
-    levels = shares[sizes > 0].clamp_min(1e-12).log()
-    spread = 1.4826 * (levels - levels.median()).abs().median()
-    floor = _SURELY_OUTSIDE if exact else float((levels.median() + _THRESHOLD * spread).exp())
-    found = (shares > floor).nonzero()[:, 0]
-    return found[shares[found].argsort(descending=True, stable=True)], free @ free.T, exact
+    free = directions[:, variances <= _WEAK * variances[len(variances) // 4]].to(table)
+    for _ in range(_PASSES):
+        outside = table @ free
+        excess, spread = _excess(outside.norm(dim=1).double() ** 2, sizes, order[:first], order[last:])
+        found = (excess > max(_THRESHOLD * float(spread), _LEAST_EXCESS)).nonzero()[:, 0]
+        if len(found) < free.shape[1] // 2:
+            break
+        odd = F.normalize(outside[found], eps=1e-30)
+        free = (
+            free @ torch.linalg.eigh(odd.T @ odd).eigenvectors[:, : -math.ceil(_COMMON_SHARE * free.shape[1])]
+        )
+    clear = excess > _CLEAR_EXCESS
+    # Where the inputs stand far clear, the rows in between are the model's surest guesses.
+    complete = bool(clear.any()) and not ((excess > _CLEAR_EXCESS * 0.75) & ~clear).any()
+    found = clear.nonzero()[:, 0] if complete else found
+    return found[excess[found].argsort(descending=True, stable=True)], free @ free.T, complete
+
+
+def _excess(
+    outside: torch.Tensor, sizes: torch.Tensor, large: torch.Tensor, small: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's energy in the free directions over an unused row's, as a logarithm, and its spread.
+
+    An unused row has noise there, and a share of its own size.
+    """
+    expected = outside[small].median() + (outside / sizes)[large].quantile(0.1) * sizes
+    excess = (outside / expected).clamp_min(1e-12).log()
+    excess -= excess[sizes > 0].median()
+    return excess, 1.4826 * excess[sizes > 0].abs().median()
 
 
 def masked_tokens(view: View, vocabulary_size: int) -> torch.Tensor:

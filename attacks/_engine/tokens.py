@@ -80,8 +80,8 @@ def leaked_tokens(view: View, adaptive: bool) -> Rows | None:
     clean = not view.noise and not view.known and not gradient.any(1).all()
     if not adaptive or not is_masked_lm(view):
         return used_rows(gradient, adaptive, noise=0.0 if clean else None)
-    if view.noise or 2 * gradient.any(1).sum() < len(gradient):
-        # The model's likeliest predictions then pass for inputs.
+    if 2 * gradient.any(1).sum() < len(gradient):
+        # After pruning, the model's likeliest guesses pass for inputs.
         return Rows(used_rows(gradient, adaptive).indices, complete=False)
-    indices, projector, exact = input_rows(gradient)
-    return Rows(indices, exact, projector)
+    indices, projector, complete = input_rows(gradient)
+    return Rows(indices, complete, projector)

@@ -13,7 +13,7 @@ _RIDGE = 0.01
 
 
 class Review:
-    def __init__(self, encoder: Encoder, spans: Sequence[Span], draft: Draft) -> None:
+    def __init__(self, encoder: Encoder, spans: Sequence[Span], draft: Draft, ridge: float = _RIDGE) -> None:
         self.encoder, self.spans, self.draft = encoder, spans, draft
         self._log_affinity = draft.same_record().log()
         self._pass = encoder.run(
@@ -21,7 +21,7 @@ class Review:
         )
         self.units = [span.units(each) for span, each in zip(spans, self._pass.activations, strict=True)]
         self._pass = replace(self._pass, activations=[])
-        self._fits = [Fit(span, units, _RIDGE) for span, units in zip(spans, self.units, strict=True)]
+        self._fits = [Fit(span, units, ridge) for span, units in zip(spans, self.units, strict=True)]
         self.merits = torch.stack([fit.merits() for fit in self._fits]).mean(0)
 
     @property

@@ -43,7 +43,8 @@ def _suits_ghost_clipping(model: Model) -> bool:
         if family.shares_layers or not family.has_batch_axis:
             return False
     return not tied_copies(model) and all(
-        type(layer) in (nn.Linear, nn.Embedding, nn.LayerNorm)
+        # Opacus fails on a norm without a bias.
+        type(layer) in (nn.Linear, nn.Embedding) or (type(layer) is nn.LayerNorm and layer.bias is not None)
         for layer in model.modules()
         if any(tensor.requires_grad for tensor in layer.parameters(recurse=False))
     )

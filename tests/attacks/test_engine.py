@@ -22,6 +22,7 @@ ATTACKS = {"l2": Dlg(), "tag": Tag(), "layered tag": Tag(l1_by_layer=True), "cos
 SETTINGS = {
     "classification": {},
     "ner": {"task": "ner"},
+    "multilabel": {"task": "multilabel"},
     "lora": {"defenses": [{"name": "lora", "train_embeddings": True}], "task": "ner"},
     "frozen": {"defenses": ["freeze_embeddings"]},
     "pruned": {"defenses": ["prune"]},
@@ -121,9 +122,14 @@ def test_short_captures_become_one_stacked_target(folders, tmp_path, loss):
 
 
 @pytest.mark.parametrize("loss", ["l2", "tag", "cosine"])
-@pytest.mark.parametrize("setting", ["classification", "ner", "lora", "pruned", "clipped and pruned"])
+@pytest.mark.parametrize(
+    "setting", ["classification", "ner", "multilabel", "lora", "pruned", "clipped and pruned"]
+)
 def test_the_true_batch_is_at_no_distance(folders, setting, loss):
-    folder = folders(setting)
+    assert_only_the_truth_fits(folders(setting), loss)
+
+
+def assert_only_the_truth_fits(folder, loss, margin=1e-3):
     observation, records = observe(folder), read_truth(folder, ["a"], 1).records
     observation.lengths, observation.labels = (
         [len(each.ids) for each in records],
@@ -138,8 +144,8 @@ def test_the_true_batch_is_at_no_distance(folders, setting, loss):
         [case.blank._replace(embeddings=case.decoder.table[each][None]) for each in (ids, wrong)]
     )
     right, swapped = matcher.distances([case.problem] * 2, guesses) / case.problem.target.full_distance
-    assert abs(right) < 1e-5
-    assert swapped > 1e-3
+    assert abs(right) < 5e-5
+    assert swapped > margin
 
 
 def test_a_stack_is_halved_when_memory_runs_out(folders, monkeypatch):

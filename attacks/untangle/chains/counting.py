@@ -1,6 +1,6 @@
 """How often each token occurs.
 
-A further occurrence adds a direction to the first layer's span. That direction is one in which the token's own
+A further occurrence adds a direction to the first layer's span. That direction is one in which the token's
 activations vary from context to context.
 """
 
@@ -35,6 +35,8 @@ class Counts:
         units = torch.stack([span.units(made_up(first, words, special)[0]) for _ in range(_CONTEXTS)], 1)
         self._means = units.mean(1)
         varied = units - self._means[:, None]
+        # Of a unit vector, from context to context.
+        self.variance = float(varied.square().sum(2).mean())
         inside = varied @ span.basis.T
         outside = varied.square().sum((1, 2)) - inside.square().sum((1, 2))
         self._varied = inside / outside.clamp_min(_TINY).sqrt()[:, None, None]

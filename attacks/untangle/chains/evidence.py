@@ -15,6 +15,7 @@ from attacks.untangle.spans import Fit, Span
 NEAR = 3
 # It stands for every offset of a token whose place is not known.
 _FAR = 14
+# Evidence on slots that lie further apart counts less, up to 2 ** _DOUBLINGS on each side of a link.
 _FAR_WEIGHT, _DOUBLINGS = 0.1, 4
 # Above a token's logit for itself.
 _LARGEST_LOGIT = 30.0
@@ -32,7 +33,7 @@ class Context(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    # For the column's slot to follow the row's.
+    # That the column's slot follows the row's.
     links: torch.Tensor
     # How much the residual would grow without each slot.
     needed: torch.Tensor
@@ -47,7 +48,9 @@ class _Attention(NamedTuple):
     output: torch.Tensor
 
 
-def gather(encoder: Encoder, spans: Sequence[Span], tokens: torch.Tensor, context: Context) -> Evidence:
+def gather(
+    encoder: Encoder, spans: Sequence[Span], tokens: torch.Tensor, context: Context, ridge: float
+) -> Evidence:
     apart = {1: context.follows}
     for offset in range(2, NEAR + 1):
         apart[offset] = apart[offset - 1] @ context.follows
@@ -62,7 +65,7 @@ def gather(encoder: Encoder, spans: Sequence[Span], tokens: torch.Tensor, contex
     with torch.enable_grad():
         activations = encoder.activations(encoder.embed(tokens, torch.zeros_like(tokens)), attend)
         units = [span.units(each) for span, each in zip(spans, activations, strict=True)]
-    fits = [Fit(span, each.detach()) for span, each in zip(spans, units, strict=True)]
+    fits = [Fit(span, each.detach(), ridge) for span, each in zip(spans, units, strict=True)]
     grads = torch.autograd.grad(units, [layer.output for layer in layers], [fit.grad() for fit in fits])
     gains = {offset: torch.zeros_like(context.follows) for offset in weights}
     for grad, (shares, values, output) in zip(grads, layers, strict=True):

@@ -17,7 +17,7 @@ def balanced(scores: torch.Tensor) -> torch.Tensor:
 
 
 def chains(scores: np.ndarray, starts: np.ndarray) -> list[list[int]]:
-    """The slots of each record, in order. The last leads to some start, and a slot that follows itself is idle.
+    """Each record's slots, in order. The last leads to some start, and a slot that follows itself is idle.
 
     A ring without a start is cut into a record where that costs least (Karp, 1979).
     """

@@ -17,12 +17,18 @@ from attacks.untangle.spans import Span
 
 _STEPS = 3
 _MEMORY, _STEP, _SHARPNESS, _JITTER = 0.9, 0.5, 0.6, 0.05
-_IDLE = 0.3
-_ROOM, _TURNOVER, _YOUNG = 1.1, 0.05, 6
+# What an idle slot earns, as a share of a typical link's evidence. It rises while too many are in use.
+_IDLE, _IDLE_STEP, _MOST_IDLE = 0.3, 0.03, 0.8
+# Slots beyond the batch's tokens, and those that change in a round, as shares of the tokens.
+_ROOM, _TURNOVER = 1.1, 0.05
+# The steps that a new slot has to find its place, and the directions that are read for each new one.
+_YOUNG, _DIRECTIONS = 6, 3
 _LEAST_DOUBT, _DOUBT_DECAY = 0.1, 0.9
+# A ridge above the activations' variance would hide their contexts.
+_LARGEST_RIDGE, _RIDGE_SHARE = 0.05, 0.4
+_STALLED, _KEPT, _DOUBT_AGAIN = 2, 0.1, 0.5
 _FORBIDDEN = -1e6
 _PROGRESS, _CLEARLY_BETTER = 0.99, 0.1
-_LEFT = 3
 
 
 class ChainSearch:
@@ -38,10 +44,12 @@ class ChainSearch:
         """`words` has each ordinary token once, and `total` is about the number of the batch's tokens."""
         self.encoder, self.spans, self.special, self.total = encoder, spans, special, total
         self.counts = Counts(encoder, spans[0], words, special)
+        self._ridge = min(_LARGEST_RIDGE, _RIDGE_SHARE * self.counts.variance + 1e-5)
         repeats = self.counts.repeats(round(_ROOM * total) - len(words) - 2 * records)
         self.tokens = torch.cat([words.new_tensor(special).repeat(records), words, repeats])
         size = len(self.tokens)
         self._certain_tokens: set[int] = set()
+        self._idle = _IDLE
         self.ages = torch.zeros_like(self.tokens)
         self.links = encoder.words.new_zeros(size, size)
         self.follows = balanced(self._scores().fill_diagonal_(_FORBIDDEN))
@@ -62,23 +70,26 @@ class ChainSearch:
 
     def round(self) -> None:
         self.rounds += 1
+        if self.idle_rounds and self.idle_rounds % _STALLED == 0:
+            # Start afresh from a faint memory. The best answer so far is kept.
+            self.links *= _KEPT
+            self._doubt = _DOUBT_AGAIN
         for step in range(_STEPS):
             self._step(recount=not step)
-        review = Review(self.encoder, self.spans, self._draft())
+        review = self._review()
         self._threshold = min(self._threshold, float(review.merits.median()) + _CLEARLY_BETTER)
         proven = certified_records(review, self.special, self._certified)
         if certified := [slots for slots in proven if order_shows(review, slots)]:
             self._peel(review, certified)
             if self.solved:
                 return
-            review = Review(self.encoder, self.spans, self._draft())
+            review = self._review()
         self.idle_rounds = 0 if review.cost < _PROGRESS * self._lowest_cost else self.idle_rounds + 1
-        self.cost = review.cost
         if review.cost < self._lowest_cost:
             self._lowest_cost, self._others = review.cost, uncertified_records(review, self._threshold)
 
     def _step(self, recount: bool) -> None:
-        evidence = gather(self.encoder, self.spans, self.tokens, self._context())
+        evidence = gather(self.encoder, self.spans, self.tokens, self._context(), self._ridge)
         self._scale = self._scale or float(evidence.links.std()) or 1.0
         self.links.mul_(_MEMORY).add_(evidence.links, alpha=1 / self._scale)
         self.links += _JITTER * torch.randn_like(self.links)
@@ -89,6 +100,8 @@ class ChainSearch:
         self.follows.lerp_(balanced(_SHARPNESS * scores), _STEP)
         starts = (self.tokens == self.special.start).nonzero()[:, 0]
         self.records = chains(scores.double().cpu().numpy(), starts.cpu().numpy())
+        surplus = sum(map(len, self.records)) - self.total
+        self._idle = min(_MOST_IDLE, max(_IDLE, self._idle + _IDLE_STEP * max(-1, min(1, surplus))))
         self._doubt = max(_LEAST_DOUBT, self._doubt * _DOUBT_DECAY)
 
     def _scores(self) -> torch.Tensor:
@@ -97,7 +110,7 @@ class ChainSearch:
         scores = self.links * ~ends[:, None]
         scores.masked_fill_((ends[:, None] != starts) | (starts[:, None] & ends), _FORBIDDEN)
         may_idle = self._is_spare() & ~ends & ~starts
-        scores.diagonal().copy_(torch.where(may_idle, _IDLE * scores.amax(1).median(), _FORBIDDEN))
+        scores.diagonal().copy_(torch.where(may_idle, self._idle * scores.amax(1).median(), _FORBIDDEN))
         return scores
 
     def _is_spare(self) -> torch.Tensor:
@@ -124,7 +137,7 @@ class ChainSearch:
         weakest = {int(self.tokens[slot]): slot for slot in reversed(order)}
         gone = sorted(weakest.values(), key=order.index)[: math.ceil(_TURNOVER * self.total)]
         count = max(0, min(len(gone), math.ceil(_ROOM * self.total) - len(self.tokens) + len(gone)))
-        leverage = self.counts.leverage(evidence.units, _LEFT * len(gone))
+        leverage = self.counts.leverage(evidence.units, _DIRECTIONS * len(gone))
         born = self.counts.words[leverage.topk(min(count, len(leverage))).indices]
         # A new slot starts from what the others of its token have in common.
         siblings = F.normalize((born[:, None] == self.tokens).float(), p=1)
@@ -143,14 +156,15 @@ class ChainSearch:
             own for record in self.records if (own := [place[each] for each in record if each in place])
         ]
 
-    def _draft(self) -> Draft:
+    def _review(self) -> Review:
         rows = [
             (slot, position, owner)
             for owner, record in enumerate(self.records)
             for position, slot in enumerate(record)
         ]
         slots, positions, owners = self.tokens.new_tensor(rows).T
-        return Draft(self.tokens[slots], positions, owners, torch.zeros_like(slots, dtype=torch.bool))
+        draft = Draft(self.tokens[slots], positions, owners, torch.zeros_like(slots, dtype=torch.bool))
+        return Review(self.encoder, self.spans, draft, self._ridge / 5)
 
     def _peel(self, review: Review, certified: list[torch.Tensor]) -> None:
         self._certified += [Found(review.draft.tokens[own].tolist(), 1.0, True) for own in certified]

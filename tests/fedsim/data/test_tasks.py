@@ -27,9 +27,10 @@ def test_an_unknown_task_is_refused_in_a_stored_plan(tmp_path):
     [
         ("BertForTokenClassification", {}, "ner"),
         ("BertForSequenceClassification", {}, "classification"),
-        ("BertForSequenceClassification", {"problem_type": "multi_label_classification"}, None),
+        ("BertForSequenceClassification", {"problem_type": "multi_label_classification"}, "multilabel"),
         ("BertForSequenceClassification", {"num_labels": 1}, None),
-        ("BertForMaskedLM", {}, None),
+        ("BertForMaskedLM", {}, "mlm"),
+        ("BertForQuestionAnswering", {}, None),
     ],
 )
 def test_a_head_belongs_to_its_own_task_only(architecture, options, name):

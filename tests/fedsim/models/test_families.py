@@ -1,34 +1,31 @@
 """What each family's file says, against transformers' own models."""
 
+import json
+
 import pytest
 import torch
 import transformers
 
+from defenses.dp_sgd import DpSgd
 from defenses.freeze_embeddings import FreezeEmbeddings
 from defenses.lora import Lora
-from fedsim import InputError, Training
+from fedsim import Client, InputError, Training
 from fedsim.data.encoding import Encoded
 from fedsim.models import trained_tensors
-from fedsim.models.building import check_encoder
 from fedsim.models.families import families, family_among, family_of
+from fedsim.planning.model import read_checkpoint
 from fedsim.training.batches import Batch
 from fedsim.training.local import train_locally
 from tests.fedsim.models.untrained import small_config
 
 LISTED = [kind for family in families() for kind in family.model_types]
 UNLISTED = ["ernie", "roformer", "data2vec-text"]
-DEBERTA = {
-    "type_vocab_size": 2,
-    "pooler_hidden_size": 32,
-    "relative_attention": True,
-    "pos_att_type": ["p2c"],
-}
 IDS = [5, 6, 7, 8]
 
 
-def built(kind, head="Sequence"):
+def built(kind, head="Sequence", **options):
     torch.manual_seed(0)
-    config = small_config(kind, vocab_size=20, **(DEBERTA if kind == "deberta-v2" else {}))
+    config = small_config(kind, vocab_size=20, **options)
     return getattr(transformers, f"AutoModelFor{head}Classification").from_config(config).eval()
 
 
@@ -38,7 +35,7 @@ def gradient(model):
 
 @pytest.mark.parametrize("kind", LISTED)
 def test_every_path_names_a_module(kind):
-    model = built(kind)
+    model = built(kind, position_biased_input=True, type_vocab_size=2)
     family = family_of(model.config)
     inner = (
         family.words,
@@ -46,6 +43,8 @@ def test_every_path_names_a_module(kind):
         family.token_types,
         family.embedding_norm,
         family.embedding_dropout,
+        family.embedding_projection,
+        family.relative_positions,
     )
     head = family.sequence_head
     paths = {*map(family.path, filter(None, inner)), *family.layer(0), head.hidden, head.output}
@@ -62,9 +61,10 @@ def test_the_head_is_as_described(kind):
     model.get_submodule(head.hidden).register_forward_hook(lambda layer, inputs, output: seen.append(output))
     logits = model(torch.tensor([IDS])).logits
     activation = transformers.activations.ACT2FN[head.activation]
-    torch.testing.assert_close(model.get_submodule(head.output)(activation(seen[0])), logits)
+    norm = model.get_submodule(head.norm) if head.norm else torch.nn.Identity()
+    torch.testing.assert_close(model.get_submodule(head.output)(norm(activation(seen[0]))), logits)
     in_head = {name.rpartition(".")[0] for name in model.state_dict() if family.is_in_head(name)}
-    assert in_head == {head.hidden, head.output}
+    assert in_head == {head.hidden, head.output, head.norm} - {None}
 
 
 @pytest.mark.parametrize("kind", LISTED + UNLISTED)
@@ -80,7 +80,7 @@ def test_training_gives_transformers_own_gradient(kind):
 
 @pytest.mark.parametrize("kind", LISTED)
 def test_only_the_named_key_biases_have_no_gradient(kind):
-    model = built(kind)
+    model = built(kind, attention_bias=True)
     family = family_of(model.config)
     name, query = (f"{part}.bias" for part in (family.layer(0).key, family.layer(0).query))
     found = gradient(model)
@@ -97,7 +97,47 @@ def test_the_tunings_find_their_modules(kind):
     assert not any(map(family.is_embedding_table, trained_tensors(frozen)))
 
 
-def test_a_decoder_is_refused_with_the_page_that_says_how_to_add_a_family():
-    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
-    with pytest.raises(InputError, match=r"is a gpt2 model.*docs/models\.md"):
-        check_encoder(transformers.AutoModelForSequenceClassification.from_config(config))
+@pytest.mark.parametrize("kind", LISTED + UNLISTED)
+@pytest.mark.parametrize("head", ["SequenceClassification", "MaskedLM"])
+def test_dp_sgd_clips_each_records_own_gradient(kind, head):
+    torch.manual_seed(0)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(small_config(kind, vocab_size=20)).eval()
+    records = [
+        Encoded(ids, [-100, 4, *[-100] * (len(ids) - 2)] if head == "MaskedLM" else [1], [])
+        # As many records as tokens, so that a table of positions could pass for a batch.
+        for ids in (IDS, [5, 9, 9, 8], [5, 3, 8], [5, 4, 6, 8])
+    ]
+    tensors, expected = list(trained_tensors(model).values()), 0
+    for record in records:
+        loss = model(torch.tensor([record.ids]), labels=torch.tensor([record.labels]).squeeze(1)).loss
+        own = torch.cat(
+            [each.flatten() for each in torch.autograd.grad(loss, tensors, materialize_grads=True)]
+        )
+        expected += 0.01 * own / own.norm() / 4
+    training = DpSgd(noise_multiplier=0, max_grad_norm=0.01).configure(Training(dropout=0), Client("a", 50))
+    found = train_locally(model, [Batch.of(records, model)], training, 0)
+    assert (torch.cat([each.flatten() for each in found.values()]) - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_dropout_goes_off_where_a_family_keeps_its_rate_as_a_number():
+    model = built("modernbert", attention_dropout=0.5)
+    found = gradient(model)
+    model.eval()(torch.tensor([IDS]), labels=torch.tensor([1])).loss.backward()
+    torch.testing.assert_close(found, {name: tensor.grad for name, tensor in model.named_parameters()})
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("gpt2", "which is a decoder"),
+        ("llama", "which is a decoder"),
+        ("t5", "which is an encoder-decoder"),
+        ("vit", "which is no text encoder"),
+        ("xlm", "an encoder whose family has no file yet"),
+        ("homemade", "transformers has no model_type 'homemade'"),
+    ],
+)
+def test_another_kind_of_model_is_refused_by_its_config_alone(tmp_path, kind, cause):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
+    with pytest.raises(InputError, match=rf"{cause}.*docs/models\.md"):
+        read_checkpoint(str(tmp_path))
