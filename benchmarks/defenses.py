@@ -49,12 +49,16 @@ def measure_mod(entry: dict[str, Any], shapes: dict[str, torch.Size]) -> str:
     )
 
 
-def measure_dp_sgd() -> str:
+def measure_step(private: bool) -> str:
     model = build_model(DEFAULT_MODELS["en"], "classification", ["no", "yes"], 0).train()
     batch = Batch.of([Encoded(ids, [0], []) for ids in torch.randint(1000, 30000, (32, 128)).tolist()], model)
-    start = time.perf_counter()
-    private_gradient(model, batch, 1.0, 1.0, 32, torch.Generator())
-    return f"dp_sgd, 32 x 128 tokens: {time.perf_counter() - start:.0f} s, {own_peak_bytes() / 1e9:.1f} GB"
+    start = time.process_time()
+    if private:
+        private_gradient(model, batch, 1.0, 1.0, 32, torch.Generator())
+    else:
+        batch.loss(model).backward()
+    seconds, peak = time.process_time() - start, own_peak_bytes() / 1e9
+    return f"{'dp_sgd' if private else 'plain'} step, 32 x 128 tokens: {seconds:.0f} s of CPU, {peak:.1f} GB"
 
 
 def main() -> None:
@@ -63,7 +67,8 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for entry in DEFENSES:
             print(pool.submit(measure_mod, entry, shapes).result(), flush=True)
-        print(pool.submit(measure_dp_sgd).result())
+        for private in (False, True):
+            print(pool.submit(measure_step, private).result(), flush=True)
 
 
 if __name__ == "__main__":
