@@ -11,6 +11,7 @@ from transformers.masking_utils import eager_mask
 
 from fedsim.models import Model
 from fedsim.models.families import family_of
+from fedsim.models.hub import quietly
 
 _ATTENTION = "fedsim_masked"
 
@@ -40,7 +41,9 @@ class DropoutMasks:
 
     def __init__(self, model: Model, rate: float | None) -> None:
         self.model = model
-        model.set_attn_implementation(_ATTENTION)
+        # DeBERTa and MPNet keep their own attention, which calls its dropout layer already.
+        with quietly():
+            model.set_attn_implementation(_ATTENTION)
         layers = family_of(model.config).record_dropouts(model)
         self._rates = {layer: layer.p if rate is None else rate for layer in layers}
         self._layers = [layer for layer in layers if self._rates[layer] > 0]
@@ -75,7 +78,8 @@ class DropoutMasks:
                     lambda layer, _, output: found.append((math.prod(output.shape), self._rates[layer]))
                 ),
             ):
-                self.model(input_ids=torch.zeros(1, width, dtype=torch.long, device=self.model.device))
+                ones = torch.ones(1, width, dtype=torch.long, device=self.model.device)
+                self.model(input_ids=ones, attention_mask=ones)
             self._layouts[width] = found
         return self._layouts[width]
 

@@ -20,7 +20,7 @@ def with_any_labels(record: Candidate, observation: Observation) -> Candidate:
     """Class 0 wherever the task puts a label."""
     task, tokenizer = find_task(observation.task), observation.tokenizer
     if not task.per_token:
-        return replace(record, labels=[0] * task.choices(observation.model_config.num_labels)[0])
+        return replace(record, labels=[0] * task.choices(len(observation._folder.plan.labels))[0])
     text = Record(tokenizer.decode(record.ids, skip_special_tokens=True))
     (again,) = encode([text], tokenizer, task=task.name, labels=["O"], max_length=len(record.ids))
     if again.ids == record.ids:

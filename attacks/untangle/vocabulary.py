@@ -79,8 +79,8 @@ def _from_adapters(gradients: Gradients, encoder: Encoder, positions: int) -> Vo
     gradient = adapter_gradient(gradients, encoder)
     if gradient is None:
         raise NotApplicable(
-            "no gradient shows the first layer's inputs, as in LoRA's first round. "
-            "Capture a later round, or try lamp."
+            "no gradient shows the embeddings, as in LoRA's first round or where they are projected first. "
+            "Capture a later round, or try confirm."
         )
     positions = min(positions, gradient.shape[1] // 3)
     tokens = pursue_tokens(gradient, encoder, positions)

@@ -7,4 +7,4 @@ defenses:
   - {name: lora, rank: 8, alpha: 16}
 batch_size: 16
 rounds: 2
-capture: {rounds: [2]}
+capture: {rounds: [1, 2]}

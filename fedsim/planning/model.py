@@ -25,6 +25,12 @@ class Checkpoint:
     # What its trained head is for, which may be no task of fedsim's, and its labels. None without a head.
     task: str | None
     labels: tuple[str, ...] | None
+    # An adapter never says which loss its head was trained with, and many checkpoints do not.
+    states_its_loss: bool = True
+
+    def suits(self, task: str) -> bool:
+        own = None if self.states_its_loss else tasks().get(self.task or "")
+        return self.task == task or bool(own and own.head == find_task(task).head)
 
 
 def read_checkpoint(name: str) -> Checkpoint:
@@ -44,9 +50,8 @@ def read_checkpoint(name: str) -> Checkpoint:
         heads = (task.head for task in tasks().values() if kind and task.adapter_type == kind)
         architecture = next((f"For{head}" for head in heads), architecture)
     purpose = _purpose(architecture, config)
-    return Checkpoint(
-        base, adapters.adapter_options(adapter) if adapter else None, purpose, labels if purpose else None
-    )
+    options = adapters.adapter_options(adapter) if adapter else None
+    return Checkpoint(base, options, purpose, labels if purpose else None, config.problem_type is not None)
 
 
 def _purpose(architecture: str, config: Any) -> str | None:
@@ -79,7 +84,7 @@ def fixed_labels(config: Config, checkpoint: Checkpoint) -> tuple[str, ...] | No
         if checkpoint.adapter is not None and config.head == "new":
             raise InputError("An adapter comes with its head. Drop `head: new`, or name the base model.")
         return config.labels
-    if checkpoint.task != config.task:
+    if not checkpoint.suits(config.task):
         its_own = f"`task: {checkpoint.task}`, or " * (checkpoint.task in tasks())
         raise InputError(
             f"'{config.model}' has a trained head for {checkpoint.task}, but task is {config.task}. "

@@ -18,7 +18,7 @@ from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.models.building import check_tokenizer
 from fedsim.planning.adapter import check_adapter
 from fedsim.planning.canaries import CanaryPlan, plan_canaries
-from fedsim.planning.launch import Launch, check_runtime
+from fedsim.planning.launch import Launch, check_message_size, check_runtime, runtime_warnings
 from fedsim.planning.ledger import claim_seed, memory_file
 from fedsim.planning.model import build_checked, fixed_labels, head_warnings, plan_model, read_checkpoint
 from fedsim.planning.needs import Footprint, measure_footprint
@@ -144,6 +144,7 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
         *head_warnings(config, checkpoint),
         *_unused_settings(config),
     ]
+    warnings += runtime_warnings(config)
     warnings += dict.fromkeys(
         f"{listed.name}: {caution}"
         for stack in stacks.values()
@@ -164,6 +165,7 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
     footprint = measure_footprint(
         model, tokenizer, [(each.defended, each.data.splits.train) for each in clients]
     )
+    check_message_size(config, bool(server.masking), footprint.trained, across_hosts=here is not None)
     backend_for(config, launch.backend, server.clients_per_round, footprint.trained, footprint.unsent)
     return RunPlan(config, server, clients, plan_attacks(config), footprint, warnings)
 

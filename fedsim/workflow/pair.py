@@ -43,7 +43,7 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
             raise InputError(f"'{model_name}' has no head. Add {options_to_add}.")
         if task not in tasks():
             raise InputError(f"'{model_name}' has a head for {task}, which is no task of fedsim's.")
-        labels = checkpoint.labels if checkpoint.task == task else None
+        labels = checkpoint.labels if checkpoint.suits(task) else None
         labels = () if find_task(task).is_self_supervised else labels_of_head(sent, labels) or labels
         if labels is None:
             raise InputError(f"Neither {before} nor '{model_name}' holds a head for {task}.")
@@ -58,7 +58,7 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
         if not torch.equal(sent.pop(name), reply.pop(name)):
             hint = " For LoRA, give the adapter's folder as --model." * is_adapter_tensor(name)
             raise InputError(f"{before} holds the trained tensor {name}, which '{model_name}' lacks.{hint}")
-    random = load_encoder(plan.name, task, labels, plan.seed).random if checkpoint.task != task else {}
+    random = load_encoder(plan.name, task, labels, plan.seed).random if not checkpoint.suits(task) else {}
     if fresh := [name for name in random if name not in sent and not recorder.naming.is_copy(name)]:
         raise InputError(f"Neither {before} nor '{model_name}' holds {fresh[0]}.")
     recorder.refuse_other_upload(recorder.naming.named(sent), reply, str(after))

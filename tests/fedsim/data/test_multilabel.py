@@ -13,6 +13,7 @@ from fedsim.data.export import write_records
 from fedsim.data.source import DataSource
 from fedsim.models.building import build_model
 from fedsim.models.hub import load_tokenizer
+from fedsim.store.plans import ServerPlan
 from fedsim.training.batches import Batch
 from fedsim.training.evaluation import evaluate
 from fedsim.training.local import train_locally
@@ -106,15 +107,17 @@ def test_utility_is_micro_f1():
     assert evaluate(model, records, "multilabel", "abc").score == pytest.approx(60)
 
 
-def test_a_multilabel_checkpoint_keeps_its_head_and_is_audited(tmp_path):
+@pytest.mark.parametrize("stated", ["multi_label_classification", None])
+def test_a_multilabel_checkpoint_keeps_its_head_and_is_audited(tmp_path, stated):
     transformers.AutoModelForSequenceClassification.from_pretrained(
-        TINY, id2label=dict(enumerate(["N18", "E11", "I10"])), problem_type="multi_label_classification"
+        TINY, id2label=dict(enumerate(["N18", "E11", "I10"])), problem_type=stated
     ).save_pretrained(tmp_path / "model")
     load_tokenizer(TINY).save_pretrained(tmp_path / "model")
     (tmp_path / "a.jsonl").write_text(as_jsonl(CODES))
     job = {"model": str(tmp_path / "model"), "clients": {"a": str(tmp_path / "a.jsonl")}, "split": [3, 0, 1]}
-    with pytest.raises(InputError, match="Set `task: multilabel`"):
+    with pytest.raises(InputError, match=f"Set `task: {'multilabel' if stated else 'classification'}`"):
         run_job(tmp_path / "other", task="ner", **job)
     found = run_job(tmp_path / "run", task="multilabel", attacks=["untangle"], **job)
     assert found["utility"]["metric"] == "micro_f1"
     assert found["attacks"][0]["exact"] == 100
+    assert ServerPlan.load(tmp_path / "run/state/server.json").model.labels == ("N18", "E11", "I10")

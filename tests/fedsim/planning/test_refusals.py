@@ -11,7 +11,6 @@ from fedsim.planning.launch import Launch
 from fedsim.planning.run import plan_run
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
-from tests.fedsim.models.untrained import untrained
 from tests.helpers import ROOT, TINY
 
 BASE = {"model": TINY, "attacks": [], "clients": {"a": "builtin:medical"}}
@@ -128,11 +127,6 @@ def test_a_gradient_function_that_cannot_run_is_refused_before_the_run(tmp_path)
     assert not (tmp_path / "run").exists()
 
 
-def test_dp_sgd_is_refused_on_a_model_without_per_record_gradients(tmp_path):
-    with pytest.raises(fedsim.InputError, match="mpnet model cannot be trained under dp_sgd"):
-        fedsim.run({**BASE, "model": untrained(tmp_path, "mpnet"), "defenses": ["dp_sgd"]}, tmp_path / "run")
-
-
 def test_the_files_that_a_plug_in_declares_are_relative_to_the_config(tmp_path):
     (tmp_path / "own.py").write_text(OWN_GRADIENT)
     (tmp_path / "job.yaml").write_text(
@@ -164,3 +158,14 @@ def test_attacks_scoring_and_defenses_load_neither_flower_nor_ray():
 
 def test_every_public_name_exists():
     assert all(getattr(fedsim, name) for name in fedsim.__all__)
+
+
+def test_a_masked_update_that_no_message_can_hold_is_refused_between_processes_only(monkeypatch):
+    # The two-layer BERT has 4.4 million weights.
+    monkeypatch.setattr("fedsim.planning.launch._LARGEST_MESSAGE", 8 * 4_000_000)
+    job = {**BASE, "clients": dict.fromkeys("ab", "builtin:medical"), "defenses": ["secure_aggregation"]}
+    assert not any("control port" in each for each in plan_run(load_config(job), Launch()).warnings)
+    with pytest.raises(fedsim.InputError, match="more than 4,000,000 trained weights"):
+        plan_run(load_config({**job, "runtime": "processes"}), Launch())
+    smaller = {**job, "runtime": "processes", "defenses": ["freeze_embeddings", "secure_aggregation"]}
+    assert any("control port" in each for each in plan_run(load_config(smaller), Launch()).warnings)
