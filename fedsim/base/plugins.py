@@ -1,12 +1,13 @@
 """Finding attacks and defenses by name, the same way for ours and anyone else's."""
 
+import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import pkgutil
 import sys
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -32,15 +33,27 @@ def anchor_reference(reference: str, folder: Path) -> str:
     return f"{(folder / Path(place).expanduser()).resolve()}:{attribute}"
 
 
+def _entry_points() -> EntryPoints:
+    """Installing a package changes its folder's time, so a notebook still finds a new plug-in."""
+    return _scan(tuple((place, Path(place).stat().st_mtime_ns) for place in sys.path if Path(place).is_dir()))
+
+
+@functools.lru_cache(maxsize=1)
+def _scan(state: object) -> EntryPoints:
+    """It reads a file of every installed package."""
+    groups = ("fedsim.experiments", "fedsim.attacks", "fedsim.defenses")
+    return EntryPoints(point for group in groups for point in entry_points(group=group))
+
+
 def experiment(part: Literal["app", "studies", "bench"]) -> EntryPoint:
     """A part of the package that wires the framework to its attacks, defenses and strategies."""
-    for point in entry_points(group="fedsim.experiments", name=part):
+    for point in _entry_points().select(group="fedsim.experiments", name=part):
         return point
     raise InputError(f"No package offers the entry point '{part}' of fedsim.experiments. Reinstall fedsim.")
 
 
 def installed_names(kind: Kind) -> list[str]:
-    return sorted({*_modules(kind), *entry_points(group=f"fedsim.{kind}s").names})
+    return sorted({*_modules(kind), *_entry_points().select(group=f"fedsim.{kind}s").names})
 
 
 def is_shipped(kind: Kind, reference: str) -> bool:
@@ -78,7 +91,7 @@ def _find(kind: Kind, reference: str, base: type) -> Any:
             public = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
             raise InputError(f"{place} has no '{attribute}'. {suggest(attribute, public)}")
         return getattr(module, attribute)
-    modules, points = _modules(kind), entry_points(group=f"fedsim.{kind}s", name=reference)
+    modules, points = _modules(kind), _entry_points().select(group=f"fedsim.{kind}s", name=reference)
     if reference in modules and points:
         raise InputError(
             f"The name '{reference}' belongs to both a module in {kind}s/ and the entry point "

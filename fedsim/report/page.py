@@ -1,6 +1,7 @@
 """One HTML file that loads nothing."""
 
 import base64
+import functools
 import hashlib
 import re
 import sys
@@ -25,15 +26,20 @@ from fedsim.store.rows import METRICS, Row
 _COLUMNS = ("rouge1", "rouge2", "rougeL", "nerr", "token_recovery", "token_precision", "crosstalk", "exact")
 
 
-def write_report(path: Path, results: Results) -> None:
-    style, script, page = (_asset(name) for name in ("report.css", "report.js", "report.html.j2"))
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_shown, trim_blocks=True
     )
     environment.filters |= {"number": wording.number, "yaml": dump_yaml, "code": _with_code}
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    return environment.from_string(_asset("report.html.j2"))
+
+
+def write_report(path: Path, results: Results) -> None:
+    style, script = _asset("report.css"), _asset("report.js")
     rows, study = results.attacks, results.study
-    text = environment.from_string(page).render(
+    text = _template().render(
         results=results,
         study=study,
         rows=rows,

@@ -2,7 +2,10 @@
 
 import atexit
 import gc
+import os
 
 # By default the collector walks the modules of torch and transformers over and over while they load.
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)
+# No test cuts the power, and tests write gigabytes that are deleted before they need reach the disk.
+os.fsync = lambda handle: None

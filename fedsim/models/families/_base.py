@@ -105,7 +105,10 @@ class Family(ABC):
         return model.base_model.get_submodule(within_encoder)
 
     def has_module(self, model: Model, within_encoder: str | None) -> bool:
-        return within_encoder in dict(model.base_model.named_modules())
+        try:
+            return bool(within_encoder) and self.module(model, str(within_encoder)) is not None
+        except AttributeError:
+            return False
 
     def layer(self, index: int) -> Layer:
         """With paths within the whole model."""
