@@ -47,7 +47,6 @@ RANDOM: dict[str, dict[str, Any]] = {
     },
 }
 EIGHT = Setting(8, batches=3, others=40)
-CHINESE = ("resumes", "indictments", "questions")
 SETTINGS = {
     "mlm": replace(EIGHT, task="mlm"),
     "multilabel": replace(EIGHT, task="multilabel"),
@@ -60,8 +59,6 @@ SETTINGS = {
     "deberta": replace(EIGHT, model="deberta-v2"),
     "xlm-r-de": replace(EIGHT, model=XLMR, sources=("german",)),
     "mbert-de": replace(EIGHT, model=MBERT, sources=("german",)),
-    "xlm-r-zh": replace(EIGHT, model=XLMR, sources=CHINESE, language="zh"),
-    "mbert": replace(EIGHT, model=MBERT),
 }
 
 

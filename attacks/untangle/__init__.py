@@ -23,6 +23,8 @@ from fedsim.models.families import family_of
 
 # From distinct tokens to all, by Heaps' law.
 _HEAPS_EXPONENT = 1.08
+# Chaining keeps some 300 tables of all pairs of tokens.
+_MOST_CHAINED = 1200
 
 
 class Untangle(Attack):
@@ -122,7 +124,7 @@ class Untangle(Attack):
     ) -> Reconstruction:
         encoder, records = gradients.encoder, observation.records
         total = sum(observation.lengths or ()) or round(len(words) ** _HEAPS_EXPONENT) + 2 * records
-        readable = total <= encoder.layers[0].contract.in_features
+        readable = total <= min(_MOST_CHAINED, encoder.layers[0].contract.in_features)
         spans = read_spans(gradients, encoder, lambda: made_up(encoder, words, special)) if readable else []
         if not spans:
             cause = "No feed-forward gradient can be read" if readable else "The update holds too many tokens"

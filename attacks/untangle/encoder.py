@@ -75,7 +75,7 @@ class Encoder:
         return self._names[module]
 
     def embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return self.norm(self.words[tokens] + self._position_rows[positions])
+        return self.norm(self.words[tokens] + self._position_rows[positions if self.has_positions else 0])
 
     def as_inputs(self, embeddings: torch.Tensor) -> torch.Tensor:
         """What embeddings add to the first layer's input, apart from one factor for each token."""

@@ -7,4 +7,3 @@ defenses:
   - {name: lora, rank: 8, alpha: 16}
 batch_size: 16
 rounds: 2
-capture: {rounds: [1, 2]}

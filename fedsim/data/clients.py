@@ -20,6 +20,7 @@ from fedsim.data.tasks import Task, find_task
 
 # With a single class the loss is always zero, so the gradient would be too, and the client would look safe.
 SPARE_CLASS = "(other)"
+_NONE: Sequence[str | None] = (None,)
 _BUILTIN_SHARES = (0.8, 0.1, 0.1)
 
 
@@ -67,7 +68,7 @@ def load_clients(
         # A generator for each entry, so that adding a client leaves the others' records where they were.
         rng = random.Random(f"{seed}:{entry}")
         for value, splits in _divide(corpus, source, goal, split, rng):
-            classes = [label for record in splits.train for label in _labels_of(record, goal) or [None]]
+            classes = [label for record in splits.train for label in _labels_of(record, goal) or _NONE]
             for canary in make_canaries(source.sensitive.canaries, language, classes, rng):
                 splits.train.insert(rng.randint(0, len(splits.train)), canary)
             if trains_on_sensitive:

@@ -7,6 +7,7 @@ import torch
 from attacks.lamp import Lamp
 from attacks.untangle.chains.rounding import chains
 from attacks.untangle.encoder import Encoder
+from fedsim.data.records import Record
 from fedsim.models.families import families, family_of
 from tests.attacks.test_engine import assert_agree, assert_only_the_truth_fits, set_up
 from tests.attacks.test_untangle_stages import draft_of
@@ -57,6 +58,16 @@ def test_untangle_and_confirm_cover_it(tmp_path, kind):
     assert row["rougeL"] >= (85 if kind == "modernbert" else 100)
     assert row["proven"]
     assert attack(folder, "confirm")["membership"]["auc"] == 1
+
+
+@pytest.mark.parametrize("texts", [["asthma"], ["no complaints"] * 3, ["no", "no no no no"]], ids=str)
+def test_chaining_copes_with_short_and_repeated_records(tmp_path, texts):
+    model = untrained(tmp_path, "deberta-v2", 128, num_hidden_layers=4)
+    row = attack(
+        capture(tmp_path / "run", [Record(each, "legal") for each in texts], model=model), "untangle"
+    )
+    assert row["best_rougeL"] == 100
+    assert {text for text, sure in zip(row["texts"], row["certified"], strict=True) if sure} <= set(texts)
 
 
 def test_without_positions_or_feed_forward_gradients_the_tokens_still_come_back(tmp_path):

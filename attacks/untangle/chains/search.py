@@ -132,8 +132,8 @@ class ChainSearch:
     def _recount(self, evidence: Evidence) -> None:
         """Spare slots that explain least give way to tokens that the span has more of."""
         ordinary = ~torch.isin(self.tokens, self.tokens.new_tensor(self.special))
-        order = (evidence.needed - self.follows.diagonal()).argsort()
-        order = order[(self._is_spare() & ordinary & (self.ages >= _YOUNG))[order]].tolist()
+        ranked = (evidence.needed - self.follows.diagonal()).argsort()
+        order = ranked[(self._is_spare() & ordinary & (self.ages >= _YOUNG))[ranked]].tolist()
         weakest = {int(self.tokens[slot]): slot for slot in reversed(order)}
         gone = sorted(weakest.values(), key=order.index)[: math.ceil(_TURNOVER * self.total)]
         count = max(0, min(len(gone), math.ceil(_ROOM * self.total) - len(self.tokens) + len(gone)))

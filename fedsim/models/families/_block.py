@@ -21,7 +21,7 @@ class Block:
     attention_norm: nn.Module
     expand: nn.Module
     activation: Callable[[Tensor], Tensor]
-    contract: nn.Module
+    contract: nn.Linear
     output_norm: nn.Module
 
     def __init__(self, family: "Family", model: Model, index: int) -> None:

@@ -43,7 +43,8 @@ class _Block(Block):
     def scores(self, queries: Tensor, keys: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         scores = queries @ keys.mT
         if self._keys is not None or self._queries is not None:
-            rows = self._rows[query_positions[:, None] - key_positions]
+            farthest = len(self._rows) // 2
+            rows = self._rows[(query_positions[:, None] - key_positions).clamp(-farthest, farthest)]
             used = slice(int(rows.min()), int(rows.max()) + 1)
             rows = (rows - used.start).expand_as(scores)
         if self._keys is not None:
