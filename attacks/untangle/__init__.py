@@ -25,6 +25,7 @@ from fedsim.models.families import family_of
 _HEAPS_EXPONENT = 1.08
 # Chaining keeps some 300 tables of all pairs of tokens.
 _MOST_CHAINED = 1200
+_FEWEST_MADE_UP = 200
 
 
 class Untangle(Attack):
@@ -125,7 +126,8 @@ class Untangle(Attack):
         encoder, records = gradients.encoder, observation.records
         total = sum(observation.lengths or ()) or round(len(words) ** _HEAPS_EXPONENT) + 2 * records
         readable = total <= min(_MOST_CHAINED, encoder.layers[0].contract.in_features)
-        spans = read_spans(gradients, encoder, lambda: made_up(encoder, words, special)) if readable else []
+        sample = words.repeat(max(1, _FEWEST_MADE_UP // len(words)))
+        spans = read_spans(gradients, encoder, lambda: made_up(encoder, sample, special)) if readable else []
         if not spans:
             cause = "No feed-forward gradient can be read" if readable else "The update holds too many tokens"
             note = f"{cause}, so the tokens come in no order. This understates the leak."
