@@ -122,7 +122,7 @@ def test_a_wide_model_may_run_in_bfloat16(tmp_path):
     assert auc(found.scores, 4) == 1
 
 
-@pytest.mark.parametrize("task", LABELS)
+@pytest.mark.parametrize("task", ["classification", "ner"])
 def test_one_noisy_record_stands_out_among_four_without_reference_or_labels(tmp_path, task):
     folder = capture(tmp_path, MEMBERS[:1], task, [FROZEN, {"name": "noise", "sigma": 1e-3}], dropout=None)
     observation = on_trial(observe(folder), MEMBERS[:4], ())
@@ -131,7 +131,7 @@ def test_one_noisy_record_stands_out_among_four_without_reference_or_labels(tmp_
     assert member > 2 * max(map(abs, others))
 
 
-@pytest.mark.parametrize("task", LABELS)
+@pytest.mark.parametrize("task", ["classification", "ner"])
 def test_it_infers_labels(tmp_path, task):
     observation = on_trial(observe(capture(tmp_path, MEMBERS, task, [FROZEN], **EPOCH)))
     observation.candidates = [replace(each, labels=None) for each in observation.candidates]

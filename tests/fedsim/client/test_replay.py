@@ -89,7 +89,7 @@ def test_a_run_resumed_with_other_arithmetic_pays_for_new_batches_and_noise(tmp_
     with pytest.raises(RunError, match="on purpose"):
         run_job(tmp_path / "run", LosesTheReply, **job)
     first = Truth.load(tmp_path / "run/truth/a-r1.json")
-    monkeypatch.setattr("defenses.dp_sgd.clipping._MOST_RECORDS_AT_ONCE", 1)
+    monkeypatch.setattr("defenses.dp_sgd.clipping._TOKENS_AT_ONCE", 1)
     (client,) = run_job(tmp_path / "run", resume=True, **job)["clients"]
     assert client["privacy"]["steps"] == 2
     assert Truth.load(tmp_path / "run/truth/a-r1.json").batches != first.batches
