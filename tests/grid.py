@@ -1,6 +1,7 @@
 """The real ServerApp and ClientApp in one process, for tests that are not about Ray."""
 
 import copy
+import threading
 import uuid
 from types import SimpleNamespace
 from unittest import mock
@@ -35,6 +36,8 @@ class InProcessGrid:
         # Flower stamps these on every message that a server makes.
         TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, 1
         self.app, self.waiting, self.run = app, {}, SimpleNamespace(run_id=1)
+        # Legacy strategies send from threads, and transformers cannot load two models at once.
+        self.one_at_a_time = threading.Lock()
         self.contexts = {
             index + 2: Context(
                 1, index + 2, {"partition-id": index, "num-partitions": nodes}, RecordDict(), run_config or {}
@@ -48,7 +51,8 @@ class InProcessGrid:
     def push_messages(self, messages):
         for message in sorted(messages, key=lambda message: message.metadata.dst_node_id):
             message.metadata.__dict__["_message_id"] = name = str(uuid.uuid4())
-            self.waiting[name] = self.deliver(copy.deepcopy(message))
+            with self.one_at_a_time:
+                self.waiting[name] = self.deliver(copy.deepcopy(message))
         return [message.metadata.message_id for message in messages]
 
     def deliver(self, message):
