@@ -114,11 +114,14 @@ def test_someone_elses_masked_lm_is_audited_from_its_state_dict(tmp_path):
     )
     folder = recorder.open(tmp_path / "run")
     sent = recorder.sent(1, {name: tensor.clone() for name, tensor in model.state_dict().items()})
-    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.3, seed=1)
+    # This seed masks something in both records. One without a mask leaves no gradient.
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.3, seed=3)
     encoded = [tokenizer(each.text) for each in RECORDS[:2]]
 
     def train(message, context):
-        model(**collator(encoded)).loss.backward()
+        batch = collator(encoded)
+        assert (batch["labels"] != IGNORED).any(1).all()
+        model(**batch).loss.backward()
         torch.optim.SGD(model.parameters(), lr=1.0).step()
         return Message(RecordDict(), reply_to=message)
 
