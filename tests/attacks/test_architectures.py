@@ -28,7 +28,7 @@ def test_the_engine_and_token_set_cover_it(tmp_path, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_true_batch_matches_its_gradient(tmp_path, kind):
     folder = capture(tmp_path / "run", RECORDS[:2], model=untrained(tmp_path, kind, 32))
-    assert_only_the_truth_fits(folder, "l2", margin=1e-4)
+    assert_only_the_truth_fits(folder, "l2", tolerance=5e-5, margin=1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -47,6 +47,13 @@ def test_the_flat_encoder_computes_what_the_model_does(kind):
     torch.testing.assert_close(flat.activations, expected, atol=1e-5, rtol=1e-4)
     (tried,) = encoder.try_out(inputs, same.fill_diagonal_(-torch.inf), torch.arange(draft.size), flat)
     torch.testing.assert_close(tried, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["roberta", "distilbert"])
+def test_untangle_certifies_both_records(tmp_path, kind):
+    row = attack(capture(tmp_path / "run", RECORDS[:2], model=untrained(tmp_path, kind, 128)), "untangle")
+    assert row["certified"] == [True, True]
+    assert row["exact"] == 100
 
 
 @pytest.mark.parametrize("kind", KINDS)

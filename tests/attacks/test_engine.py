@@ -129,7 +129,7 @@ def test_the_true_batch_is_at_no_distance(folders, setting, loss):
     assert_only_the_truth_fits(folders(setting), loss)
 
 
-def assert_only_the_truth_fits(folder, loss, margin=1e-3):
+def assert_only_the_truth_fits(folder, loss, tolerance=1e-5, margin=1e-3):
     observation, records = observe(folder), read_truth(folder, ["a"], 1).records
     observation.lengths, observation.labels = (
         [len(each.ids) for each in records],
@@ -144,7 +144,7 @@ def assert_only_the_truth_fits(folder, loss, margin=1e-3):
         [case.blank._replace(embeddings=case.decoder.table[each][None]) for each in (ids, wrong)]
     )
     right, swapped = matcher.distances([case.problem] * 2, guesses) / case.problem.target.full_distance
-    assert abs(right) < 5e-5
+    assert abs(right) < tolerance
     assert swapped > margin
 
 
