@@ -1,6 +1,6 @@
 """The table of docs/untangle.md: untangle's scores on public text, one setting a row.
 
-python -m benchmarks.untangle DATA [ROW]... [--tuning]
+python -m benchmarks.untangle DATA [ROW]... [--tuning] [--after SECONDS...]
 
 DATA holds the files that SOURCES names. Each file's first quarter is for tuning, and the rest for measuring.
 """
@@ -11,13 +11,14 @@ import multiprocessing
 import random
 import statistics
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from attacks.untangle import Untangle
-from fedsim import Training
+from fedsim import AttackContext, Observation, Reconstruction, Training
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
@@ -30,6 +31,7 @@ from fedsim.data.source import DataSource
 from fedsim.defense.agreed import AgreedModel
 from fedsim.models.hub import load_tokenizer
 from fedsim.runtime.memory import own_peak_bytes
+from fedsim.scoring.scores import Scorer
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import read_truth
 from fedsim.workflow.results import update_results
@@ -43,7 +45,9 @@ SOURCES = {
     "questions": "cmedqaner/train.json",
     "cola": "cola/in_domain_train.tsv",
     "sst2": "sst2/dev.tsv",
+    "reviews": "rotten_tomatoes/rt-polarity.pos",
 }
+Trace = list[tuple[float, list[list[int]]]]
 CODES = tuple("abcdef")
 CONLL_TAGS = ("O", *(f"{part}-{kind}" for kind in ("MISC", "PER", "ORG", "LOC") for part in "BI"))
 CONLL_TYPES = {
@@ -83,8 +87,12 @@ SETTINGS = {
     "8-frozen": Setting(8, defenses=FROZEN),
     "cola-32": COLA,
     "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT),
-    "16": Setting(16),
-    "32": Setting(32, batches=2, rounds=12),
+    "16": Setting(16, rounds=30),
+    "32": Setting(32, rounds=15),
+    "64": Setting(64, batches=2, rounds=5),
+    "cola-8": replace(COLA, size=8),
+    "sst2-8": Setting(8, ("sst2",), tokens=(3, 80)),
+    "reviews-8": Setting(8, ("reviews",), tokens=(3, 80)),
     "8-builtin": Setting(8, ("builtin:medical", "builtin:legal", "builtin:resume"), "ner", tokens=(3, 256)),
     "8-sst2": Setting(8, ("sst2",), model="distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
     "8-conll": Setting(8, ("legal",), "ner", model="dslim/bert-base-NER"),
@@ -96,6 +104,13 @@ SETTINGS = {
         for optimizer, lr in (("sgd", 1e-2), ("adamw", 5e-5))
         for steps in (1, 5)
     },
+    "8-adamw-1": Setting(8, training={"upload": "weights", "optimizer": "adamw", "lr": 5e-5}),
+    **{
+        f"{size}-pruned-{method}": Setting(size, defenses=({"name": "prune", "method": method},))
+        for method in ("random", "magnitude")
+        for size in (1, 8)
+    },
+    "4-lora-later": Setting(4, defenses=({"name": "lora"},), warm_up=4),
     "1-lora": Setting(1, defenses=({"name": "lora"},)),
     "1-lora-later": Setting(1, defenses=({"name": "lora"},), warm_up=4),
     "1-lora-later-dropout": Setting(1, defenses=({"name": "lora"},), warm_up=4, training=DROPOUT),
@@ -163,14 +178,42 @@ def capture(setting: Setting, data: Path, path: Path, tuning: bool) -> None:
         rehearsal.capture(f"batch{batch}", pool[start : start + count], training, others, seed=batch)
 
 
-def attack(path: Path, rounds: int) -> int:
+class Traced(Untangle):
+    """Keeps the best answer after each round, with the seconds that had passed."""
+
+    traces: ClassVar[list[Trace]] = []
+
+    def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
+        self.traces.append([(time.monotonic(), [])])
+        return super().reconstruct(observation, context)
+
+    def _search(self, search: Any, context: AttackContext, notes: list[str]) -> Reconstruction:
+        def keep(done: float, total: float) -> None:
+            self.traces[-1].append((time.monotonic(), [each.tokens for each in search.found]))
+
+        return super()._search(search, replace(context, progress=keep), notes)
+
+
+def attack(path: Path, rounds: int) -> tuple[int, list[Trace]]:
     """Returns the peak of memory, so it needs a process of its own."""
     folder = RunFolder(path)
     work = AttackRun(
-        "untangle", Untangle(rounds=rounds), folder, CaptureFolder(folder.captures), 0, choose_device("auto")
+        "untangle", Traced(rounds=rounds), folder, CaptureFolder(folder.captures), 0, choose_device("auto")
     )
     work.run(untracked)
-    return own_peak_bytes()
+    return own_peak_bytes(), Traced.traces
+
+
+def score_after(folder: RunFolder, traces: list[Trace], seconds: float) -> float:
+    """The mean ROUGE-L, had each attack been stopped then."""
+    scores = []
+    for observation, trace in zip(CaptureFolder(folder.captures).observations(), traces, strict=True):
+        found = [ids for at, ids in trace if at - trace[0][0] <= seconds][-1]
+        truth = read_truth(folder, observation.contributors, 1)
+        assert truth
+        scorer = Scorer([truth], observation.tokenizer, observation.training.max_length)
+        scores.append(scorer.score_records(found).rougeL or 0.0)
+    return statistics.mean(scores)
 
 
 def describe(folder: RunFolder) -> str:
@@ -190,12 +233,12 @@ def describe(folder: RunFolder) -> str:
         claimed = list(itertools.compress(row["texts"], row["certified"]))
         certified += len(claimed)
         wrong += sum(text not in [record["truth"] for record in row["records"]] for text in claimed)
-    confidence = statistics.mean([each for row in rows for each in row["confidence"]] or [0])
+    chance = [row["chance"] for row in rows]
     return (
-        f"{tokens // len(rows)} tokens, ROUGE-L {mean('rougeL')} "
-        f"(chance {mean('rougeL', [row['chance'] for row in rows])}; "
-        f"batches {[round(row['rougeL']) for row in rows]}), NERR {mean('nerr')}, exact {mean('exact')}, "
-        f"certified {certified} ({wrong} wrong), confidence {confidence:.2f}, "
+        f"{tokens // len(rows)} tokens, ROUGE-L {mean('rougeL')} (chance {mean('rougeL', chance)}; "
+        f"batches {[round(row['rougeL']) for row in rows]}), ROUGE-1 {mean('rouge1')}, NERR {mean('nerr')}, "
+        f"anywhere {mean('nerr_anywhere')} (chance {mean('nerr_anywhere', chance)}), exact {mean('exact')}, "
+        f"certified {certified} ({wrong} wrong), rounds {[row['steps_run'] for row in rows]}, "
         f"{mean('seconds')} s (at most {max(row['seconds'] for row in rows):.0f})"
     )
 
@@ -205,13 +248,17 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(SETTINGS)}")
     parser.add_argument("--tuning", action="store_true")
+    parser.add_argument("--after", type=float, nargs="*", default=[], help="also score at these times")
     args = parser.parse_args()
     for name in args.rows or SETTINGS:
         with tempfile.TemporaryDirectory() as scratch:
             capture(SETTINGS[name], args.data, Path(scratch), args.tuning)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                peak = pool.submit(attack, Path(scratch), SETTINGS[name].rounds).result()
+                peak, traces = pool.submit(attack, Path(scratch), SETTINGS[name].rounds).result()
             print(f"{name}: {describe(RunFolder(Path(scratch)))}, {peak / 1e9:.1f} GB", flush=True)
+            for seconds in args.after:
+                score = score_after(RunFolder(Path(scratch)), traces, seconds)
+                print(f"  after {seconds:g} s: {score:.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from attacks._engine.occurrences import link_strengths
+from attacks._engine.occurrences import fit_links
 from attacks._engine.tokens import LAPLACE_KURTOSIS, table_gradient, used_rows
 from fedsim import View
 
@@ -76,8 +76,8 @@ def _ending_shares(
     tokens = used_rows(words, adaptive).indices.tolist()
     if separator not in tokens or len(tokens) > _MOST_TOKENS_TO_LINK:
         return prior
-    links = link_strengths(words[tokens], positions[first_position : first_position + longest])
-    shares = links[tokens.index(separator)].nan_to_num(0).clamp(0, 1).numpy() + prior
+    links = fit_links(words[tokens], positions[first_position : first_position + longest])
+    shares = links.strengths[tokens.index(separator)].numpy() + prior
     shares[-1] /= 2
     return shares
 

@@ -5,20 +5,32 @@ the rows' covariance is the Laplacian of the graph that links each token to its 
 Bayesian fit (MacKay's updates) switches off the links that are not needed.
 """
 
+from typing import NamedTuple
+
 import torch
 
 _ITERATIONS = 40
-_WHITENING_SHRINKAGE = 3.0
+# For as many rows as they are wide.
+_WHITENING_SHRINKAGE = 0.5
 _UNEXPLAINED = 1e-3
 
 
-def link_strengths(by_token: torch.Tensor, by_position: torch.Tensor, views: int = 1) -> torch.Tensor:
-    """A (token, position) table: near 1 where the token likely stands there, and near 0 elsewhere.
+class Links(NamedTuple):
+    """Tables have the axes (token, position)."""
 
-    The rows may hold several views of the occurrences side by side.
-    """
+    # Near 1 where the token likely stands there, and near 0 elsewhere.
+    strengths: torch.Tensor
+    # Of the gradient of the token's occurrences there.
+    variances: torch.Tensor
+
+
+def fit_links(
+    by_token: torch.Tensor, by_position: torch.Tensor, views: int = 1, alike: torch.Tensor | None = None
+) -> Links:
+    """The rows may hold several views of the occurrences side by side. `alike` are more such rows."""
     parts = torch.cat([by_token, -by_position]).double().chunk(views, 1)
-    tokens, rows = len(by_token), torch.cat([_whitened(part) for part in parts], 1)
+    samples = parts if alike is None else alike.double().chunk(views, 1)
+    tokens, rows = len(by_token), torch.cat(list(map(_whitened, parts, samples)), 1)
     covariance = rows @ rows.T
     energy = covariance.diag() + 1e-12 * covariance.diag().max()
 
@@ -32,13 +44,15 @@ def link_strengths(by_token: torch.Tensor, by_position: torch.Tensor, views: int
         laplacian[:tokens, tokens:], laplacian[tokens:, :tokens] = -variance, -variance.T
         precision = torch.linalg.inv(laplacian)
         variance = variance * along_links(precision @ covariance @ precision) / along_links(precision)
-    return variance * along_links(precision)
+    return Links((variance * along_links(precision)).nan_to_num(0).clamp(0, 1), variance.nan_to_num(0))
 
 
-def _whitened(rows: torch.Tensor) -> torch.Tensor:
+def _whitened(rows: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
     """Damps the directions that all occurrences share, which would pass for links."""
-    unit = torch.nn.functional.normalize(rows, dim=1)
+    unit = torch.nn.functional.normalize(sample, dim=1)
     moments = unit.T @ unit
     values, directions = torch.linalg.eigh(moments / (moments.diag().mean() + 1e-30))
-    rows = rows @ (directions / (values.clamp_min(0) + _WHITENING_SHRINKAGE).sqrt())
+    rows = rows @ (
+        directions / (values.clamp_min(0) + _WHITENING_SHRINKAGE * len(values) / len(sample)).sqrt()
+    )
     return rows / rows.norm(dim=1).mean()

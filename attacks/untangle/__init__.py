@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from pydantic import Field
 
+from attacks.untangle.adam import without_adam
 from attacks.untangle.certify import Found, placed_records
 from attacks.untangle.chains.counting import made_up
 from attacks.untangle.chains.search import ChainSearch
@@ -26,6 +28,10 @@ _HEAPS_EXPONENT = 1.08
 # Chaining keeps some 300 tables of all pairs of tokens.
 _MOST_CHAINED = 1200
 _FEWEST_MADE_UP = 200
+# Adapters and distorted gradients say less in each layer, so more layers are read.
+_DEEPER = 2
+# Beyond this multiple of a layer's width, activations span everything, right or wrong.
+_MOST_LINKED = 1.25
 
 
 class Untangle(Attack):
@@ -35,11 +41,11 @@ class Untangle(Attack):
     knows_no_records = True
     works_when = (
         "An encoder with its first layers trained, up to about 1,000 tokens in an update "
-        "of BERT-base, from one local step, with little noise and no pruning."
+        "of BERT-base, from one local step of SGD or Adam, with little noise. Under pruning, a single record."
     )
 
     layers: int = Field(3, ge=1)
-    rounds: int = Field(30, ge=1)
+    rounds: int = Field(50, ge=1)
     # It stops after this many rounds without improvement.
     patience: int = Field(5, ge=1)
 
@@ -63,12 +69,21 @@ class Untangle(Attack):
 
     @torch.no_grad()
     def read(self, observation: Observation, view: View, context: AttackContext) -> Reconstruction:
-        encoder = Encoder(observation.model().to(context.device), self.layers)
+        model = observation.model().to(context.device)
+        encoder = Encoder(model, self.layers)
         if not observation.records or not any(tensor.any() for tensor in view.update.values()):
             raise NotApplicable("the update is all zeros, or the batch is empty.")
         sent = observation.weights() if observation.training.upload == "weights" else None
         gradients = Gradients(view, sent, encoder)
-        return replace(self._rebuild(observation, gradients, context), weaknesses=_weaknesses(gradients))
+        weaknesses = _weaknesses(gradients)
+        read = [list(map(encoder.name_of, layers)) for layers in (encoder.readers, *encoder.watchers)]
+        if self.adaptive and (inverted := without_adam(observation, view, read)):
+            gradients = Gradients(inverted, None, encoder)
+        elif encoder.has_positions and not gradients.shows_activations():
+            gradients = Gradients(view, sent, Encoder(model, _DEEPER * self.layers, outputs=True))
+        elif encoder.has_positions and gradients.is_distorted(encoder.layers[0].contract):
+            gradients = Gradients(view, sent, Encoder(model, _DEEPER * self.layers))
+        return replace(self._rebuild(observation, gradients, context), weaknesses=weaknesses)
 
     def _rebuild(
         self, observation: Observation, gradients: Gradients, context: AttackContext
@@ -91,28 +106,34 @@ class Untangle(Attack):
         )
 
         placement = place(gradients, encoder, vocabulary)
-        spans = read_spans(gradients, encoder, lambda: from_placement(encoder, placement, special))
+        most = round(_MOST_LINKED * encoder.watchers[0][0].in_features)
+        make_up = partial(from_placement, encoder, placement, special)
+        guessed = round(len(tokens) ** _HEAPS_EXPONENT)
+        spans = read_spans(gradients, encoder, make_up, guessed) if len(tokens) < most else []
         records, notes = observation.records, []
         if not lengths and observation.labels is None and view.training.sampling != "shuffle":
-            records = record_count(placement, records)
+            records = record_count(placement, records, view.training)
             notes.append(
                 "The number of records is private, so it was estimated. "
                 "`knowledge: [lengths]` gives the stronger test."
             )
-        total = token_count(spans, encoder, records)
+        count = token_count(spans, encoder, records)
         if lengths:
             sizes = [sum(length > position for length in lengths) for position in range(max(lengths))]
         else:
-            sizes = column_sizes(placement, special.end, records, total)
+            sizes = column_sizes(placement, special.end, records, count.total)
+            if sum(sizes) < count.fewest:
+                sizes = column_sizes(placement, special.end, records, count.fewest)
         draft = first_draft(placement, special, sizes)
-        # More activations than a feed-forward layer is wide span everything, right or wrong.
-        if not spans or draft.size > spans[0].rows.shape[1]:
-            cause = "The update holds too many tokens" if spans else "No feed-forward gradient can be read"
+        if not spans or draft.size > most:
+            cause = (
+                "The update holds too many tokens" if draft.size > most else "No layer's gradient can be read"
+            )
             note = (
                 f"{cause}, so tokens were placed but neither linked nor repaired. This understates the leak."
             )
             return _reconstruction(placed_records(draft, placement), special, 0, [*notes, note])
-        search = Search(encoder, spans, placement, draft, special, bool(lengths), total)
+        search = Search(encoder, spans, placement, draft, special, bool(lengths), count)
         return self._search(search, context, notes)
 
     def _chain(
@@ -133,7 +154,7 @@ class Untangle(Attack):
             note = f"{cause}, so the tokens come in no order. This understates the leak."
             parts = [Found(part.tolist(), 0.0) for part in words.tensor_split(records)]
             return _reconstruction(parts, special, 0, [note])
-        total = token_count(spans, encoder, records) or total
+        total = token_count(spans, encoder, records).total or total
         records = min(records, len(words))
         return self._search(ChainSearch(encoder, spans, words, special, records, total), context, [])
 

@@ -7,27 +7,12 @@ In the first round B is zero, and these gradients are too.
 import torch
 
 from attacks.untangle.encoder import Encoder
-from attacks.untangle.gradients import Gradients
-from fedsim.models.adapters import adapter_has_trained
-from fedsim.models.names import lora_a
 
 _WORDS_AT_ONCE = 4
 # As shares of the gradient's size.
 _EXPLAINED, _UNUSED = 1e-5, 1e-3
 # A token must explain this many times what the average token would of the rest.
 _STANDS_OUT = 6.0
-
-
-def adapter_gradient(gradients: Gradients, encoder: Encoder) -> torch.Tensor | None:
-    # Behind a B of zeros, all that one step can send for A is a defense's noise.
-    names = [
-        lora_a(encoder.name_of(layer))
-        for layer in encoder.readers
-        if gradients.view.training.steps > 1 or adapter_has_trained(layer)
-    ]
-    found = [gradients.view.update[name] for name in names if name in gradients.view.update]
-    scaled = [tensor.to(encoder.position_rows) / tensor.norm() for tensor in found if tensor.any()]
-    return torch.cat(scaled) if scaled else None
 
 
 def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int) -> torch.Tensor:

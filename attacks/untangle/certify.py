@@ -1,5 +1,6 @@
 """Stage 6: how sure each record is, without the truth."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,37 @@ class Found:
     certified: bool = False
 
 
+class Answer:
+    """The best that a search has found so far."""
+
+    # A round is idle unless it brings the cost below this share of the lowest so far.
+    progress: float
+
+    def __init__(self, special: SpecialTokens, others: list[Found]) -> None:
+        self.special, self.others, self.lowest_cost = special, others, math.inf
+        self.certified: list[Found] = []
+        self.rounds = self.idle_rounds = 0
+
+    @property
+    def found(self) -> list[Found]:
+        """Surest first."""
+        return [*self.certified, *sorted(self.others, key=lambda each: -each.confidence)]
+
+    def improves(self, cost: float) -> bool:
+        self.idle_rounds = 0 if cost < self.progress * self.lowest_cost else self.idle_rounds + 1
+        lowest, self.lowest_cost = self.lowest_cost, min(cost, self.lowest_cost)
+        return cost < lowest
+
+    def certify(self, review: Review, records: list[torch.Tensor]) -> torch.Tensor:
+        """Returns the records' slots. Their activations stay on as part of every fit."""
+        self.certified += [Found(review.draft.tokens[slots].tolist(), 1.0, True) for slots in records]
+        gone = torch.cat(records)
+        for span, units in zip(review.spans, review.units, strict=True):
+            span.peeled = torch.cat([span.peeled, units[gone]])
+        self.others, self.lowest_cost = [], math.inf
+        return gone
+
+
 def certified_records(review: Review, special: SpecialTokens, known: Sequence[Found]) -> list[torch.Tensor]:
     """The slots of each record that the gradient proves. It does not tell how often a record was there."""
     proven = _on_the_spans(review)
@@ -38,8 +70,9 @@ def certified_records(review: Review, special: SpecialTokens, known: Sequence[Fo
 
 def _on_the_spans(review: Review) -> torch.Tensor:
     """While the batch has fewer tokens than the model is wide, each one's activations lie in the span."""
-    if any(2 * len(span.basis) > span.basis.shape[1] for span in review.spans):
-        # A span that fills its space holds wrong tokens too.
+    rank, width = max(span.basis.shape for span in review.spans)
+    # A span that fills its space holds wrong tokens too, and one far smaller than the batch holds none.
+    if 2 * rank > width or review.draft.size > 2 * rank:
         return torch.zeros_like(review.draft.exact)
     return _distances(review.spans, review.units) < _ON_THE_SPAN
 
@@ -52,9 +85,7 @@ def order_shows(review: Review, slots: torch.Tensor) -> bool:
         return True
     middle = int(unlike[len(unlike) // 2])
     tokens[[middle, middle + 1]] = tokens[[middle + 1, middle]]
-    swapped = encoder.run(
-        encoder.embed(tokens, positions), positions, review.merits.new_zeros(())
-    ).activations
+    swapped = encoder.run(tokens, positions, torch.zeros_like(tokens)).activations
     units = [span.units(each) for span, each in zip(review.spans, swapped, strict=True)]
     own = _distances(review.spans, [each[slots] for each in review.units])
     return bool(_distances(review.spans, units).max() > _CLEARLY_FARTHER * own.max())
@@ -67,7 +98,7 @@ def _distances(spans: Sequence[Span], units: Sequence[torch.Tensor]) -> torch.Te
 def placed_records(draft: Draft, placement: Placement) -> list[Found]:
     """With no span to test them on, records are as sure as their tokens' places, if there is only one."""
     records = draft.records()
-    rows = (draft.tokens[:, None] == placement.tokens).int().argmax(1)
+    rows = placement.rows_of(draft.tokens)
     sureness = float(placement.probs[rows, draft.positions].mean()) if len(records) == 1 else 0.0
     return [Found(draft.tokens[slots].tolist(), min(sureness, _MOST_UNCERTIFIED)) for slots in records]
 

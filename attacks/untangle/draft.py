@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from scipy.optimize import linear_sum_assignment
 
 from attacks.untangle.placement import Placement
+
+_LARGEST_ASSIGNMENT = 10**7
 
 
 class SpecialTokens(NamedTuple):
@@ -46,14 +49,22 @@ class Draft(NamedTuple):
 
 
 def first_draft(placement: Placement, special: SpecialTokens, sizes: Sequence[int]) -> Draft:
-    """The likeliest tokens of each position, assigned to the records at random."""
+    """Each token once at its likeliest free position, then the likeliest others. Records are at random."""
     device, tokens = placement.tokens.device, placement.tokens
-    first = placement.probs + placement.exact + 1e-9 * torch.rand_like(placement.probs)
-    again = placement.repeats()[:, None] ** torch.arange(sizes[0], device=device)
+    rates = placement.rates / (1 + placement.rates)
+    first = (
+        torch.lerp(placement.probs, torch.ones_like(rates), rates)
+        + placement.exact
+        + 1e-9 * torch.rand_like(rates)
+    )
     ordinary, end = (tokens != special.start) & (tokens != special.end), tokens.tolist().index(special.end)
+    sure = _each_once(first, ordinary, sizes)
+    copies = torch.arange(sizes[0], device=device)[:, None]
     columns = [(tokens.new_full((sizes[0],), special.start), ordinary.new_ones(sizes[0]))]
     for position, (size, going_on) in enumerate(zip(sizes[1:], [*sizes[2:], 0], strict=True), 1):
-        chosen = (again.T * first[:, position] * ordinary).flatten().topk(going_on).indices
+        claims = rates[:, position] ** copies * first[:, position]
+        claims[0] = sure[:, position]
+        chosen = (claims * ordinary).flatten().topk(going_on).indices
         chosen = chosen[torch.randperm(going_on, device=device)]
         chosen = torch.cat([chosen, end + len(tokens) * torch.arange(size - going_on, device=device)])
         rows, first_copy = chosen % len(tokens), chosen < len(tokens)
@@ -61,3 +72,12 @@ def first_draft(placement: Placement, special: SpecialTokens, sizes: Sequence[in
     drawn, exact = (torch.cat(field) for field in zip(*columns, strict=True))
     positions = torch.repeat_interleave(torch.tensor(sizes, device=device))
     return Draft(drawn, positions, torch.cat([torch.arange(size, device=device) for size in sizes]), exact)
+
+
+def _each_once(odds: torch.Tensor, ordinary: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """Every token stands somewhere, however faint it is. Its best free place goes before all others."""
+    places = torch.repeat_interleave(torch.tensor([0, *sizes[2:]], device=odds.device))
+    if len(odds) * len(places) > _LARGEST_ASSIGNMENT:
+        return odds
+    rows, columns = linear_sum_assignment(odds[ordinary][:, places].log().cpu().numpy(), maximize=True)
+    return odds.index_put((ordinary.nonzero()[rows, 0], places[columns]), odds.max() + 1)

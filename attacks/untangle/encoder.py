@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,24 +13,24 @@ from fedsim.models import Model
 from fedsim.models.adapters import embedding_table
 from fedsim.models.families import Block, family_of
 
-_QUERIES_AT_ONCE = 512
-
 # From a layer's depth and its input to its attention's output, with the axes (head, token, width).
 Attend = Callable[[int, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Pass:
-    """One entry a layer."""
+    """Lists have one entry a layer."""
 
     activations: list[torch.Tensor]
     keys: list[torch.Tensor]
     values: list[torch.Tensor]
     positions: torch.Tensor
+    owners: torch.Tensor
 
 
 class Encoder:
-    def __init__(self, model: Model, depth: int) -> None:
+    def __init__(self, model: Model, depth: int, outputs: bool = False) -> None:
+        """A layer's activations are its feed-forward block's, or with `outputs` what the next layer reads."""
         config, family = model.requires_grad_(False).config, family_of(model.config)
         if not family.block or not family.plain_layers(model) or getattr(config, "is_decoder", False):
             raise NotApplicable(
@@ -38,6 +39,12 @@ class Encoder:
         # Only labelled tokens leave a trace in the last layer.
         depth = max(1, min(depth, config.num_hidden_layers - 1, family.plain_layers(model)))
         self.layers: list[Block] = [family.block(family, model, index) for index in range(depth)]
+        # The linear layers that are given each layer's activations.
+        self.watchers: list[list[Any]] = [
+            family.block(family, model, index + 1).readers if outputs else [layer.contract]
+            for index, layer in enumerate(self.layers)
+        ]
+        self.outputs = outputs
         self.width, self.device, self.shares_layers = config.hidden_size, model.device, family.shares_layers
 
         def part(path: str | None) -> nn.Module | None:
@@ -66,9 +73,9 @@ class Encoder:
         self._position_rows = self.position_rows.float()
         self._names = {module: name for name, module in model.named_modules()}
 
-    def first_layer(self) -> "Encoder":
+    def first_layers(self, count: int) -> "Encoder":
         first = copy.copy(self)
-        first.layers = self.layers[:1]
+        first.layers = self.layers[:count]
         return first
 
     def name_of(self, module: nn.Module) -> str:
@@ -81,58 +88,61 @@ class Encoder:
         """What embeddings add to the first layer's input, apart from one factor for each token."""
         return (embeddings - embeddings.mean(1, keepdim=True)) * self.norm.weight
 
-    def run(
-        self,
-        inputs: torch.Tensor,
-        positions: torch.Tensor,
-        log_affinity: torch.Tensor,
-        as_seen: torch.Tensor | None = None,
-    ) -> Pass:
-        """Token n attends to token m in proportion to their affinity: 1 within a record, and else 0.
+    def run(self, tokens: torch.Tensor, positions: torch.Tensor, owners: torch.Tensor) -> Pass:
+        """Each token attends to those with the same owner."""
+        found, records = Pass([], [], [], positions, owners), _groups(owners).values()
 
-        `as_seen` stands in for `inputs` in the first keys and values, so that it can have its own gradient.
-        """
-        found = Pass([], [], [], positions)
-
-        def attend(depth: int, hidden: torch.Tensor) -> torch.Tensor:
-            layer = self.layers[depth]
-            keys, values = layer.keys_and_values(
-                hidden if depth or as_seen is None else self._widened(as_seen)
-            )
-            found.keys.append(keys)
-            found.values.append(values)
-            scores = layer.scores(layer.queries(hidden), keys, positions, positions) + log_affinity
-            return scores.softmax(-1) @ values
-
-        found.activations.extend(self.activations(inputs, attend))
-        return found
-
-    def try_out(
-        self, inputs: torch.Tensor, log_affinity: torch.Tensor, rows: torch.Tensor, among: Pass
-    ) -> Iterator[list[torch.Tensor]]:
-        """The activations of extra tokens, a part at a time. Each sees itself and its row of the affinity."""
-        for part, own in zip(inputs.split(_QUERIES_AT_ONCE), rows.split(_QUERIES_AT_ONCE), strict=True):
-            yield self._try_part(part, among.positions[own], log_affinity[own], among)
-
-    def _try_part(
-        self, inputs: torch.Tensor, positions: torch.Tensor, log_affinity: torch.Tensor, among: Pass
-    ) -> list[torch.Tensor]:
         def attend(depth: int, hidden: torch.Tensor) -> torch.Tensor:
             layer = self.layers[depth]
             queries, (keys, values) = layer.queries(hidden), layer.keys_and_values(hidden)
-            others = layer.scores(queries, among.keys[depth], positions, among.positions).add_(log_affinity)
-            weights = torch.cat([others, layer.own_scores(queries, keys)[..., None]], -1).softmax(-1)
-            return weights[..., :-1] @ among.values[depth] + weights[..., -1:] * values
+            found.keys.append(keys)
+            found.values.append(values)
+            output = torch.empty_like(values)
+            for own in records:
+                scores = layer.scores(queries[:, own], keys[:, own], positions[own], positions[own])
+                output[:, own] = scores.softmax(-1) @ values[:, own]
+            return output
 
-        return list(self.activations(inputs, attend))
+        found.activations.extend(self.activations(self.embed(tokens, positions), attend))
+        return found
+
+    def try_out(self, tokens: torch.Tensor, slots: torch.Tensor, among: Pass) -> Iterator[torch.Tensor]:
+        """Each layer's activations for each token in place of its slot's, with the others as they are."""
+        positions, records, tried = (
+            among.positions[slots],
+            _groups(among.owners),
+            _groups(among.owners[slots]),
+        )
+
+        def attend(depth: int, hidden: torch.Tensor) -> torch.Tensor:
+            layer = self.layers[depth]
+            queries, (keys, values) = layer.queries(hidden), layer.keys_and_values(hidden)
+            own_scores, output = layer.own_scores(queries, keys), torch.empty_like(values)
+            for owner, rows in tried.items():
+                others = records[owner]
+                scores = layer.scores(
+                    queries[:, rows], among.keys[depth][:, others], positions[rows], among.positions[others]
+                )
+                replaced = slots[rows, None] == others
+                weights = torch.where(replaced, own_scores[:, rows, None], scores).softmax(-1)
+                own = (weights * replaced).sum(-1, keepdim=True) * values[:, rows]
+                output[:, rows] = own + (weights * ~replaced) @ among.values[depth][:, others]
+            return output
+
+        return self.activations(self.embed(tokens, positions), attend)
 
     def activations(self, inputs: torch.Tensor, attend: Attend) -> Iterator[torch.Tensor]:
         hidden = self._widened(inputs)
         for depth, layer in enumerate(self.layers):
             hidden, activations = layer.feed_forward(hidden, attend(depth, hidden).transpose(0, 1).flatten(1))
-            yield activations
-            if depth + 1 < len(self.layers):
+            if self.outputs or depth + 1 < len(self.layers):
                 hidden = layer.output(hidden, activations)
+            yield hidden if self.outputs else activations
 
     def _widened(self, inputs: torch.Tensor) -> torch.Tensor:
         return self._projection(inputs) if self._projection else inputs
+
+
+def _groups(owners: torch.Tensor) -> dict[int, torch.Tensor]:
+    names, counts = owners.unique(return_counts=True)
+    return dict(zip(names.tolist(), owners.argsort(stable=True).split(counts.tolist()), strict=True))

@@ -6,10 +6,14 @@ import torch
 
 from attacks._engine.lengths import SHORTEST
 from attacks.untangle.draft import Draft
+from attacks.untangle.reading import TokenCount
 
-# While a record is mostly wrong, a poor fit is no sign that it has ended.
-_CLEAN = 0.8
-_MOST_GROWTH, _ROOM = 3, 6
+# While a record is mostly wrong, a poor fit is no sign that it has ended. Nor does it lose much at once.
+_CLEAN, _KEPT = 0.8, 0.6
+# Copies of a record add nothing to the count, so a slot that clearly fits is never cut for it.
+_MOST_LOST = 1.0
+_MOST_GROWTH, _ROOM = 3, 5
+_SCORE_WEIGHT, _JITTER = 8.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -18,35 +22,52 @@ class Ends:
     # For each position, what speaks for an end there.
     scores: torch.Tensor
 
-    def move(self, draft: Draft, margins: torch.Tensor, total: int | None) -> tuple[Draft, torch.Tensor]:
+    def move(self, draft: Draft, margins: torch.Tensor, count: TokenCount) -> tuple[Draft, torch.Tensor]:
         """Close again a record whose end token gave way to another, and cut off idle slots.
 
-        `margins` says how far each slot's merit lies above the threshold. If the slots then fall short of
-        `total`, the worst records get the rest. Also returns the old slot that each one is or grew from.
+        `margins` says how far each slot's merit lies above the threshold. The slots are then brought
+        to their `count`, if that is known. Also returns the old slot that each one is or grew from.
         """
         records = draft.records()
         scores = [self._scores(draft, slots, margins) for slots in records]
         lengths = [len(own) for own in scores]
-        spare = sum(lengths) - (total or draft.size)
+        spare = sum(lengths) - (count.total or draft.size)
         for record in sorted(range(len(records)), key=lambda each: scores[each][-1] - scores[each].max()):
             best = int(scores[record].argmax())
             cut = lengths[record] - 1 - best
             if (
-                margins[records[record][1 : max(best, len(records[record]) * 3 // 4)]] > 0
-            ).float().mean() < _CLEAN:
+                best < _KEPT * lengths[record]
+                or (margins[records[record][1:best]] > 0).float().mean() < _CLEAN
+            ):
                 cut = min(cut, max(0, spare))
             lengths[record], spare = lengths[record] - cut, spare - cut
-        if total and spare < 0:
+        spare = sum(lengths) - count.fewest
+        for _ in range(spare * count.is_exact):
+            losses = torch.stack(
+                [own[length - 1] - own[length - 2] for own, length in zip(scores, lengths, strict=True)]
+            )
+            lengths[int(losses.argmin())] -= bool(losses.min() < _MOST_LOST)
+        if spare < 0:
             doubts = torch.stack([(margins[slots[1:-1]] <= 0).float().mean() for slots in records])
             for record in (doubts * torch.rand_like(doubts).sqrt()).argsort(descending=True).tolist():
                 growth = min(_MOST_GROWTH, -spare, len(self.scores) - lengths[record]) * bool(doubts[record])
                 lengths[record], spare = lengths[record] + growth, spare + growth
         return self._resized(draft, records, lengths)
 
-    def stretch(self, draft: Draft) -> tuple[Draft, torch.Tensor]:
-        """Give every record room, in case another holds its tail. What stays idle is cut off again."""
+    def stretch(self, draft: Draft, asked: torch.Tensor) -> tuple[Draft, torch.Tensor]:
+        """Give room to the records whose ends are least sure, in case others hold their tails.
+
+        `asked` is how much each slot's neighbours want an end there. What stays idle is cut off again.
+        """
         records = draft.records()
-        return self._resized(draft, records, [min(len(self.scores), len(slots) + _ROOM) for slots in records])
+        last = torch.stack([slots[-1] for slots in records])
+        sureness = asked[last] / (asked.std() + 1e-12) + _SCORE_WEIGHT * self.scores[draft.positions[last]]
+        jitter = _JITTER * sureness.std(correction=0) * torch.randn_like(sureness)
+        grows = (sureness + jitter <= sureness.median()).tolist()
+        lengths = [
+            min(len(self.scores), len(slots) + _ROOM * own) for slots, own in zip(records, grows, strict=True)
+        ]
+        return self._resized(draft, records, lengths)
 
     def _scores(self, draft: Draft, slots: torch.Tensor, margins: torch.Tensor) -> torch.Tensor:
         """For each position at which the record could end. No exactly placed token may be lost."""

@@ -7,11 +7,14 @@ from torch import nn
 
 from attacks.untangle.encoder import Encoder
 from fedsim import Tensors, View
+from fedsim.models.adapters import adapter_has_trained
+from fedsim.models.names import lora_a
 
 # The deviation of a float32's rounding error, as a share of its size.
 ROUNDING = 3e-8
 # Singular values this far below the largest are rounding errors of the client's matrix product.
 _SMALLEST_SINGULAR_VALUE = 3e-7
+_LEAST_BLUR, _MOST_LOST = 1e-3, 0.99
 _EDGE_MARGIN = 1.05
 _CLEAN = 1e-3
 # The share of a matrix of signs that is not explained by the matrix itself: 1 - 2 / pi.
@@ -44,9 +47,24 @@ class Gradients:
         parts = ["weight", *["bias"] * (layer.bias is not None)]
         return all(f"{self.encoder.name_of(layer)}.{part}" in self.view.update for part in parts)
 
+    def shows_activations(self) -> bool:
+        return all(all(map(self.has, own)) or self.adapters(own) is not None for own in self.encoder.watchers)
+
+    def adapters(self, layers: list[nn.Module]) -> torch.Tensor | None:
+        """The gradients of the layers' LoRA A matrices, whose rows are sums of the layers' inputs."""
+        # Behind a B of zeros, all that one step can send for A is a defense's noise.
+        names = [
+            lora_a(self.encoder.name_of(layer))
+            for layer in layers
+            if self.view.training.steps > 1 or adapter_has_trained(layer)
+        ]
+        found = [self.view.update[name] for name in names if name in self.view.update]
+        scaled = [tensor.to(self.encoder.position_rows) / tensor.norm() for tensor in found if tensor.any()]
+        return torch.cat(scaled) if scaled else None
+
     def can_centre(self, layer: nn.Module) -> bool:
         """Signs and pruning leave the bias on another scale than the weight."""
-        return layer.bias is not None and not self.is_distorted(layer)
+        return self.has(layer) and layer.bias is not None and not self.is_distorted(layer)
 
     def table(self, name: str | None) -> tuple[torch.Tensor, float] | None:
         return (self.view.update[name], self.noise(name)) if name in self.view.update else None
@@ -59,6 +77,15 @@ class Gradients:
         training = self.view.training
         rounded = ROUNDING * _size(self._sent[name]) / (training.lr * training.steps**0.5)
         return (added**2 + (rounded * self.view.rescaled_by) ** 2) ** 0.5
+
+    def blur(self, layer: nn.Module) -> float:
+        """The energy of all that blurs the first layer's inputs, as a multiple of their own."""
+        name = self._weight_name(layer)
+        rate = (self.view.training.dropout or self.encoder.dropout_rate) * self.view.dropout
+        lost = min(
+            _MOST_LOST, self._share_lost(name) + (self.noise(name) / _size(self.view.update[name])) ** 2
+        )
+        return rate / (1 - rate) + lost / (1 - lost) + _LEAST_BLUR
 
     def is_distorted(self, layer: nn.Module) -> bool:
         return self.view.imitate is not None or self._weight_name(layer) in self.view.known
@@ -86,6 +113,11 @@ class Gradients:
         ]
         matrix = torch.cat([self.centred(layer, centre) for layer in layers])
         return row_space(matrix, (sum(variances) / len(layers)) ** 0.5)
+
+    def stacked(self, layers: list[nn.Module]) -> torch.Tensor:
+        return torch.cat([self.view.update[self._weight_name(layer)] for layer in layers]).to(
+            self.encoder.device
+        )
 
     def _weight_name(self, layer: nn.Module) -> str:
         return f"{self.encoder.name_of(layer)}.weight"

@@ -4,6 +4,7 @@ import numpy as np
 
 from attacks._engine.lengths import SHORTEST
 from attacks.untangle.placement import Placement
+from fedsim import Training
 
 # The variance of a position's expected number of distinct tokens, for each record that reaches it.
 _SCATTER = 0.25
@@ -11,12 +12,19 @@ _ANOTHER_AT_THE_SAME_END = np.log(0.4)
 _IMPOSSIBLE = -1e9
 # Records that share a token count once, so the fuller positions are nearer the truth.
 _FULL = 0.75
+_DEVIATIONS = 2.5
 
 
-def record_count(placement: Placement, nominal: int) -> int:
-    """Where the batch's size is private: how many tokens the first positions hold."""
+def record_count(placement: Placement, nominal: int, training: Training) -> int:
+    """Where the batch's size is private: how many tokens the first positions hold.
+
+    A blurred placement shows too few of them. A count that the sampling rules out gives way to `nominal`.
+    """
     mass = placement.probs.sum(0)[1 : placement.longest // 3 + 2]
-    return round(float(mass.quantile(_FULL))) or nominal
+    seen = round(float(mass.quantile(_FULL)))
+    slack = _DEVIATIONS * nominal**0.5 if training.sampling == "poisson" else training.batch_size - 1
+    has_room = seen * (placement.longest - 2) >= len(placement.tokens) - 2
+    return seen if has_room and seen >= nominal - slack else nominal
 
 
 def column_sizes(placement: Placement, end_token: int, records: int, total: int | None) -> list[int]:

@@ -1,42 +1,48 @@
 """Stage 3: which slots belong to the same record.
 
-Every pair of slots has an affinity that weights their attention. The gradient of the spans' residual with
-respect to it is evidence on the pair. Evidence is gathered over steps and rounded to records, several times
-under noise, and the share of roundings that join a pair becomes its next affinity.
+Every pair of slots has an affinity that weights their attention. The gradient of the spans' residual gives
+evidence on each pair. That is rounded to records, several times under noise, and the share of roundings that
+join a pair becomes its next affinity.
 """
 
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 
 from attacks.untangle.draft import Draft
 from attacks.untangle.encoder import Encoder
+from attacks.untangle.fit import Fit
 from attacks.untangle.partition import partition
-from attacks.untangle.spans import Fit, Span
+from attacks.untangle.soft_attention import SoftAttention
+from attacks.untangle.spans import Span
 
-_MEMORY, _STEP = 0.8, 0.5
-_ROUNDINGS, _TEMPERATURE = 4, 0.35
-# Some affinity stays on every pair. Without it, a wrong link would show no gradient towards the right one.
-_FIRST_DOUBT, _LEAST_DOUBT, _DOUBT_DECAY = 0.3, 0.1, 0.8
-_SMALLEST_AFFINITY = 0.02
+# The share of old evidence that a step keeps. It rises from step to step, and further if tokens are steady.
+_MOST_MEMORY, _MOST_MEMORY_IF_STEADY, _SETTLING = 0.4, 0.65, 0.15
+_ROUNDINGS, _TEMPERATURE = 8, 0.3
+_DOUBT = 0.03
+# The ridge, as a share of what is unexplained, and its bounds.
+_CAUTION, _SMALLEST_RIDGE, _LARGEST_RIDGE = 0.4, 0.02, 0.4
+# Evidence on slots that lie further apart counts little until the records have taken shape.
+_NEAR, _FAR, _FARTHER = 3, 0.3, 1.4
+# The evidence that a right link between neighbours had before it was made, in deviations.
+_HELD = 3.0
+# The power of a slot's loudness that is taken out of its evidence.
+_EVEN = 0.5
 
 
 class Linker:
-    def __init__(self, encoder: Encoder, spans: Sequence[Span], draft: Draft, end_token: int) -> None:
-        self.encoder, self.spans, self.end_token = encoder, spans, end_token
-        self.affinity = draft.any_record()
+    def __init__(self, draft: Draft, end_token: int, steady: bool) -> None:
+        """`steady`: few tokens will change from round to round, so old evidence stays true."""
+        self._most_memory = _MOST_MEMORY_IF_STEADY if steady else _MOST_MEMORY
+        self.end_token, self.affinity = end_token, draft.any_record()
         self.evidence = torch.zeros_like(self.affinity)
-        # For each slot, the change of its input that the other slots ask for.
-        self.wanted = encoder.words.new_zeros(draft.size, encoder.words.shape[1])
-        self._doubt = _FIRST_DOUBT
+        # For each slot, the change of its values that the other slots ask for, with the layers side by side.
+        self.wanted = self.affinity[:, :0]
+        self._memory, self._far, self._unexplained = _SETTLING, _FAR, 0.5
 
-    def step(self, draft: Draft) -> Draft:
+    def step(self, draft: Draft, encoder: Encoder, spans: Sequence[Span]) -> Draft:
         """The draft with its slots reassigned to records."""
-        self.evidence.mul_(_MEMORY).add_(self._fresh_evidence(draft))
-        apart = (draft.positions[:, None] - draft.positions).abs()
-        squares = torch.bincount(apart.flatten(), self.evidence.flatten().square())
-        spread = (squares / apart.flatten().bincount()).sqrt().float()[apart]
+        spread = self._gather(draft, self._gains(draft, encoder, spans))
         ends = (draft.tokens == self.end_token)[:, None] & (draft.positions[:, None] + 1 == draft.positions)
         evidence = self.evidence - (ends | ends.T) * self.evidence.abs().max()
         positions = draft.positions.cpu().numpy()
@@ -45,14 +51,12 @@ class Linker:
             owners = partition(evidence.cpu().numpy(), positions, sweeps)
             return draft._replace(owners=torch.from_numpy(owners).to(draft.owners.device))
 
-        target = self._doubt * draft.any_record()
+        self.affinity = _DOUBT * draft.any_record()
         for _ in range(_ROUNDINGS):
             noise = torch.randn_like(evidence).mul_(spread)
             joined = rounded(evidence + _TEMPERATURE * (noise + noise.T), 1).same_record()
-            target.add_(joined, alpha=(1 - self._doubt) / _ROUNDINGS)
-        self.affinity.lerp_(target, _STEP)
-        self._doubt = max(_LEAST_DOUBT, self._doubt * _DOUBT_DECAY)
-        return rounded(evidence, 2)
+            self.affinity.add_(joined, alpha=(1 - _DOUBT) / _ROUNDINGS)
+        return rounded(evidence, 3)
 
     def follow(self, sources: torch.Tensor, draft: Draft) -> None:
         """Carry on with another set of slots. Each takes over from the old slot that `sources` names."""
@@ -61,14 +65,35 @@ class Linker:
         self.affinity = (self.affinity[sources][:, sources] * other_position).fill_diagonal_(1)
         self.wanted = self.wanted[sources]
 
-    def _fresh_evidence(self, draft: Draft) -> torch.Tensor:
-        inputs = self.encoder.embed(draft.tokens, draft.positions)
+    def _gather(self, draft: Draft, gains: torch.Tensor) -> torch.Tensor:
+        """Add to the evidence. Returns its deviation for each pair."""
+        apart = (draft.positions[:, None] - draft.positions).abs()
+        offsets = apart.flatten().bincount()
+        spread = (torch.bincount(apart.flatten(), gains.flatten().square()) / offsets).sqrt().float()
+        largest = spread.max().clamp_min(1e-30)
+        spread, weight = spread / largest, torch.full_like(spread, self._far)
+        weight[: _NEAR + 1] = 1
+        # A right link leaves no gradient once it is made, so what spoke for it is added back.
+        fresh = gains / largest + _HELD * spread.square()[apart] * self.affinity
+        self.evidence.lerp_(fresh * weight[apart], 1 - self._memory)
+        self._memory = min(self._most_memory, self._memory + _SETTLING)
+        self._far = max(_FAR, min(self._far * _FARTHER, 1.2 - self._unexplained, 1.0))
+        return (spread * weight)[apart]
+
+    def _gains(self, draft: Draft, encoder: Encoder, spans: Sequence[Span]) -> torch.Tensor:
+        layers = [SoftAttention(layer, draft.positions, self.affinity) for layer in encoder.layers]
         with torch.enable_grad():
-            logs, as_seen = (self.affinity + 1e-9).log().requires_grad_(), inputs.clone().requires_grad_()
-            activations = self.encoder.run(inputs, draft.positions, logs, as_seen).activations
-            units = [span.units(each) for span, each in zip(self.spans, activations, strict=True)]
-        grads = [Fit(span, each.detach()).grad() for span, each in zip(self.spans, units, strict=True)]
-        by_pair, by_input = torch.autograd.grad(units, [logs, as_seen], grads)
-        self.wanted = F.normalize(-by_input, dim=1)
-        by_pair /= self.affinity + _SMALLEST_AFFINITY
-        return -(by_pair + by_pair.T) * (draft.positions[:, None] != draft.positions)
+            inputs = encoder.embed(draft.tokens, draft.positions)
+            activations = encoder.activations(inputs, lambda depth, hidden: layers[depth](hidden))
+            units = [span.units(each) for span, each in zip(spans, activations, strict=True)]
+        ridge, grads = min(max(_CAUTION * self._unexplained, _SMALLEST_RIDGE), _LARGEST_RIDGE), []
+        self._unexplained = 0.0
+        for span, each in zip(spans, units, strict=True):
+            fit = Fit(span, each.detach(), ridge)
+            grads.append(fit.sharp_grad())
+            self._unexplained += fit.unexplained() / len(spans)
+        torch.autograd.backward(units, grads)
+        self.wanted = torch.cat([layer.wanted for layer in layers], 1)
+        gains = torch.stack([layer.gains for layer in layers]).sum(0)
+        gains /= gains.norm(dim=1, keepdim=True).clamp_min(1e-15) ** _EVEN
+        return (gains + gains.T) * (draft.positions[:, None] != draft.positions)

@@ -3,11 +3,13 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+_RUNS = (2, 3, 5, 8)
+
 
 def partition(evidence: np.ndarray, positions: np.ndarray, sweeps: int = 0) -> np.ndarray:
     """Each slot's record, chosen so that the symmetric `evidence` within records is high.
 
-    Records grow from the left. Each sweep then exchanges single slots, and whole tails.
+    Records grow from the left. Each sweep then exchanges single slots, runs of slots and whole tails.
     """
     columns = [np.flatnonzero(positions == position) for position in range(positions.max() + 1)]
     owners, alive = np.zeros(len(positions), dtype=np.int64), np.arange(len(columns[0]))
@@ -16,17 +18,31 @@ def partition(evidence: np.ndarray, positions: np.ndarray, sweeps: int = 0) -> n
     for column in columns:
         alive = owners[column] = _best_owners(pull, alive, column)
         pull[alive] += evidence[column]
-    for _ in range(sweeps):
+    for sweep in range(sweeps):
         for column in columns[1:]:
             pull[owners[column]] -= evidence[column]
             owners[column] = _best_owners(pull, owners[column], column)
             pull[owners[column]] += evidence[column]
+        for length in _RUNS:
+            for start in range(1 + sweep % 2 * (length // 2), len(columns) - length, length):
+                _exchange_runs(evidence, positions, columns[start : start + length], owners)
         pull = _exchange_tails(evidence, positions, columns, owners)
     return owners
 
 
 def _best_owners(pull: np.ndarray, records: np.ndarray, column: np.ndarray) -> np.ndarray:
     return records[linear_sum_assignment(pull[np.ix_(records, column)].T, maximize=True)[1]]
+
+
+def _exchange_runs(
+    evidence: np.ndarray, positions: np.ndarray, columns: list[np.ndarray], owners: np.ndarray
+) -> None:
+    """Among the records that reach the last of `columns`."""
+    alive = np.sort(owners[columns[-1]])
+    runs = np.stack([own[owners[own].argsort()][np.isin(np.sort(owners[own]), alive)] for own in columns])
+    outside = (positions < positions[columns[0][0]]) | (positions > positions[columns[-1][0]])
+    gains = evidence[runs].sum(0) @ ((owners[:, None] == alive) & outside[:, None]).astype(evidence.dtype)
+    owners[runs] = alive[linear_sum_assignment(gains, maximize=True)[1]]
 
 
 def _exchange_tails(
@@ -38,7 +54,7 @@ def _exchange_tails(
     for position, column in enumerate(columns):
         alive, later = owners[column], np.flatnonzero(positions > position)
         heads[alive] += evidence[column]
-        gains = np.einsum("hc,ct->ht", heads[np.ix_(alive, later)], one_hot[np.ix_(owners[later], alive)])
+        gains = heads[np.ix_(alive, later)] @ one_hot[np.ix_(owners[later], alive)]
         renamed = np.arange(count)
         renamed[alive[linear_sum_assignment(gains, maximize=True)[1]]] = alive
         owners[later] = renamed[owners[later]]

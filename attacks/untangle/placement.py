@@ -1,11 +1,13 @@
 """Stage 2: which tokens stand at each position, in whichever record."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from attacks._engine.occurrences import link_strengths
-from attacks.untangle.adapters import adapter_gradient, split_rows
+from attacks._engine.occurrences import Links, fit_links
+from attacks.untangle.adapters import split_rows
+from attacks.untangle.blurred import links_from_inputs
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import ROUNDING, Gradients
 from attacks.untangle.vocabulary import Vocabulary
@@ -16,8 +18,12 @@ _LOOSEST = 1e-6
 _MOST_TOKENS_TO_LINK = 1500
 # A link's strength at even odds, times the root of the model's width, and how fast its odds rise.
 _EVEN_ODDS, _STEEPNESS = 3.0, 3.0
-_EXACT_RIDGE, _BLURRED_RIDGE = 1e-12, 0.002
-_REPEAT, _REPEAT_IF_SETTLED = 0.4, 0.02
+_RIDGE, _SAME = 1e-12, 1e-5
+# Two rows with a smaller share of their entries left have too few in common to correlate.
+_FEWEST_KEPT = 0.25
+# Occurrences beyond those that `probs` shows: of any token, and of a frequent one with no link and for
+# each unit of a link's strength.
+_STRAY, _UNLINKED, _PER_STRENGTH = 0.04, 0.25, 0.25
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,8 @@ class Placement:
     probs: torch.Tensor
     # Where orthogonality shows that it does.
     exact: torch.Tensor
-    # The tokens that stand nowhere else.
-    settled: torch.Tensor
+    # How many occurrences to expect there beyond that. The rows of frequent tokens hide most of theirs.
+    rates: torch.Tensor
     # How often it stands there in records that are certain.
     taken: torch.Tensor
 
@@ -38,65 +44,105 @@ class Placement:
         """`taken`, with these slots added."""
         return self.taken.index_add(1, positions, (self.tokens[:, None] == tokens).float())
 
+    def rows_of(self, tokens: torch.Tensor) -> torch.Tensor:
+        return (tokens[:, None] == self.tokens).int().argmax(1)
+
     @property
     def longest(self) -> int:
         return self.probs.shape[1]
 
-    def repeats(self) -> torch.Tensor:
-        """For each token, the chance that it stands at a position where nothing else shows it."""
-        rate = (self.probs.sum(1) + 1) / self.longest * torch.where(self.settled, _REPEAT_IF_SETTLED, _REPEAT)
-        return rate.clamp_max(0.5)
-
 
 def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Placement:
     """Each occurrence adds one vector to its token's row and to its position's row, in every view."""
-    tokens, first = vocabulary.tokens, encoder.first_position
-    words, position_rows = encoder.words[tokens].double(), encoder.position_rows[: vocabulary.longest]
-    family = gradients.view.family
-    word_table, position_table = gradients.table(family.word_table), gradients.table(family.position_table)
-    views, noises = [], (0.0, 0.0)
-    if word_table and position_table:
-        rows = [word_table[0][tokens.cpu()], position_table[0][first : first + len(position_rows)]]
-        views, noises = [torch.cat(rows).to(words)], (word_table[1], position_table[1])
-        views = views if vocabulary.projector is None else [views[0] @ vocabulary.projector.to(words)]
-    has_tables = bool(views)
-    views += attention_views(gradients, encoder, torch.cat([words, position_rows]), exact_only=has_tables)
-    exact = torch.zeros(len(tokens), len(position_rows), dtype=torch.bool, device=encoder.device)
-    if not views:
-        return Placement(tokens, exact.float(), exact, exact[:, 0], exact.float())
-    both = torch.cat(views, 1).split([len(words), len(position_rows)])
-    by_token, by_position = map(_Rows, both, noises, (words, position_rows))
-    while has_tables and by_token.place_singletons(by_position, exact) + by_position.place_singletons(
-        by_token, exact.T
-    ):
-        pass
-    open_tokens, open_positions = by_token.is_open() | ~exact.any(1), by_position.is_open()
-    probs = exact.float()
-    linked = open_tokens.nonzero()[:_MOST_TOKENS_TO_LINK, 0]
-    if len(linked) and open_positions.any():
-        links = link_strengths(by_token.left[linked], by_position.left[open_positions], len(views))
-        odds = (links.nan_to_num(0).clamp(0, 1) * views[0].shape[1] ** 0.5 / _EVEN_ODDS) ** _STEEPNESS
-        probs[linked[:, None], open_positions.nonzero()[:, 0]] += (odds / (1 + odds)).float()
-    return Placement(tokens, probs.clamp_max(1), exact, ~open_tokens, torch.zeros_like(probs))
+    words, position_rows = (
+        encoder.words[vocabulary.tokens].double(),
+        encoder.position_rows[: vocabulary.longest],
+    )
+    sizes, tables = [len(words), len(position_rows)], _tables(gradients, vocabulary)
+    exact = torch.zeros(sizes, dtype=torch.bool, device=encoder.device)
+    if tables and gradients.view.family.position_table in gradients.view.known:
+        by_token, by_position = tables.rows.split(sizes)
+        exact = _equal_rows(by_token, by_position)
+        tables = tables if by_position.count_nonzero() > _FEWEST_KEPT * by_position.numel() else None
+    views = attention_views(gradients, encoder, torch.cat([words, position_rows]), bool(tables))
+    views = [tables.rows, *views] if tables else views
+    open_tokens, open_positions, links = exact.new_ones(sizes[0]), exact.new_ones(sizes[1]), None
+    if views:
+        both, noises = torch.cat(views, 1), tables.noises if tables else (0.0, 0.0)
+        tokens, positions = map(_Rows, both.clone().split(sizes), noises, (words, position_rows))
+        while tables and tokens.place_singletons(positions, exact) + positions.place_singletons(
+            tokens, exact.T
+        ):
+            pass
+        open_tokens, open_positions = tokens.is_open() | ~exact.any(1), positions.is_open()
+        open_tokens &= open_tokens.cumsum(0) <= _MOST_TOKENS_TO_LINK
+        if open_tokens.any() and open_positions.any():
+            links = fit_links(tokens.left[open_tokens], positions.left[open_positions], len(views), both)
+    elif any(map(gradients.has, encoder.readers)):
+        links = links_from_inputs(gradients, words, position_rows)
+    probs, rates = exact.float(), torch.full_like(exact, _STRAY / sizes[1], dtype=torch.float32)
+    if links:
+        cells = open_tokens.nonzero(), open_positions.nonzero()[:, 0]
+        strengths = links.strengths.float() * words.shape[1] ** 0.5
+        odds = (strengths / _EVEN_ODDS) ** _STEEPNESS
+        probs[cells] += odds / (1 + odds)
+        frequencies = _occurrences(links, odds / (1 + odds)).float()[:, None] / sizes[1]
+        rates[cells] += frequencies * (_UNLINKED + _PER_STRENGTH * strengths.clamp_max(2 * _EVEN_ODDS))
+    return Placement(vocabulary.tokens, probs.clamp_max(1), exact, rates, torch.zeros_like(probs))
+
+
+class _Tables(NamedTuple):
+    """The embedding gradients' rows, those of the tokens and then those of the positions."""
+
+    rows: torch.Tensor
+    noises: tuple[float, float]
+
+
+def _tables(gradients: Gradients, vocabulary: Vocabulary) -> _Tables | None:
+    family, encoder = gradients.view.family, gradients.encoder
+    words, positions = gradients.table(family.word_table), gradients.table(family.position_table)
+    if not words or not positions:
+        return None
+    used = words[0][vocabulary.tokens.cpu()], positions[0][encoder.first_position :][: vocabulary.longest]
+    rows = torch.cat(used).to(encoder.position_rows)
+    rows = rows if vocabulary.projector is None else rows @ vocabulary.projector.to(rows)
+    return _Tables(rows, (words[1], positions[1]))
+
+
+def _equal_rows(by_token: torch.Tensor, by_position: torch.Tensor) -> torch.Tensor:
+    """A token that has a position to itself shares every entry that pruning left in both their rows."""
+    agreeing = [((by_token - row).abs() < _SAME * row.abs()).sum(1) for row in by_position]
+    shared = (by_token != 0).double() @ (by_position != 0).double().T
+    equal = (torch.stack(agreeing, 1) == shared) & (shared > 0)
+    # Quantised entries also agree by chance.
+    return equal & (equal.sum() <= len(by_position))
+
+
+def _occurrences(links: Links, probs: torch.Tensor) -> torch.Tensor:
+    """Three rough counts, multiplied: from a row's energy, from how it spreads, and from its clear links."""
+    energy = links.variances.sum(1) + 1e-30
+    spread = energy.square() / (links.variances.square().sum(1) + 1e-60)
+    return (energy / energy.median() * spread * (probs.sum(1) + 0.5)).sqrt().clamp_max(2 * probs.shape[1])
 
 
 def attention_views(
-    gradients: Gradients, encoder: Encoder, embeddings: torch.Tensor, exact_only: bool
+    gradients: Gradients, encoder: Encoder, embeddings: torch.Tensor, has_tables: bool
 ) -> list[torch.Tensor]:
     """The first layer's query, key and value gradients, split into one row for each of `embeddings`.
 
-    That layer's input is a word plus a position, scaled. Dropout, noise and further steps blur the split.
+    That layer's input is a word plus a position, scaled. Any blur would spoil the split.
     """
     layers = list(filter(gradients.has, encoder.readers))
-    if not layers and not exact_only and (adapters := adapter_gradient(gradients, encoder)) is not None:
+    if not layers and not has_tables and (adapters := gradients.adapters(encoder.readers)) is not None:
         return [split_rows(adapters, encoder, embeddings)]
     unchanged = not gradients.view.dropout and gradients.view.training.steps == 1
-    exact = unchanged and len(embeddings) < embeddings.shape[1] - 1
-    if not layers or (exact_only and not (exact and gradients.is_clean(layers[0]))):
+    if not (
+        layers and unchanged and len(embeddings) < embeddings.shape[1] - 1 and gradients.is_clean(layers[0])
+    ):
         return []
     basis = encoder.as_inputs(embeddings)
     gram = basis @ basis.T
-    gram.diagonal().add_((_EXACT_RIDGE if exact else _BLURRED_RIDGE) * gram.diagonal().median())
+    gram.diagonal().add_(_RIDGE * gram.diagonal().median())
     inverse = torch.linalg.solve(gram, basis)
     return [inverse @ gradients.centred(layer, encoder.norm_bias.double()).T for layer in layers]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -10,39 +11,54 @@ from attacks.untangle.draft import SpecialTokens, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from attacks.untangle.placement import Placement
-from attacks.untangle.spans import Span
+from attacks.untangle.spans import DistortedSpan, Span
 
 _TYPICAL_TOKENS = 1500
 _TOKENS_AT_ONCE = 512
+_MADE_UP_LENGTH = 40
 _AGREEMENT = 0.97
 
 # Gives each layer's activations for some records that are like the batch's.
 MakeUp = Callable[[], list[torch.Tensor]]
 
 
-def read_spans(gradients: Gradients, encoder: Encoder, make_up: MakeUp) -> list[Span]:
-    """Empty where some feed-forward gradient was not sent, or does not stand above its noise."""
-    if not all(gradients.has(layer.contract) for layer in encoder.layers):
+def read_spans(gradients: Gradients, encoder: Encoder, make_up: MakeUp, tokens: int = 0) -> list[Span]:
+    """Empty where some layer's gradient was not sent, or does not stand above its noise.
+
+    `tokens` is about the number of the batch's.
+    """
+    if not gradients.shows_activations():
         return []
     passes: list[list[torch.Tensor]] = []
-    while sum(len(each[0]) for each in passes) < _TYPICAL_TOKENS:
+    while sum(len(each[0]) for each in passes) < max(_TYPICAL_TOKENS, 3 * tokens):
         passes.append(make_up())
     spans = [
-        Span(gradients, layer.contract, torch.cat(typical))
-        for layer, typical in zip(encoder.layers, zip(*passes, strict=True), strict=True)
+        (DistortedSpan if gradients.has(layers[0]) and gradients.is_distorted(layers[0]) else Span)(
+            gradients, layers, torch.cat(typical)
+        )
+        for layers, typical in zip(encoder.watchers, zip(*passes, strict=True), strict=True)
     ]
     return spans if all(len(span.basis) for span in spans) else []
 
 
-def token_count(spans: Sequence[Span], encoder: Encoder, records: int) -> int | None:
-    """The spans' rank, if that is the number of tokens: all agree, and few directions are near the noise."""
+class TokenCount(NamedTuple):
+    """What the spans' rank says of the number of tokens."""
+
+    fewest: int = 0
+    is_exact: bool = False
+
+    @property
+    def total(self) -> int | None:
+        return self.fewest if self.is_exact else None
+
+
+def token_count(spans: Sequence[Span], encoder: Encoder, records: int) -> TokenCount:
+    """The rank counts tokens if all spans agree, and few directions are near the noise."""
     rank = max((len(span.basis) for span in spans), default=0)
     clear = all(span.energy > _AGREEMENT * rank for span in spans)
-    return (
-        rank
-        if clear and SHORTEST * records <= rank < encoder.width - 2 and not encoder.shares_layers
-        else None
-    )
+    if not clear or rank < SHORTEST * records or encoder.shares_layers or encoder.outputs:
+        return TokenCount()
+    return TokenCount(rank, is_exact=rank < encoder.width - 2)
 
 
 def from_placement(encoder: Encoder, placement: Placement, special: SpecialTokens) -> list[torch.Tensor]:
@@ -54,5 +70,16 @@ def from_placement(encoder: Encoder, placement: Placement, special: SpecialToken
         exact=torch.zeros_like(placement.exact),
     )
     draft = first_draft(drawn, special, [max(1, _TOKENS_AT_ONCE // placement.longest)] * placement.longest)
-    inputs = encoder.embed(draft.tokens, draft.positions)
-    return encoder.run(inputs, draft.positions, draft.same_record().log()).activations
+    return encoder.run(draft.tokens, draft.positions, draft.owners).activations
+
+
+def typical_values(encoder: Encoder, tokens: torch.Tensor) -> torch.Tensor:
+    """Each token's attention values in a made-up record, less the mean, with the layers side by side."""
+    order, slots = (
+        torch.randperm(len(tokens), device=tokens.device),
+        torch.arange(len(tokens), device=tokens.device),
+    )
+    length = min(_MADE_UP_LENGTH, len(encoder.position_rows) - 1)
+    values = encoder.run(tokens[order], slots % length + 1, slots // length).values
+    rows = torch.cat([each.transpose(0, 1).flatten(1) for each in values], 1)[order.argsort()]
+    return rows - rows.mean(0)

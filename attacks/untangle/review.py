@@ -1,24 +1,23 @@
 """How well a draft's records, taken as they stand, explain the spans."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 
 from attacks.untangle.draft import Draft
 from attacks.untangle.encoder import Encoder
-from attacks.untangle.spans import Fit, Span
+from attacks.untangle.fit import Fit
+from attacks.untangle.spans import Span
 
-_RIDGE = 0.01
+_RIDGE = 0.005
+_TRIALS_AT_ONCE = 512
 
 
 class Review:
     def __init__(self, encoder: Encoder, spans: Sequence[Span], draft: Draft, ridge: float = _RIDGE) -> None:
         self.encoder, self.spans, self.draft = encoder, spans, draft
-        self._log_affinity = draft.same_record().log()
-        self._pass = encoder.run(
-            encoder.embed(draft.tokens, draft.positions), draft.positions, self._log_affinity
-        )
+        self._pass = encoder.run(draft.tokens, draft.positions, draft.owners)
         self.units = [span.units(each) for span, each in zip(spans, self._pass.activations, strict=True)]
         self._pass = replace(self._pass, activations=[])
         self._fits = [Fit(span, units, ridge) for span, units in zip(spans, self.units, strict=True)]
@@ -27,19 +26,25 @@ class Review:
     @property
     def cost(self) -> float:
         """Generalised cross-validation, so that spare slots do not pay for themselves."""
-        slots, width = self._fits[0].units.shape
-        return sum(fit.residual for fit in self._fits) / max(1 - slots / width, 0.2) ** 2
+        return sum(fit.residual / fit.free**2 for fit in self._fits)
+
+    def merits_at(self, positions: torch.Tensor) -> torch.Tensor:
+        """What each slot would earn if the records stood at other positions."""
+        draft = self.draft
+        activations = self.encoder.run(draft.tokens, positions, draft.owners).activations
+        return self._merits_in_place(activations, torch.arange(draft.size, device=positions.device))
+
+    def _merits_in_place(self, activations: Iterable[torch.Tensor], slots: torch.Tensor) -> torch.Tensor:
+        by_layer = zip(self._fits, activations, strict=True)
+        return torch.stack([fit.merits_in_place(fit.span.units(each), slots) for fit, each in by_layer]).mean(
+            0
+        )
 
     def merits_of(self, tokens: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
         """What each token would earn in its slot, with all other slots as they are."""
-        inputs = self.encoder.embed(tokens, self.draft.positions[slots])
-        without_self = self._log_affinity.clone().fill_diagonal_(-torch.inf)
-        merits, done = [], 0
-        for activations in self.encoder.try_out(inputs, without_self, slots, self._pass):
-            replaced = slots[done : (done := done + len(activations[0]))]
-            by_layer = [
-                fit.merits_in_place(fit.span.units(each), replaced)
-                for fit, each in zip(self._fits, activations, strict=True)
-            ]
-            merits.append(torch.stack(by_layer).mean(0))
-        return torch.cat(merits)
+        merits = self.merits.new_empty(len(slots))
+        for part in self.draft.owners[slots].argsort(stable=True).split(_TRIALS_AT_ONCE):
+            merits[part] = self._merits_in_place(
+                self.encoder.try_out(tokens[part], slots[part], self._pass), slots[part]
+            )
+        return merits

@@ -5,22 +5,33 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
-from attacks.untangle.certify import Found, certified_records, uncertified_records
+from attacks.untangle.certify import Answer, Found, certified_records, uncertified_records
 from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.ends import Ends
 from attacks.untangle.linking import Linker
 from attacks.untangle.placement import Placement
-from attacks.untangle.repair import PRIOR_MERIT, repair
+from attacks.untangle.reading import TokenCount, typical_values
+from attacks.untangle.repair import PRIOR_MERIT, Yardstick, repair
 from attacks.untangle.review import Review
-from attacks.untangle.spans import Span
+from attacks.untangle.shifts import realigned
+from attacks.untangle.spans import DistortedSpan, Span
 
-_MOST_LINKS = 4
-_PROGRESS, _STALLED = 0.995, 2
+# A batch that is too large for certificates starts on this many layers, which do more in the same time.
+_FIRST_LAYERS = 2
+# After the first rounds, every third one shifts runs, and the next stretches records if it is idle.
+_FIRST_ROUNDS, _CYCLE = 4, 3
+# Linking keeps a number for each layer, head and pair of slots. This many take 2 GB.
+_MOST_SHARES = 500_000_000
+# The rounds in which a distortion is learned anew, from a better draft.
+_RELEARN = (2, 6)
 
 
-class Search:
+class Search(Answer):
+    progress = 0.99
+
     def __init__(
         self,
         encoder: Encoder,
@@ -29,22 +40,22 @@ class Search:
         draft: Draft,
         special: SpecialTokens,
         lengths_known: bool,
-        total: int | None,
+        count: TokenCount,
     ) -> None:
-        self.encoder, self.spans, self.placement, self.draft = encoder, spans, placement, draft
-        self.special, self.lengths_known, self.total = special, lengths_known, total
-        self.linker = Linker(encoder, spans, draft, special.end)
+        super().__init__(special, [Found(draft.tokens[slots].tolist(), 0.0) for slots in draft.records()])
+        spans = spans[: max(_FIRST_LAYERS, _MOST_SHARES // (encoder.layers[0].heads * draft.size**2))]
+        self._encoder, self._spans, self.placement, self.draft = encoder, spans, placement, draft
+        self.lengths_known, self._count, self.linker = (
+            lengths_known,
+            count,
+            Linker(draft, special.end, count.is_exact),
+        )
+        self._stretched = False
+        self._distorted = any(isinstance(span, DistortedSpan) for span in spans)
+        starts_shallow = draft.size > encoder.width and not (self._distorted or encoder.outputs)
+        self._read(_FIRST_LAYERS if starts_shallow else len(spans))
         end_probs = placement.probs[placement.tokens == special.end][0]
-        self._ends = Ends(special.end, PRIOR_MERIT * end_probs.logit(0.02))
-        self.rounds = self.idle_rounds = 0
-        self._certified: list[Found] = []
-        self._others = [Found(draft.tokens[slots].tolist(), 0.0) for slots in draft.records()]
-        self._lowest_cost = self._threshold = math.inf
-
-    @property
-    def found(self) -> list[Found]:
-        """Surest first."""
-        return [*self._certified, *sorted(self._others, key=lambda each: -each.confidence)]
+        self._ends, self._yardstick = Ends(special.end, PRIOR_MERIT * end_probs.logit(0.02)), Yardstick()
 
     @property
     def solved(self) -> bool:
@@ -52,44 +63,66 @@ class Search:
 
     def round(self) -> None:
         self.rounds += 1
-        for _ in range(self._links()):
-            self.draft = self.linker.step(self.draft)
-        review = Review(self.encoder, self.spans, self.draft)
-        if certified := certified_records(review, self.special, self._certified):
-            self._peel(review, certified)
+        if self.idle_rounds > 1 and len(self.spans) < len(self._spans):
+            self._read(len(self._spans))
+        if self._distorted and self.rounds in _RELEARN:
+            self._relearn()
+        self.draft = self.linker.step(self.draft, self.encoder, self.spans)
+        review = self._review()
+        if len(self.spans) == len(self._spans) and (
+            proven := certified_records(review, self.special, self.certified)
+        ):
+            self._peel(review, proven)
             if self.solved:
                 return
-            review = Review(self.encoder, self.spans, self.draft)
+            review = self._review()
+        turn = self.rounds % _CYCLE if self.rounds > _FIRST_ROUNDS and not self.lengths_known else None
+        if turn == 0:
+            review = self._shifted(review)
+        asked = self.linker.wanted @ self._values.T
         repaired = repair(
-            review, self.placement, self.linker.wanted, self.special, self._threshold, not self.lengths_known
+            review, self.placement, asked, self.special, self._yardstick, not self.lengths_known
         )
-        self._threshold = repaired.threshold
-        self.idle_rounds = 0 if review.cost < _PROGRESS * self._lowest_cost else self.idle_rounds + 1
-        if review.cost < self._lowest_cost:
-            self._lowest_cost = review.cost
-            self._others = uncertified_records(review, self._threshold)
-        self.draft = repaired.draft
+        self._yardstick, self.draft = repaired.yardstick, repaired.draft
+        # The spare slots of a stretch would flatter the cost.
+        if self.improves(math.inf if self._stretched else review.cost):
+            self.others = uncertified_records(review, self._yardstick.threshold)
         if not self.lengths_known:
-            total = self.total and self.total - len(self.spans[0].peeled)
-            self.draft, sources = self._ends.move(self.draft, repaired.merits - self._threshold, total)
-            self.linker.follow(sources, self.draft)
-            if self.idle_rounds and self.idle_rounds % _STALLED == 0:
-                self.draft, sources = self._ends.stretch(self.draft)
-                self.linker.follow(sources, self.draft)
+            count = self._count._replace(fewest=self._count.fewest - len(self.spans[0].peeled))
+            self._go_on_with(*self._ends.move(self.draft, self._yardstick.margins(repaired.merits), count))
+        self._stretched = turn == 1 and self.idle_rounds > 0
+        if self._stretched:
+            end = self._values[self.placement.tokens == self.special.end][0]
+            self._go_on_with(*self._ends.stretch(self.draft, F.normalize(self.linker.wanted, dim=1) @ end))
 
-    def _links(self) -> int:
-        """More records take more steps to link."""
-        return min(_MOST_LINKS, max(2, self.draft.owners.unique().numel().bit_length() - 2))
+    def _read(self, depth: int) -> None:
+        self.encoder, self.spans = self._encoder.first_layers(depth), self._spans[:depth]
+        self._values, self.lowest_cost = typical_values(self.encoder, self.placement.tokens), math.inf
+
+    def _relearn(self) -> None:
+        found = self.encoder.run(self.draft.tokens, self.draft.positions, self.draft.owners)
+        for span, activations in zip(self.spans, found.activations, strict=True):
+            if isinstance(span, DistortedSpan):
+                span.learn(activations)
+        self.lowest_cost = math.inf
+
+    def _review(self) -> Review:
+        return Review(self.encoder, self.spans, self.draft)
+
+    def _shifted(self, review: Review) -> Review:
+        draft, sources = realigned(review, self.placement, self._yardstick)
+        if len(sources) == self.draft.size and torch.equal(draft.positions, self.draft.positions[sources]):
+            return review
+        self._go_on_with(draft, sources)
+        return self._review()
+
+    def _go_on_with(self, draft: Draft, sources: torch.Tensor) -> None:
+        self.draft = draft
+        self.linker.follow(sources, draft)
 
     def _peel(self, review: Review, records: list[torch.Tensor]) -> None:
-        """Take certified records out of the search. Their activations stay on as part of every fit."""
-        self._certified += [Found(self.draft.tokens[slots].tolist(), 1.0, True) for slots in records]
-        gone = torch.cat(records)
+        gone = self.certify(review, records)
         taken = self.placement.counts(self.draft.tokens[gone], self.draft.positions[gone])
         self.placement = replace(self.placement, taken=taken)
-        for span, units in zip(self.spans, review.units, strict=True):
-            span.peeled = torch.cat([span.peeled, units[gone]])
         rest = torch.ones_like(self.draft.exact).index_fill_(0, gone, False).nonzero()[:, 0]
-        self.draft = self.draft.select(rest)
-        self.linker.follow(rest, self.draft)
-        self._others, self._lowest_cost = [], math.inf
+        self._go_on_with(self.draft.select(rest), rest)

@@ -1,92 +1,85 @@
-"""What a right answer looks like: its feed-forward activations span the rows of a weight's gradient."""
-
-from functools import cached_property
+"""What a right answer looks like: its activations span the rows of a weight's gradient."""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from attacks.untangle.gradients import Gradients
+from attacks.untangle.gains import learn_gains
+from attacks.untangle.gradients import Gradients, row_space
 
-_DAMPED_DIRECTIONS = 128
-_UNIT_FLOOR, _DIRECTION_FLOOR = 0.02, 0.3
-_RIDGE = 0.05
-_INSIDE = 0.1
+_MOST_DAMPED, _SAMPLES_PER_DAMPED = 256, 12
+_UNIT_FLOOR, _DIRECTION_FLOOR, _NOISY_DIRECTION_FLOOR = 0.02, 0.3, 2.0
+_MEAN_KEPT = 0.03
+# A direction of a distorted gradient counts half at this multiple of the mean energy.
+_FAINT = 3.0
 
 
 class Span:
     """One layer's observed row space, in coordinates that damp what all tokens share."""
 
-    def __init__(self, gradients: Gradients, layer: nn.Module, typical: torch.Tensor) -> None:
-        """`typical` are the activations of made-up records."""
+    # Orthonormal, and the same weighted by how far each direction stands above the noise.
+    basis: torch.Tensor
+    rows: torch.Tensor
+    # Whether it has a direction for each token. Otherwise no token lies wholly inside it.
+    holds_tokens = False
+
+    def __init__(self, gradients: Gradients, layers: list[nn.Module], typical: torch.Tensor) -> None:
+        """`layers` were given the activations, and `typical` are those of made-up records."""
         self._mean, self._scale = typical.mean(0), 1 / (typical.std(0) + _UNIT_FLOOR)
-        count = min(_DAMPED_DIRECTIONS, min(typical.shape) // 16 + 1)
-        _, values, self._common = torch.svd_lowrank((typical - self._mean) * self._scale, count, niter=1)
-        variances = values**2 / len(typical) + _DIRECTION_FLOOR
-        self._damping = 1 - (variances[-1] / variances).sqrt()
-        if not gradients.can_centre(layer):
-            self._mean.zero_()
-        space = gradients.inputs_of([layer], self._mean.double())
-        whitened = self._whiten(space.directions)
+        self._find_common(typical, _DIRECTION_FLOOR, all(map(gradients.can_centre, layers)))
+        adapters = gradients.adapters(layers)
+        space = (
+            gradients.inputs_of(layers, self._mean.double()) if adapters is None else row_space(adapters, 0)
+        )
+        # LayerNorm takes two directions away from a layer's outputs.
+        self.holds_tokens = adapters is None and len(space.directions) < gradients.encoder.width - 2
+        whitened = self._damped(space.directions * self._scale)
         root = torch.linalg.cholesky(whitened @ whitened.T)
-        self.basis = torch.linalg.solve_triangular(root, whitened, upper=False).float()
-        # Directions count by how far they stand above the noise.
-        self.rows = self.basis * space.purity.sqrt().float()[:, None]
-        self.energy = float(space.purity.sum())
-        # The activations of records that are certain, and no longer part of the search.
-        self.peeled = self.rows[:0]
+        self._set(torch.linalg.solve_triangular(root, whitened, upper=False), space.purity)
 
     def units(self, activations: torch.Tensor) -> torch.Tensor:
-        return F.normalize(self._whiten(activations - self._mean), dim=1)
+        return F.normalize(self._damped((activations - self._mean) * self._scale), dim=1)
 
     def distance(self, units: torch.Tensor) -> torch.Tensor:
         return (units - units @ self.basis.T @ self.basis).norm(dim=1)
 
-    def _whiten(self, rows: torch.Tensor) -> torch.Tensor:
-        rows, common = rows * self._scale, self._common.to(rows.dtype)
+    def _set(self, basis: torch.Tensor, purity: torch.Tensor) -> None:
+        self.basis, self.energy = basis.float(), float(purity.sum())
+        self.rows = self.basis * purity.sqrt().float()[:, None]
+        # The activations of records that are certain, and no longer part of the search.
+        self.peeled = self.rows[:0]
+
+    def _find_common(self, typical: torch.Tensor, floor: float, centred: bool) -> None:
+        mean = typical.mean(0)
+        count = min(_MOST_DAMPED, min(typical.shape) // _SAMPLES_PER_DAMPED + 1)
+        _, values, self._common = torch.svd_lowrank((typical - mean) * self._scale, count, niter=1)
+        variances = values**2 / len(typical) + floor
+        self._damping = 1 - (variances[-1] / variances).sqrt()
+        if not centred:
+            # Without the bias's gradient the mean cannot be taken off, so its direction is damped instead.
+            self._common = torch.linalg.qr(torch.cat([(mean * self._scale)[:, None], self._common], 1)).Q
+            self._damping = F.pad(self._damping, (1, 0), value=1 - _MEAN_KEPT)
+            self._mean = torch.zeros_like(mean)
+
+    def _damped(self, rows: torch.Tensor) -> torch.Tensor:
+        common = self._common.to(rows.dtype)
         return rows - (rows @ common * self._damping) @ common.T
 
 
-class Fit:
-    """The ridge regression of a span's rows on some tokens' activations."""
+class DistortedSpan(Span):
+    """Of a gradient that was pruned or lost its sizes. No direction is left out, and none is pure."""
 
-    def __init__(self, span: Span, units: torch.Tensor, ridge: float = _RIDGE) -> None:
-        self.span, self.ridge, self.count = span, ridge, len(units)
-        self.units = torch.cat([units, span.peeled])
-        gram = self.units @ self.units.T
-        gram.diagonal().add_(ridge)
-        self._root = torch.linalg.cholesky(gram)
-        overlaps = self.units @ span.rows.T
-        self._weights = torch.cholesky_solve(overlaps, self._root)
-        self._inside = overlaps[: self.count].square().sum(1)
-        self.residual = span.energy - float((self._weights * overlaps).sum())
+    def __init__(self, gradients: Gradients, layers: list[nn.Module], typical: torch.Tensor) -> None:
+        self._matrix, self._typical = gradients.stacked(layers), typical
+        self._signs = gradients.view.imitate is not None
+        self.learn(typical[: typical.shape[1] // 3])
 
-    @cached_property
-    def _inverse(self) -> torch.Tensor:
-        return torch.cholesky_inverse(self._root)
-
-    def grad(self) -> torch.Tensor:
-        """Of the residual, with respect to the tokens' unit vectors."""
-        return -2 * self._weights[: self.count] @ (self.span.rows - self._weights.T @ self.units)
-
-    def needed(self) -> torch.Tensor:
-        """How much the residual would grow without each token."""
-        return (self._weights.square().sum(1) / self._inverse.diagonal())[: self.count]
-
-    def merits(self) -> torch.Tensor:
-        """A token that stands twice at one position is hardly needed, but still lies inside."""
-        return self.needed() + _closeness(self._inside)
-
-    def merits_in_place(self, units: torch.Tensor, replaced: torch.Tensor) -> torch.Tensor:
-        """The merit that each of `units` would have in place of the token that `replaced` names."""
-        overlaps, products = units @ self.span.rows.T, units @ self.units.T
-        solved = products @ self._inverse
-        freed, pivot = solved.gather(1, replaced[:, None])[:, 0], self._inverse.diagonal()[replaced]
-        explained = overlaps - products @ self._weights + self._weights[replaced] * (freed / pivot)[:, None]
-        novelty = 1 + self.ridge - (solved * products).sum(1) + freed**2 / pivot
-        return explained.square().sum(1) / novelty + _closeness(overlaps.square().sum(1))
-
-
-def _closeness(inside: torch.Tensor) -> torch.Tensor:
-    """Rises steeply near 1: a wrong token can lie mostly inside a span, but not wholly."""
-    return -_INSIDE * (1.005 - inside).log()
+    def learn(self, activations: torch.Tensor) -> None:
+        """Weigh the columns anew, by how well these activations explain each."""
+        matrix, gains = learn_gains(self._matrix, activations, self._signs)
+        self._scale = gains / (self._typical.std(0) * gains).square().mean().sqrt().clamp_min(1e-30)
+        self._find_common(self._typical, _NOISY_DIRECTION_FLOOR, centred=False)
+        whitened = self._damped(matrix).double()
+        basis = row_space(whitened, 0).directions
+        energies = (basis @ whitened.T).square().sum(1)
+        self._set(basis, energies / (energies + _FAINT * energies.mean()))

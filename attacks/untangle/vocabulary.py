@@ -6,7 +6,7 @@ import torch
 
 from attacks._engine.lengths import SHORTEST, longest_record
 from attacks._engine.tokens import leaked_tokens, table_gradient
-from attacks.untangle.adapters import adapter_gradient, pursue_tokens, split_rows, used
+from attacks.untangle.adapters import pursue_tokens, split_rows, used
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from fedsim import NotApplicable
@@ -76,7 +76,7 @@ def _from_first_layer(gradients: Gradients, encoder: Encoder, positions: int) ->
 
 
 def _from_adapters(gradients: Gradients, encoder: Encoder, positions: int) -> Vocabulary:
-    gradient = adapter_gradient(gradients, encoder)
+    gradient = gradients.adapters(encoder.readers)
     if gradient is None:
         raise NotApplicable(
             "no gradient shows the embeddings, as in LoRA's first round or where they are projected first. "

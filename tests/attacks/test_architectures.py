@@ -42,10 +42,9 @@ def test_the_flat_encoder_computes_what_the_model_does(kind):
         model(torch.tensor([ids]))
     expected = [torch.cat(own) for own in zip(seen[:3], seen[4:7], strict=True)]
     encoder, draft = Encoder(model, 3), draft_of(records)
-    inputs, same = encoder.embed(draft.tokens, draft.positions), draft.same_record().log()
-    flat = encoder.run(inputs, draft.positions, same)
+    flat = encoder.run(draft.tokens, draft.positions, draft.owners)
     torch.testing.assert_close(flat.activations, expected, atol=1e-5, rtol=1e-4)
-    (tried,) = encoder.try_out(inputs, same.fill_diagonal_(-torch.inf), torch.arange(draft.size), flat)
+    tried = list(encoder.try_out(draft.tokens, torch.arange(draft.size), flat))
     torch.testing.assert_close(tried, expected, atol=1e-5, rtol=1e-4)
 
 

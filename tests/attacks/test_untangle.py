@@ -158,5 +158,13 @@ def test_a_poisson_batchs_size_is_estimated(tmp_path):
     assert all(row["exact"] == 100 and "estimated" in row["notes"][0] for row in rows)
 
 
+def test_an_epoch_of_adam_comes_back_as_many_texts_as_it_had_records(tmp_path):
+    words = " ".join(each.text for each in RECORDS).split()
+    records = [Record(" ".join(random.Random(seed).sample(words, 6)), "legal") for seed in range(16)]
+    training = {"upload": "weights", "optimizer": "adamw", "lr": 5e-5, "sampling": "epochs"}
+    row = attack(capture(tmp_path, records, batch_size=4, steps=4, **training), "untangle", rounds=1)
+    assert 13 <= len(row["texts"]) <= 18
+
+
 def test_it_keeps_the_contract():
     check_attack(Untangle())

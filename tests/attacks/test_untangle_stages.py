@@ -1,21 +1,27 @@
 """untangle's stages one by one, each against the truth or a plain computation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
+from attacks.untangle.adam import without_adam
 from attacks.untangle.certify import certified_records
 from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.ends import Ends
+from attacks.untangle.fit import Fit
 from attacks.untangle.gradients import Gradients, row_space
 from attacks.untangle.lengths import column_sizes
 from attacks.untangle.partition import partition
 from attacks.untangle.placement import place
-from attacks.untangle.reading import from_placement, read_spans, token_count
-from attacks.untangle.repair import repair
+from attacks.untangle.reading import TokenCount, from_placement, read_spans, token_count
+from attacks.untangle.repair import Yardstick, repair
 from attacks.untangle.review import Review
-from attacks.untangle.spans import Fit
+from attacks.untangle.shifts import realigned
+from attacks.untangle.soft_attention import SoftAttention
 from attacks.untangle.vocabulary import find_vocabulary
 from fedsim.base.seeds import seeded
 from fedsim.data.records import Record
@@ -67,9 +73,7 @@ def test_the_flat_encoder_computes_what_the_model_does(stages):
     for ids in stages.records:
         model(torch.tensor([ids]))
     truth = stages.truth
-    flat = stages.encoder.run(
-        stages.encoder.embed(truth.tokens, truth.positions), truth.positions, truth.same_record().log()
-    )
+    flat = stages.encoder.run(truth.tokens, truth.positions, truth.owners)
     torch.testing.assert_close(flat.activations[0], torch.cat(seen), atol=1e-5, rtol=1e-4)
 
 
@@ -88,7 +92,7 @@ def test_a_lone_record_is_placed_exactly_even_under_dropout(tmp_path):
 
 
 def test_rank_and_lengths_are_read_off_the_gradient(stages):
-    total = token_count(stages.spans, stages.encoder, 4)
+    total = token_count(stages.spans, stages.encoder, 4).total
     assert total == stages.truth.size
     assert column_sizes(stages.placement, SPECIAL.end, 4, total) == stages.truth.positions.bincount().tolist()
 
@@ -129,15 +133,16 @@ def test_partition_finds_planted_records(seed):
 def test_repair_puts_back_a_wrong_token(stages):
     tokens = stages.truth.tokens.clone()
     tokens[2] = tokens[10]
-    review, wanted = stages.review(stages.truth._replace(tokens=tokens)), torch.zeros(len(tokens), 128)
-    repaired = repair(review, stages.placement, wanted, SPECIAL, torch.inf, may_grow=True)
+    review = stages.review(stages.truth._replace(tokens=tokens))
+    asked = torch.zeros(len(tokens), len(stages.placement.tokens))
+    repaired = repair(review, stages.placement, asked, SPECIAL, Yardstick(), may_grow=True)
     assert repaired.draft.tokens.tolist() == stages.truth.tokens.tolist()
 
 
 def test_ends_cut_idle_slots_and_close_open_records():
     draft = draft_of([[101, 5, 6, 7, 8, 9, 9, 102], [101, 5, 6, 7]])
     margins = torch.tensor([1, 1, 1, 1, 1, 1, -1, 0, 1, 1, 1, 1.0])
-    moved, _ = Ends(102, torch.zeros(8)).move(draft, margins, None)
+    moved, _ = Ends(102, torch.zeros(8)).move(draft, margins, TokenCount())
     records = [moved.tokens[slots].tolist() for slots in moved.records()]
     assert records == [[101, 5, 6, 7, 8, 9, 102], [101, 5, 6, 7, 102]]
 
@@ -148,3 +153,57 @@ def test_only_true_records_are_certified(stages):
     crossed = draft_of([first[:3] + second[3:], second[:3] + first[3:], third, [*fourth[:-2], SPECIAL.end]])
     certified = certified_records(stages.review(crossed), SPECIAL, [])
     assert [crossed.tokens[slots].tolist() for slots in certified] == [third]
+
+
+def test_soft_attention_is_the_models_within_records_and_its_gradient_is_plain_backward(stages):
+    truth, layer = stages.truth, stages.encoder.layers[0]
+    hidden = stages.encoder.embed(truth.tokens, truth.positions).requires_grad_()
+    keys, values = layer.keys_and_values(hidden)
+    scores = layer.scores(layer.queries(hidden), keys, truth.positions, truth.positions)
+    plain = (scores.detach() + truth.same_record().log()).softmax(-1) @ values
+    soft, probe = SoftAttention(layer, truth.positions, truth.same_record())(hidden), torch.randn_like(plain)
+    torch.testing.assert_close(soft, plain, atol=1e-4, rtol=1e-3)
+    grads = [torch.autograd.grad(each, hidden, probe)[0] for each in (soft, plain)]
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-3)
+
+
+def test_a_run_that_stands_one_place_off_is_moved_back(stages):
+    first, *rest = stages.records
+    draft = draft_of([[*first[:2], rest[0][3], *first[2:]], *rest])
+    placement = replace(
+        stages.placement,
+        **{name: F.pad(getattr(stages.placement, name), (0, 1), value=1e-3) for name in ("probs", "rates")},
+    )
+    shifted, _ = realigned(stages.review(draft), placement, Yardstick(2.0))
+    assert [shifted.tokens[slots].tolist() for slots in shifted.records()] == stages.records
+
+
+def test_one_step_of_adam_gives_the_gradient_back(tmp_path):
+    layer = "bert.encoder.layer.0.output.dense"
+    true = observe(capture(tmp_path / "plain", RECORDS)).view().update[f"{layer}.weight"].flatten()
+    stepped = observe(capture(tmp_path / "adam", RECORDS, upload="weights", optimizer="adamw", lr=1e-3))
+    signs, found = stepped.view(), without_adam(stepped, stepped.view(), [[layer]])
+    assert F.cosine_similarity(signs.update[f"{layer}.weight"].flatten(), true, dim=0) < 0.7
+    assert F.cosine_similarity(found.update[f"{layer}.weight"].flatten(), true, dim=0) > 0.99
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"steps": 2, "batch_size": 2},
+        {"defenses": [{"name": "noise", "sigma": 1e-5}]},
+        {"defenses": [{"name": "clip", "max_norm": 0.1}]},
+        {"defenses": [{"name": "quantize", "bits": 1}]},
+    ],
+    ids=str,
+)
+def test_anything_but_one_bare_step_of_adam_is_left_as_it_is(tmp_path, changes):
+    stepped = observe(capture(tmp_path, RECORDS, upload="weights", optimizer="adamw", lr=1e-3, **changes))
+    assert without_adam(stepped, stepped.view(), [["bert.encoder.layer.0.output.dense"]]) is None
+
+
+def test_rows_that_agree_wherever_pruning_left_them_place_a_token(tmp_path):
+    stages = Stages(tmp_path, RECORDS[1:2], defenses=[{"name": "prune", "ratio": 0.7}])
+    rows, positions = stages.placement.exact.nonzero().T
+    assert len(rows) > len(stages.records[0]) / 2
+    assert stages.placement.tokens[rows].tolist() == stages.truth.tokens[positions].tolist()

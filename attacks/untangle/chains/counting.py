@@ -24,14 +24,13 @@ def made_up(encoder: Encoder, words: torch.Tensor, special: SpecialTokens) -> li
     owners, positions = slots % records, slots // records
     # The ends go from second place to last.
     positions = torch.where(positions == 1, positions.max(), positions - (positions > 1).long())
-    same = (owners[:, None] == owners).float().log()
-    found = encoder.run(encoder.embed(tokens, positions), positions, same).activations
+    found = encoder.run(tokens, positions, owners).activations
     return [each[2 * records :][order.argsort()] for each in found]
 
 
 class Counts:
     def __init__(self, encoder: Encoder, span: Span, words: torch.Tensor, special: SpecialTokens) -> None:
-        self.span, self.words, first = span, words, encoder.first_layer()
+        self.span, self.words, first = span, words, encoder.first_layers(1)
         units = torch.stack([span.units(made_up(first, words, special)[0]) for _ in range(_CONTEXTS)], 1)
         self._means = units.mean(1)
         varied = units - self._means[:, None]

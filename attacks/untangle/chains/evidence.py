@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 
 from attacks.untangle.encoder import Encoder
-from attacks.untangle.spans import Fit, Span
+from attacks.untangle.fit import Fit
+from attacks.untangle.spans import Span
 
 NEAR = 3
 # It stands for every offset of a token whose place is not known.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from attacks.untangle.certify import Found, certified_records, order_shows, uncertified_records
+from attacks.untangle.certify import Answer, certified_records, order_shows, uncertified_records
 from attacks.untangle.chains.counting import Counts
 from attacks.untangle.chains.evidence import NEAR, Context, Evidence, gather
 from attacks.untangle.chains.rounding import balanced, chains
@@ -28,10 +28,12 @@ _LEAST_DOUBT, _DOUBT_DECAY = 0.1, 0.9
 _LARGEST_RIDGE, _RIDGE_SHARE = 0.05, 0.4
 _STALLED, _KEPT, _DOUBT_AGAIN = 2, 0.1, 0.5
 _FORBIDDEN = -1e6
-_PROGRESS, _CLEARLY_BETTER = 0.99, 0.1
+_CLEARLY_BETTER = 0.1
 
 
-class ChainSearch:
+class ChainSearch(Answer):
+    progress = 0.99
+
     def __init__(
         self,
         encoder: Encoder,
@@ -42,7 +44,8 @@ class ChainSearch:
         total: int,
     ) -> None:
         """`words` has each ordinary token once, and `total` is about the number of the batch's tokens."""
-        self.encoder, self.spans, self.special, self.total = encoder, spans, special, total
+        super().__init__(special, [])
+        self.encoder, self.spans, self.total = encoder, spans, total
         self.counts = Counts(encoder, spans[0], words, special)
         self._ridge = min(_LARGEST_RIDGE, _RIDGE_SHARE * self.counts.variance + 1e-5)
         repeats = self.counts.repeats(round(_ROOM * total) - len(words) - 2 * records)
@@ -54,15 +57,7 @@ class ChainSearch:
         self.links = encoder.words.new_zeros(size, size)
         self.follows = balanced(self._scores().fill_diagonal_(_FORBIDDEN))
         self.records: list[list[int]] = []
-        self.rounds = self.idle_rounds = 0
-        self._certified: list[Found] = []
-        self._others: list[Found] = []
-        self._doubt, self._scale = 1.0, 0.0
-        self._lowest_cost = self._threshold = math.inf
-
-    @property
-    def found(self) -> list[Found]:
-        return [*self._certified, *sorted(self._others, key=lambda each: -each.confidence)]
+        self._doubt, self._scale, self._threshold = 1.0, 0.0, math.inf
 
     @property
     def solved(self) -> bool:
@@ -78,15 +73,14 @@ class ChainSearch:
             self._step(recount=not step)
         review = self._review()
         self._threshold = min(self._threshold, float(review.merits.median()) + _CLEARLY_BETTER)
-        proven = certified_records(review, self.special, self._certified)
+        proven = certified_records(review, self.special, self.certified)
         if certified := [slots for slots in proven if order_shows(review, slots)]:
             self._peel(review, certified)
             if self.solved:
                 return
             review = self._review()
-        self.idle_rounds = 0 if review.cost < _PROGRESS * self._lowest_cost else self.idle_rounds + 1
-        if review.cost < self._lowest_cost:
-            self._lowest_cost, self._others = review.cost, uncertified_records(review, self._threshold)
+        if self.improves(review.cost):
+            self.others = uncertified_records(review, self._threshold)
 
     def _step(self, recount: bool) -> None:
         evidence = gather(self.encoder, self.spans, self.tokens, self._context(), self._ridge)
@@ -167,12 +161,8 @@ class ChainSearch:
         return Review(self.encoder, self.spans, draft, self._ridge / 5)
 
     def _peel(self, review: Review, certified: list[torch.Tensor]) -> None:
-        self._certified += [Found(review.draft.tokens[own].tolist(), 1.0, True) for own in certified]
-        gone = torch.cat(certified)
-        for span, units in zip(self.spans, review.units, strict=True):
-            span.peeled = torch.cat([span.peeled, units[gone]])
+        gone = self.certify(review, certified)
         self._certain_tokens.update(review.draft.tokens[gone].tolist())
         self.total -= len(gone)
         slots = self.tokens.new_tensor([slot for record in self.records for slot in record])[gone]
         self._drop(slots)
-        self._others, self._lowest_cost = [], math.inf

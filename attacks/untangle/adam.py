@@ -1,0 +1,101 @@
+"""The gradient behind one step of Adam.
+
+That step is lr * g / (|g| + eps). It is nearly a sign, but how far it falls short of one gives |g| / eps, as
+far as the rounding of the weights allows. That is enough for most entries of a large model.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fedsim import Observation, Tensors, View
+from fedsim.training.settings import ADAMW_WEIGHT_DECAY
+
+# Of the step's own arithmetic.
+_ROUNDING = 2e-7
+# An entry that is only known to exceed a size is put at this multiple of it.
+_BEYOND = 1.7
+_MOST_EXCEPTIONS, _NEARLY_ONE = 1e-3, 1 - 1e-12
+_SAMPLE, _FULL_STEP, _ALIKE = 100_000, 0.99, 0.01
+# The weakest tenth of a matrix's directions holds errors only.
+_ITERATIONS, _MOMENTUM, _SPARE, _SHRINKAGE = 8, 0.8, 0.1, 10.0
+
+
+def without_adam(observation: Observation, view: View, low_rank: Sequence[Sequence[str]]) -> View | None:
+    """The embedding tables and the layers in `low_rank`, which are grouped by their inputs.
+
+    None where the update is not one bare step of Adam.
+    """
+    training = view.training
+    is_one_step = training.upload == "weights" and training.optimizer != "sgd" and training.steps == 1
+    if not is_one_step or len(observation.contributors) > 1 or view.known or view.noise or view.unknown_scale:
+        return None
+    groups = [[f"{layer}.weight" for layer in layers] for layers in low_rank]
+    others = [f"{layer}.bias" for layers in low_rank for layer in layers]
+    others += [name for name in view.update if view.family.is_embedding_table(name)]
+    if not all(name in view.update for names in groups for name in names):
+        return None
+    sent, returned = observation.weights(), observation.reply()
+    update, noise = Tensors(), dict[str, float]()
+    for names in [*groups, *([name] for name in others if name in view.update)]:
+        before, after = (torch.cat([side[name] for name in names]).float() for side in (sent, returned))
+        if training.optimizer == "adamw":
+            before.mul_(1 - training.lr * ADAMW_WEIGHT_DECAY)
+        used = (before != after).reshape(len(before), -1).any(1)
+        if not (bounds := _bounds(before[used], after[used], training.lr)):
+            return None
+        if names in groups and _is_coarse((before - after)[used], training.lr):
+            return None
+        found = bounds.likeliest()
+        if names in groups:
+            found, error = _completed(found, bounds.low, bounds.high)
+            noise |= dict.fromkeys(names, error)
+        whole = torch.zeros_like(before).index_put_((used,), found)
+        update |= dict(zip(names, whole.split([len(sent[name]) for name in names]), strict=True))
+    return view.replace(update=update, noise=noise, imitate=None)
+
+
+class _Bounds(NamedTuple):
+    """On each entry of the gradient, in units of eps."""
+
+    low: torch.Tensor
+    high: torch.Tensor
+
+    def likeliest(self) -> torch.Tensor:
+        least, most = torch.stack([self.low, self.high]).abs().aminmax(dim=0)
+        return (self.low + self.high).sign() * torch.minimum((least + most) / 2, _BEYOND * least)
+
+
+def _bounds(before: torch.Tensor, after: torch.Tensor, lr: float) -> _Bounds | None:
+    step = (before.double() - after) / lr
+    error = (after.abs().nextafter(2 * after.abs()) - after.abs()).double() / (2 * lr) + _ROUNDING
+    if (step.abs() > 1 + error).float().mean() > _MOST_EXCEPTIONS:
+        return None
+    low, high = ((step + each).clamp(-_NEARLY_ONE, _NEARLY_ONE) for each in (-error, error))
+    return _Bounds(*((each / (1 - each.abs())).float() for each in (low, high)))
+
+
+def _is_coarse(steps: torch.Tensor, lr: float) -> bool:
+    """A defense that shrank or quantised the steps leaves them within Adam's bounds, but says no more."""
+    sizes = steps.flatten()[:_SAMPLE].abs() / lr
+    return len(sizes) < 2 or bool(sizes.quantile(0.9) < _FULL_STEP or sizes.max() - sizes.min() < _ALIKE)
+
+
+def _completed(matrix: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """Alternates between a matrix of low rank and the bounds. Also returns the error left on an entry."""
+    if len(matrix) > matrix.shape[1]:
+        matrix, error = _completed(matrix.T, low.T, high.T)
+        return matrix.T, error
+    rows, columns = (matrix.square().mean(axis, keepdim=True).sqrt() + 1e-12 for axis in (1, 0))
+    scale, weak = rows * columns, round(_SPARE * len(matrix))
+    low, high = low / scale, high / scale
+    matrix = previous = matrix / scale
+    for _ in range(_ITERATIONS):
+        ahead, previous = matrix + _MOMENTUM * (matrix - previous), matrix
+        squares, vectors = torch.linalg.eigh(ahead @ ahead.T)
+        squares = squares.clamp_min(1e-9 * squares[-1])
+        kept = squares / (squares + _SHRINKAGE * squares[weak])
+        matrix = ((vectors * kept) @ vectors.T @ ahead).clamp_(low, high)
+    matrix = matrix * scale
+    return matrix, float(torch.linalg.svdvals(matrix)[-1 - weak]) / matrix.shape[1] ** 0.5

@@ -1,0 +1,57 @@
+"""Placement from the first layer's inputs, where dropout or pruning has blurred them.
+
+Each input is a word plus a position, so the covariance of the gradient's rows is a sum over the pairs that
+occur, plus the blur. A sparse Bayesian fit finds those pairs, as `fit_links` does for the embedding tables.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch.linalg import solve_triangular
+
+from attacks._engine.occurrences import Links
+from attacks.untangle.gradients import Gradients
+
+_WARM_UP, _ITERATIONS = 4, 25
+_SHRINKAGE = 0.5
+
+
+def links_from_inputs(gradients: Gradients, words: torch.Tensor, positions: torch.Tensor) -> Links:
+    encoder, bias = gradients.encoder, gradients.encoder.norm_bias.double()
+    readers, direction = list(filter(gradients.has, encoder.readers)), F.normalize(bias, dim=0)
+    gradient = torch.cat([gradients.centred(layer, bias) for layer in readers])
+    gradient, words, positions = (
+        each - (each @ direction)[:, None] * direction
+        for each in (gradient, encoder.as_inputs(words), encoder.as_inputs(positions))
+    )
+    return _fitted(gradient, words, positions, gradients.blur(readers[-1]))
+
+
+def _fitted(gradient: torch.Tensor, words: torch.Tensor, positions: torch.Tensor, blur: float) -> Links:
+    count, atoms = len(words), torch.cat([words, positions]).float()
+    noise = blur * (words.square().mean(0) + positions.square().mean(0)).float()
+
+    def root_of(variances: torch.Tensor) -> torch.Tensor:
+        pairs = torch.diag(torch.cat([variances.sum(1), variances.sum(0)]))
+        pairs[:count, count:], pairs[count:, :count] = variances, variances.T
+        return torch.linalg.cholesky(atoms.T @ pairs @ atoms + torch.diag(noise))
+
+    def along_pairs(columns: torch.Tensor) -> torch.Tensor:
+        own = columns.square().sum(0)
+        return own[:count, None] + own[count:] + 2 * columns[:, :count].T @ columns[:, count:]
+
+    variances, rows = atoms.new_full((count, len(positions)), 1 / count / len(positions)), gradient.float().T
+    for iteration in range(_WARM_UP + _ITERATIONS):
+        root = root_of(variances)
+        white_atoms, white_rows = (solve_triangular(root, each, upper=False) for each in (atoms.T, rows))
+        if iteration in (0, _WARM_UP):
+            sizes = white_rows.norm(dim=0).clamp_min(1e-30)
+            rows, white_rows = rows / sizes, white_rows / sizes
+        if iteration == _WARM_UP:
+            # Damps what the rows share, which would pass for occurrences.
+            values, directions = torch.linalg.eigh(white_rows @ white_rows.T)
+            white_rows = directions * (values / (values + _SHRINKAGE * values.mean())).clamp_min(0).sqrt()
+            rows = root @ white_rows
+        expected = along_pairs(white_atoms)
+        variances = variances * along_pairs(white_rows.T @ white_atoms).clamp_min(0) / expected
+        variances /= variances.sum()
+    return Links((variances * expected).nan_to_num(0).clamp(0, 1), variances.nan_to_num(0))
