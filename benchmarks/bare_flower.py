@@ -6,12 +6,6 @@ from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedsim.defense.agreed import AgreedModel
-from fedsim.flower.arrays import to_record
-from fedsim.models import trained_tensors
-from fedsim.runtime.environment import active_run_folder
-from fedsim.store.plans import Progress, ServerPlan
-
 client_app, server_app = ClientApp(), ServerApp()
 
 
@@ -22,6 +16,13 @@ def echo(message: Message, context: Context) -> Message:
 
 @server_app.main()
 def carry(grid: Grid, context: Context) -> None:
+    # Here, so that a client's process loads nothing but Flower.
+    from fedsim.defense.agreed import AgreedModel
+    from fedsim.flower.arrays import to_record
+    from fedsim.models import trained_tensors
+    from fedsim.runtime.environment import active_run_folder
+    from fedsim.store.plans import Progress, ServerPlan
+
     folder, progress = active_run_folder(), Progress()
     plan = ServerPlan.load(folder.server_plan)
     content = RecordDict({"arrays": to_record(trained_tensors(AgreedModel.of(plan.model).build()))})
@@ -31,3 +32,4 @@ def carry(grid: Grid, context: Context) -> None:
         grid.send_and_receive([Message(content, node, MessageType.TRAIN) for node in grid.get_node_ids()])
         progress.rounds.append({"round": number})
         progress.save(folder.progress)
+    progress.model_copy(update={"finished": True}).save(folder.progress)

@@ -78,7 +78,7 @@ class _AfterAudit(Wrapper):
 def serve(parent: Parent, scratch: Path) -> None:
     backend = share_machine(BackendConfig(), Machine.this_one(False), _CLIENTS, 440 << 20)
     start_ray(backend["init_args"], scratch)
-    from flwr.simulation import run_simulation
+    from fedsim.flower.private import run_simulation
 
     server_app = ServerApp()
 

@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.common import Parameters
-from flwr.compat.common.recorddict_compat import parameters_to_arrayrecord
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
@@ -16,6 +15,7 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.base.tensors import Tensors
 from fedsim.config.validation import validate
 from fedsim.flower.arrays import only_arrays, views
+from fedsim.flower.private import parameters_to_arrayrecord
 from fedsim.foreign.recorder import Declared, Outgoing, Recorder
 from fedsim.foreign.truth import check_rounds, node_name
 from fedsim.models import Model, Tokenizer

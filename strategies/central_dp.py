@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import DifferentialPrivacyClientSideFixedClipping, FedAvg, Strategy
-from flwr.supercore.differential_privacy import KEY_CLIPPING_NORM
 
 from fedsim.config.schema import CentralDp
+from fedsim.flower.private import KEY_CLIPPING_NORM
 from strategies.wrapper import Aggregate, Wrapper
 
 
@@ -33,6 +33,8 @@ class NoisyMean(Wrapper):
         replies, equal = list(replies), MetricRecord({"num-examples": 1})
         for reply in replies:
             reply.content["metrics"] = equal
+        # Each reply weighs more after a dropout, and the noise must grow with that.
+        self._mean.num_sampled_clients = len(replies)
         mean = self._mean.aggregate_train(server_round, replies)[0]
         if mean is None:
             return None, None

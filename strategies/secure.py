@@ -1,24 +1,32 @@
 """The server's side of secure aggregation: Flower's SecAgg+ workflow, under any Message API strategy."""
 
+import contextlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.common import FitIns, FitRes
-from flwr.compat.common.recorddict_compat import arrayrecord_to_parameters
 from flwr.server import LegacyContext
-from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import SecAggPlusWorkflow
-from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 from flwr.serverapp import Grid
 
-from fedsim.base.errors import RunError
-from fedsim.flower.arrays import only_arrays, to_array, view
+from fedsim.flower.arrays import only_arrays, to_array, view, view_of
 from fedsim.flower.header import Header
-from fedsim.flower.masking import HEADER, NAMES
+from fedsim.flower.masking import HEADER, NAMES, as_flower_sent_it
+from fedsim.flower.private import (
+    MAIN_CONFIGS_RECORD,
+    MAIN_PARAMS_RECORD,
+    RECORD_KEY_CONFIGS,
+    GridClientProxy,
+    Key,
+    Stage,
+    arrayrecord_to_parameters,
+    secaggplus_constants,
+)
 from fedsim.store.plans import MaskingSettings
+from strategies.strict import StrictGrid
 from strategies.wrapper import GridWrapper
 
 # The most that Flower's 32-bit rounding holds. Its default of 2^22 wipes gradients out.
@@ -28,15 +36,20 @@ _LEVELS = 1 << 30
 class SecureGrid(GridWrapper):
     """Each training reply comes back with the round's weighted mean in place of the client's own arrays."""
 
-    def __init__(self, inner: Grid, settings: MaskingSettings) -> None:
+    def __init__(self, inner: StrictGrid, settings: MaskingSettings) -> None:
         super().__init__(inner)
-        self.settings = settings
+        self.round, self.settings = inner, settings
         # The last mean's rounding error, as a share of its norm.
         self.relative_error = 0.0
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         asked = {message.metadata.dst_node_id: message for message in messages}
-        results = self._run_protocol(asked)
+        while True:
+            with contextlib.suppress(_EarlyDropout):
+                results = self._run_protocol(
+                    {node: asked[node] for node in asked.keys() - self.round.dropped}
+                )
+                break
         headers = {
             node: Header.model_validate_json(str(result.metrics[HEADER])) for node, result in results.items()
         }
@@ -53,11 +66,12 @@ class SecureGrid(GridWrapper):
         return replies
 
     def _run_protocol(self, asked: dict[int, Message]) -> dict[int, FitRes]:
-        shares, exchange = self.settings.shares, _OneExchange(asked, self.inner)
+        shares, exchange = min(self.settings.shares, len(asked)), _OneExchange(asked, self.inner)
+        # Enough to spare for every dropout that is allowed, but in a larger round never half of them.
+        needed = max(shares - len(asked) + self.round.fewest, (shares // 2 + 1) * (shares < len(asked)))
         workflow = SecAggPlusWorkflow(
             num_shares=shares if len(asked) > shares else 1.0,
-            # A missing reply fails the round, so no share is to spare.
-            reconstruction_threshold=1.0,
+            reconstruction_threshold=needed / shares,
             max_weight=float(self.settings.max_weight),
             clipping_range=self.settings.clipping_range,
             quantization_range=_LEVELS,
@@ -70,21 +84,37 @@ class SecureGrid(GridWrapper):
                 MAIN_PARAMS_RECORD: ArrayRecord(),
             }
         )
-        workflow(self.inner, LegacyContext(Context(0, 0, {}, state, {}), strategy=exchange))
-        if exchange.results.keys() != asked.keys():
-            raise RunError(f"Round {round_number!s} failed: secure aggregation ended without a sum.")
+        workflow(_Stages(self.round), LegacyContext(Context(0, 0, {}, state, {}), strategy=exchange))
+        if not exchange.results:
+            raise self.round.failure(
+                " Too few of one client's neighbours are left to unmask. Raise secure_aggregation's shares."
+            )
         return exchange.results
 
     def _mean(self, result: FitRes, sent: ArrayRecord, header: Header, rounding: float) -> ArrayRecord:
         mean, energy, entries = ArrayRecord(), 0.0, 0
         for name, data in zip(sent, result.parameters.tensors, strict=True):
-            update = view(Array(dtype="", shape=(), stype="numpy.ndarray", data=data))
+            update = view_of(data)
             # Zeros are rounded to themselves.
             energy, entries = energy + float(update.norm()) ** 2, entries + int(update.count_nonzero())
             start = view(sent[name]).float() if header.training.upload == "weights" else 0
             mean[name] = to_array((update + start).float())
         self.relative_error = rounding * (entries / energy) ** 0.5 if energy else 0.0
         return mean
+
+
+class _EarlyDropout(Exception):
+    """Flower recovers only the masks of clients that have shared their keys. Nobody has trained by then."""
+
+
+class _Stages(GridWrapper):
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        messages = list(messages)
+        stage = messages[0].content.config_records[RECORD_KEY_CONFIGS][secaggplus_constants.Key.STAGE]
+        replies = list(self.inner.send_and_receive(messages))
+        if len(replies) < len(messages) and stage in (Stage.SETUP, Stage.SHARE_KEYS):
+            raise _EarlyDropout
+        return list(map(as_flower_sent_it, replies))
 
 
 class _OneExchange(FedAvg):

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import Strategy
-from flwr.serverapp.strategy.fedopt import FedOpt
 
 from fedsim.base.files import read_metadata, read_tensors, write_tensors
 from fedsim.flower.arrays import to_array, views
+from fedsim.flower.private import FedOpt
 from strategies.fedsgd import FedSGD
 from strategies.wrapper import Wrapper
 

@@ -18,11 +18,18 @@ class Journal:
         self.folder, self.plan = folder, plan
         self.progress = Progress.of(folder)
 
+    def allow_dropouts(self) -> None:
+        """Until the roll call is over, the runtime takes the death of any node for a failure."""
+        self.progress = self.progress.model_copy(update={"roll_called": True})
+        self.progress.save(self.folder.progress)
+
     def captured(self, path: Path) -> None:
         """Queue a capture for the attacks, which start once Ray has given its memory back."""
         self.progress.captures.append(path.name)
 
-    def round_done(self, round_number: int, headers: list[Header], **more: float) -> None:
+    def round_done(
+        self, round_number: int, headers: list[Header], dropped: dict[str, str], **more: float
+    ) -> None:
         """From here on, a resumed run does not repeat this round."""
         replies = {
             header.client: {
@@ -31,7 +38,9 @@ class Journal:
             }
             for header in headers
         }
-        self.progress.rounds.append({"round": round_number, "replies": replies, **more})
+        # One that leaves after its masked update has come is still in the sum.
+        missing = {name: reason for name, reason in sorted(dropped.items()) if name not in replies}
+        self.progress.rounds.append({"round": round_number, "replies": replies, "dropped": missing, **more})
         self.progress.save(self.folder.progress)
 
     def evaluate_if_due(self, round_number: int, arrays: ArrayRecord, roster: Roster) -> None:
@@ -54,7 +63,9 @@ class Journal:
         for part in ("dev", "test"):
             entry[part] = Tally(*map(sum, zip(*(own[part] for own in tallies.values()), strict=True))).score
         entry["clients"] = {
-            name: {part: tallies[name][part].score for part in ("dev", "test")} for name in self.plan.clients
+            name: {part: tallies[name][part].score for part in ("dev", "test")}
+            for name in self.plan.clients
+            if name in tallies
         }
         self.progress.evaluations.append(entry)
         self.progress.save(self.folder.progress)

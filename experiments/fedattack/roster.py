@@ -39,14 +39,16 @@ class Roster:
             )
 
     def everyone(self, stage: str) -> StrictGrid:
-        return StrictGrid(self.grid, self.names, stage, self.plan.timeout)
+        return StrictGrid(self.grid, self.names, stage, self.plan.timeout, self.plan.server.min_clients)
 
     def sample(self, round_number: int) -> StrictGrid:
         """It follows from the public seed and the round alone, so a resumed run draws the same."""
         rng = random.Random(derive_seed(self.plan.model.seed, "sample", round_number))
         chosen = set(rng.sample(self.plan.clients, self.plan.clients_per_round))
         names = {node: name for node, name in self.names.items() if name in chosen}
-        return StrictGrid(self.grid, names, f"Round {round_number}", self.plan.timeout)
+        return StrictGrid(
+            self.grid, names, f"Round {round_number}", self.plan.timeout, self.plan.server.min_clients
+        )
 
     def _wait_for_nodes(self, patience: float) -> list[int]:
         deadline, needed = time.monotonic() + patience, len(self.plan.clients)

@@ -63,6 +63,8 @@ class Server:
             _tampering(self.plan),
         )
         self.roster = Roster(grid, self.plan, folder)
+        if self.plan.server.min_clients:
+            self.journal.allow_dropouts()
         self.learns = self.plan.server.lr != 0
 
     def train(self) -> None:
@@ -87,11 +89,12 @@ class Server:
         return to_record(trained_tensors(model))
 
     def _round(self, round_number: int, arrays: ArrayRecord) -> ArrayRecord:
-        grid: Grid = self.roster.sample(round_number)
+        sampled = self.roster.sample(round_number)
+        grid: Grid = sampled
         if self.plan.masking:
             heaviest = max(self.roster.examples[node] for node in grid.get_node_ids())
             weights = {"max_weight": heaviest or self.plan.masking.max_weight}
-            grid = SecureGrid(grid, self.plan.masking.model_copy(update=weights))
+            grid = SecureGrid(sampled, self.plan.masking.model_copy(update=weights))
         replies = list(
             grid.send_and_receive(self.strategy.configure_train(round_number, arrays, ConfigRecord(), grid))
         )
@@ -103,7 +106,8 @@ class Server:
             save_state(self.folder.server_state(round_number), self.strategy, arrays)
         self._sync(round_number)
         rounding = {"rounding_error": grid.relative_error} if isinstance(grid, SecureGrid) else {}
-        self.journal.round_done(round_number, headers, **rounding)
+        dropped = {sampled.names[node]: reason for node, reason in sampled.dropped.items()}
+        self.journal.round_done(round_number, headers, dropped, **rounding)
         self.folder.server_state(round_number - 1).unlink(missing_ok=True)
         return arrays
 

@@ -67,6 +67,8 @@ class ServerSettings(Options):
     central_dp: CentralDp | None = None
     # None: all of them.
     clients_per_round: Count | None = None
+    # The fewest whose replies a round goes on with. None: all that were asked.
+    min_clients: Count | None = None
     # The longest wait for the next reply, in seconds. None: it follows the work in a round.
     timeout: float | None = Field(None, gt=0)
 

@@ -40,6 +40,7 @@ def show_results(results: Results, folder: RunFolder, show_text: bool = False) -
         *_notes(rows),
         *_bound_lines(rows),
         *_federation_lines(results),
+        *results.attendance,
     ]
     if any(row.texts for row in rows) and not may_show_text:
         lines.append("True and recovered text is in the report. --show-text prints it here too.")

@@ -37,6 +37,11 @@ def view(array: Array) -> torch.Tensor:
         return torch.from_numpy(values.reshape(shape, order="F" if column_major else "C"))
 
 
+def view_of(data: bytes) -> torch.Tensor:
+    """As `view`, for the legacy API's arrays, which are bare bytes."""
+    return view(Array(dtype="", shape=(), stype="numpy.ndarray", data=data))
+
+
 def views(record: Mapping[str, Array]) -> Tensors:
     return {name: view(array) for name, array in record.items()}
 

@@ -7,16 +7,22 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.client.mod import secaggplus_mod
 from flwr.common import Code, FitRes, Parameters, Status
-from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, RECORD_KEY_STATE
-from flwr.compat.common.recorddict_compat import fitres_to_recorddict, recorddict_to_fitins
 
-from fedsim.flower.arrays import only_arrays, to_array, view
+from fedsim.flower.arrays import only_arrays, to_array, view, view_of
 from fedsim.flower.header import Header
 from fedsim.flower.mods import Next, Withheld
+from fedsim.flower.private import (
+    RECORD_KEY_CONFIGS,
+    RECORD_KEY_STATE,
+    fitres_to_recorddict,
+    recorddict_to_fitins,
+    secaggplus_constants,
+)
 
 # The protocol's arrays have no names, so these travel in its config under this key.
 NAMES = "fedsim-names"
 HEADER = "fedsim-header"
+_MASKED = "fedsim-masked"
 
 
 def answer_masked(message: Message, context: Context, train: Next) -> Message:
@@ -36,7 +42,29 @@ def answer_masked(message: Message, context: Context, train: Next) -> Message:
             )
         return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
 
-    return secaggplus_mod(message, context, fit)
+    return _chunked(secaggplus_mod(message, context, fit), context)
+
+
+def _chunked(reply: Message, context: Context) -> Message:
+    """Flower puts the masked update among settings, which must fit one message. Arrays go in chunks."""
+    said, modulus = (
+        reply.content.config_records[RECORD_KEY_CONFIGS],
+        context.state[RECORD_KEY_STATE]["mod_range"],
+    )
+    if vectors := cast(list[bytes], said.pop(secaggplus_constants.Key.MASKED_PARAMETERS, [])):
+        arrays = reply.content[_MASKED] = ArrayRecord()
+        for index in range(len(vectors)):
+            masked = view_of(vectors.pop(0))
+            # Sums of 32-bit numbers wrap around just as this modulus does.
+            arrays[str(index)] = to_array(masked.to(torch.uint32) if modulus == 1 << 32 else masked)
+    return reply
+
+
+def as_flower_sent_it(reply: Message) -> Message:
+    if arrays := cast(ArrayRecord | None, reply.content.pop(_MASKED, None)):
+        vectors = [arrays[str(index)].data for index in range(len(arrays))]
+        reply.content.config_records[RECORD_KEY_CONFIGS][secaggplus_constants.Key.MASKED_PARAMETERS] = vectors
+    return reply
 
 
 def _name_arrays(message: Message) -> ArrayRecord:
@@ -44,7 +72,7 @@ def _name_arrays(message: Message) -> ArrayRecord:
     instruction = recorddict_to_fitins(message.content, keep_input=True)
     config, arrays = dict(instruction.config), ArrayRecord()
     for name, data in zip(json.loads(str(config.pop(NAMES))), instruction.parameters.tensors, strict=True):
-        values = view(Array(dtype="", shape=(), stype="numpy.ndarray", data=data)).numpy()
+        values = view_of(data).numpy()
         arrays[name] = Array(dtype=str(values.dtype), shape=values.shape, stype="numpy.ndarray", data=data)
     message.content = RecordDict({"arrays": arrays, "config": ConfigRecord(dict(config))})
     return ArrayRecord(dict(arrays))

@@ -20,7 +20,6 @@ from flwr.app import (
     RecordDict,
 )
 from flwr.client.mod import make_ffn
-from flwr.common.constant import ErrorCode
 
 from fedsim.base.seeds import Secret, derive_seed, torch_generator
 from fedsim.base.tensors import Tensors
@@ -28,6 +27,7 @@ from fedsim.defense.base import Client, Defense, DefenseError, Masking, override
 from fedsim.defense.faults import update_fault
 from fedsim.defense.loading import Mod
 from fedsim.flower.arrays import only_arrays, to_record, view, views
+from fedsim.flower.private import ErrorCode
 from fedsim.training.settings import Training
 
 Next = Callable[[Message, Context], Message]

@@ -10,8 +10,6 @@ from fedsim.base.tensors import choose_device
 from fedsim.config.schema import Config
 from fedsim.planning.resources import BackendConfig
 
-_LARGEST_MESSAGE = 1 << 31
-
 
 def default_app() -> str:
     return experiment("app").module
@@ -47,21 +45,3 @@ def check_runtime(config: Config, launch: Launch) -> None:
         raise InputError(
             f"The app '{launch.app}' must define server_app and client_app, as {default_app()} does."
         )
-
-
-def check_message_size(config: Config, masked: bool, trained_bytes: int, across_hosts: bool) -> None:
-    """Flower sends a masked update as one protobuf message, with 64 bits for each weight."""
-    if masked and (across_hosts or config.runtime == "processes") and 2 * trained_bytes >= _LARGEST_MESSAGE:
-        raise InputError(
-            f"Under secure aggregation, Flower cannot send more than {_LARGEST_MESSAGE // 8:,} trained"
-            f" weights between processes, and this model has {trained_bytes // 4:,}. List"
-            " `freeze_embeddings` or `lora` first, or use `runtime: simulation`."
-        )
-
-
-def runtime_warnings(config: Config) -> list[str]:
-    exposed = (
-        "Flower's control port has no login. While this run trains, any user of this machine can submit code"
-        " that runs as you. On a shared machine, use `runtime: simulation`."
-    )
-    return [exposed] * (config.runtime == "processes")

@@ -76,15 +76,28 @@ def disk_needed(plan: ServerPlan, size: Footprint, rounds_done: int = 0) -> floa
     return copies * size.trained + (size.frozen if captured else 0)
 
 
+def control_disk(plan: ServerPlan, size: Footprint, config: Config) -> float:
+    """A control is each defended client's update once more, from the whole model."""
+    defended = config.defenses or any(entry.defenses for entry in config.clients.values())
+    copies = len(set(plan.capture_rounds)) * (1 + plan.clients_per_round)
+    return copies * size.model if defended and config.control and config.attacks else 0
+
+
+def attack_memory(size: Footprint, config: Config) -> float:
+    """Of one worker, under `confirm`, which takes most. Training has ended by then."""
+    attacked = size.model if config.control and size.frozen else size.trained
+    return _LIBRARIES + 3 * size.model + 12 * attacked if config.attacks else 0
+
+
 def memory_needed(plan: ServerPlan, size: Footprint, config: Config, asked: BackendConfig) -> float:
     """On this machine. The factors are fitted to the runs in docs/performance.md."""
     clients, update = plan.clients_per_round, size.trained
-    # Masked updates are 64-bit, and Flower holds several stages of each.
-    wire, masking = (2 * update, 4 * update) if plan.masking else (update, 0)
+    # Flower holds several stages of a masked update. The sum of more than three takes 64 bits an entry.
+    wire, masking = (update * (1 + (clients > 3)), 4 * update) if plan.masking else (update, 0)
     server = 2 * _LIBRARIES + (2 + _optimiser_copies(plan)) * update + clients * wire + masking
     client = _LIBRARIES + size.model + size.activations + 3 * update + masking
     if config.runtime == "processes":
-        return server + clients * client + (len(plan.clients) + 1) * _FLOWER_DAEMONS
+        return server + clients * (client - 2 * update) + (len(plan.clients) + 1) * _FLOWER_DAEMONS
     if config.ray.address:
         return server
     backend = backend_for(config, asked, clients, update, size.unsent)
@@ -96,7 +109,8 @@ def check_fit(
     plan: ServerPlan, size: Footprint, config: Config, asked: BackendConfig, out: Path, rounds_done: int = 0
 ) -> str:
     """Refuses a run that cannot fit, and otherwise returns a line on what it needs."""
-    disk, memory = disk_needed(plan, size, rounds_done), memory_needed(plan, size, config, asked)
+    disk = disk_needed(plan, size, rounds_done) + control_disk(plan, size, config)
+    memory = memory_needed(plan, size, config, asked)
     place = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     fewer = "server.clients_per_round, or train fewer tensors with the defense lora"
     if disk > (free := shutil.disk_usage(place).free):
@@ -109,9 +123,11 @@ def check_fit(
             f"The run needs about {amount(memory)} of memory, and this machine has {amount(limit)}. Lower "
             f"batch_size, max_length or {fewer}."
         )
-    available = psutil.virtual_memory().available
-    tight = f", of which only {amount(available)} is free now" if memory > available else ""
-    return f"Training needs about {amount(disk)} of disk and {amount(memory)} of memory{tight}."
+    # An attack that may never run is no reason to refuse the training.
+    attacks, available = attack_memory(size, config), psutil.virtual_memory().available
+    then = f" to train, then up to {amount(attacks)} to attack" * bool(attacks)
+    tight = f". Only {amount(available)} is free now" * (max(memory, attacks) > available)
+    return f"The run needs about {amount(disk)} of disk, and {amount(memory)} of memory{then}{tight}."
 
 
 def amount(size: float) -> str:

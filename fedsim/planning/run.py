@@ -18,7 +18,7 @@ from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.models.building import check_tokenizer
 from fedsim.planning.adapter import check_adapter
 from fedsim.planning.canaries import CanaryPlan, plan_canaries
-from fedsim.planning.launch import Launch, check_message_size, check_runtime, runtime_warnings
+from fedsim.planning.launch import Launch, check_runtime
 from fedsim.planning.ledger import claim_seed, memory_file
 from fedsim.planning.model import build_checked, fixed_labels, head_warnings, plan_model, read_checkpoint
 from fedsim.planning.needs import Footprint, measure_footprint
@@ -144,7 +144,6 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
         *head_warnings(config, checkpoint),
         *_unused_settings(config),
     ]
-    warnings += runtime_warnings(config)
     warnings += dict.fromkeys(
         f"{listed.name}: {caution}"
         for stack in stacks.values()
@@ -165,7 +164,6 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
     footprint = measure_footprint(
         model, tokenizer, [(each.defended, each.data.splits.train) for each in clients]
     )
-    check_message_size(config, bool(server.masking), footprint.trained, across_hosts=here is not None)
     backend_for(config, launch.backend, server.clients_per_round, footprint.trained, footprint.unsent)
     return RunPlan(config, server, clients, plan_attacks(config), footprint, warnings)
 
@@ -222,6 +220,8 @@ def _plan_server(
     at_once, every = config.server.clients_per_round or len(names), config.evaluate_every or config.rounds
     if at_once > len(names):
         raise InputError(f"server.clients_per_round is {at_once}, but there are only {len(names)} clients.")
+    if (fewest := config.server.min_clients or at_once) > at_once:
+        raise InputError(f"server.min_clients is {fewest}, but a round asks only {at_once} clients.")
     held_out = [len(client.data.splits.dev) + len(client.data.splits.test) for client in clients]
     trainings = [client.defended for client in clients] or [_training(config, config.batch_size)]
     heaviest = _training(config, config.batch_size).replace(
@@ -230,9 +230,10 @@ def _plan_server(
     masking = next(
         (listed.mod for listed in load_stack(config.defenses) if isinstance(listed.mod, Masking)), None
     )
-    if masking and at_once < 2:
+    if masking and fewest < 2:
         raise InputError(
             "Secure aggregation needs two clients or more in a round, or the sum is one's update."
+            + " Raise server.min_clients." * (at_once > 1)
         )
     # Processes share the cores, so the first reply may take as long as all of them.
     work = at_once * heaviest.steps * heaviest.batch_size * _SECONDS_PER_TRAINED_RECORD

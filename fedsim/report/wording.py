@@ -54,8 +54,8 @@ def update_facts(rows: Sequence[Row], client: str) -> list[str]:
         f" of {_OPTIMIZERS.get(optimizer, optimizer)}" if optimizer else ""
     )
     sentence += f" and held {spread(counts, 'record')}" if counts else ""
-    shared = max(len(row.contributors) for row in own)
-    sentence += f", from {shared} clients together" * (shared > 1)
+    shared = [len(row.contributors) for row in own]
+    sentence += f", from {spread(shared, 'client')} together" * (max(shared) > 1)
     misjudged = {
         row.attack: f"{row.attack} counted {row.returned_records:,} records, not {row.true_records:,}."
         for row in own

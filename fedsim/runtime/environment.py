@@ -10,6 +10,7 @@ from fedsim.base.telemetry import NO_TELEMETRY
 from fedsim.store.folder import RunFolder
 
 RUN_FOLDER = "FEDSIM_RUN_FOLDER"
+CONTROL_TOKEN = "FEDSIM_CONTROL_TOKEN"
 
 
 def worker_settings() -> dict[str, str]:

@@ -7,27 +7,29 @@ import secrets
 import socket
 import ssl
 import subprocess
+import sys
 import sysconfig
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import httpx
-from flwr.cli.typing import SuperLinkConnection
-from flwr.cli.utils import init_http_client_from_connection
-from flwr.proto.control_pb2 import RegisterNodeRequest
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedsim.base.errors import RunError
+from fedsim.flower import private
 from fedsim.runtime.child import Parent, describe_exit
-from fedsim.runtime.environment import RUN_FOLDER
+from fedsim.runtime.environment import CONTROL_TOKEN, RUN_FOLDER
 from fedsim.runtime.keys import write_node_key, write_tls_files
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 120
-_SUBMITTER = "The ServerApp"
+_SUBMITTER, _CLI_HOME = "The ServerApp", "flwr-cli"
+# Flower moves arrays in chunks of some megabytes, which glibc would otherwise keep once they are freed.
+_RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 # The bundle only names the installed app.
 _PROJECT = """
 [project]
@@ -48,6 +50,8 @@ __all__ = ["client_app", "server_app"]
 def serve(parent: Parent, scratch: Path, app: str, threads: int, verbose: bool) -> None:
     # Flower's HTTP client would send even loopback traffic to a proxy.
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*"
+    # Where Flower's commands, here and in `flwr run`, keep the login. It is read when they are imported.
+    os.environ["FLWR_HOME"] = str(scratch / _CLI_HOME)
     parent.serve(lambda folder: Deployment(scratch, RunFolder(Path(folder)), verbose).run(app, threads))
 
 
@@ -56,27 +60,44 @@ class Deployment:
         self.scratch, self.folder, self.verbose = scratch, folder, verbose
         self.authority = scratch / "ca.crt"
         self._processes: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
+        # For each process that the run can do without, what to do when it has ended.
+        self._dispensable: dict[str, Callable[[], None]] = {}
 
     def run(self, app: str, threads: int) -> None:
-        clients = ServerPlan.load(self.folder.server_plan).clients
+        plan, token = ServerPlan.load(self.folder.server_plan), secrets.token_hex(32)
         write_tls_files(self.scratch, _HOST)
-        link, *ports = _free_ports(1 + len(clients))
-        address = f"{_HOST}:{link}"
-        self._start_with_executor(
-            "The SuperLink",
-            ["flower-superlink", "--enable-supernode-auth", "--disable-runtime-dependency-installation"],
-            link,
-            {RUN_FOLDER: str(self.folder.path)},
+        link, *ports = _free_ports(1 + len(plan.clients))
+        address, flags = (
+            f"{_HOST}:{link}",
+            ["--enable-supernode-auth", "--disable-runtime-dependency-installation"],
         )
+        command = [sys.executable, "-m", "fedsim.runtime.superlink", *flags]
+        self._start_with_executor(
+            "The SuperLink", command, link, {RUN_FOLDER: str(self.folder.path)}, {CONTROL_TOKEN: token}
+        )
+        (self.scratch / _CLI_HOME).mkdir(exist_ok=True)
+        private.OidcCliPlugin(address).store_tokens(private.AccountAuthCredentials(token, token))
         self._wait(lambda: self._is_up(address), _START_SECONDS)
-        connection = SuperLinkConnection(name="run", address=address, root_certificates=str(self.authority))
-        with contextlib.closing(init_http_client_from_connection(connection)) as control:
-            for index, (name, port) in enumerate(zip(clients, ports, strict=True)):
-                key = self.scratch / f"node-{index}.key"
-                control.RegisterNode(RegisterNodeRequest(public_key=public_key_to_bytes(write_node_key(key))))
+        connection = private.SuperLinkConnection(
+            name="run", address=address, root_certificates=str(self.authority)
+        )
+        with contextlib.closing(private.init_http_client_from_connection(connection)) as control:
+            for index, (name, port) in enumerate(zip(plan.clients, ports, strict=True)):
+                key, earlier = self.scratch / f"node-{index}.key", set(self._processes)
+                public_key = private.public_key_to_bytes(write_node_key(key))
+                node = control.RegisterNode(private.RegisterNodeRequest(public_key=public_key)).node_id
                 self._start_node(index, name, address, port, key, threads)
-        self._submit(app, address)
-        self._wait(self._has_finished)
+                if plan.server.min_clients:
+                    own = self._processes.keys() - earlier
+                    self._dispensable |= dict.fromkeys(own, partial(self._drop_node, control, node, own))
+            self._submit(app, address)
+            self._wait(self._has_finished)
+
+    def _drop_node(self, control: Any, node: int, own: Iterable[str]) -> None:
+        """The server then need not wait for the node's heartbeat to run out."""
+        for who in own:
+            self._processes.pop(who)[0].kill()
+        control.UnregisterNode(private.UnregisterNodeRequest(node_id=node))
 
     def _start_node(self, index: int, name: str, link: str, port: int, key: Path, threads: int) -> None:
         # Links with plain names, since Flower's parser has no way to escape a quote in a path.
@@ -94,9 +115,17 @@ class Deployment:
         self._start_with_executor(f"The SuperNode of '{name}'", command, port, limit)
 
     def _start_with_executor(
-        self, who: str, command: list[str], port: int, settings: Mapping[str, str]
+        self,
+        who: str,
+        command: list[str],
+        port: int,
+        settings: Mapping[str, str],
+        own: Mapping[str, str] | None = None,
     ) -> None:
-        """Left to Flower, the executor would leave our session, and any local user could claim its tasks."""
+        """Left to Flower, the executor would leave our session, and any local user could claim its tasks.
+
+        `settings` are for the executor's environment, and `own` for the command's.
+        """
         secret, home = self.scratch / f"{port}.secret", {"FLWR_HOME": str(self.scratch / f"flwr-{port}")}
         secret.write_text(secrets.token_hex(32))
         shared = f"--superexec-auth-secret-file={secret}"
@@ -106,7 +135,7 @@ class Deployment:
             f"--port={port}",
             *(f"--ssl-{key}={self.scratch / tls[key]}" for key in tls),
         ]
-        self._start(who, [*command, *listening, "--isolation=process", shared], home)
+        self._start(who, [*command, *listening, "--isolation=process", shared], {**home, **(own or {})})
         executor = [
             "flower-superexec",
             f"--runtime-api-address={_HOST}:{port}",
@@ -115,23 +144,22 @@ class Deployment:
         self._start(f"{who}: its executor", [*executor, shared], {**home, **settings})
 
     def _submit(self, app: str, address: str) -> None:
-        project, home = self.scratch / "app", self.scratch / "flwr-cli"
+        project, home = self.scratch / "app", self.scratch / _CLI_HOME
         project.mkdir()
-        home.mkdir()
         (project / "pyproject.toml").write_text(_PROJECT)
         (project / "fedsim_run.py").write_text(_MODULE.format(app=app))
         (home / "config.toml").write_text(
             f'[superlink]\ndefault = "run"\n[superlink.run]\naddress = "{address}"\n'
             f"root-certificates = {json.dumps(str(self.authority))}\n"
         )
-        self._start(_SUBMITTER, ["flwr", "run", str(project), "run", "--stream"], {"FLWR_HOME": str(home)})
+        self._start(_SUBMITTER, ["flwr", "run", str(project), "run", "--stream"], {})
 
     def _start(self, who: str, command: list[str], settings: Mapping[str, str]) -> None:
         log = self.scratch / f"process-{len(self._processes)}.log"
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
         with log.open("wb") as file:
             output = None if self.verbose else file
-            environment = {**os.environ, "PATH": path, **settings}
+            environment = {**os.environ, "PATH": path, **_RETURN_MEMORY, **settings}
             process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
@@ -148,7 +176,9 @@ class Deployment:
             ]
             if is_done():
                 return
-            if ended:
+            if ended and ended[0][0] in self._dispensable and self._has_begun():
+                self._dispensable[ended[0][0]]()
+            elif ended:
                 raise RunError(
                     describe_exit(*ended[0]).replace("exited with 0.", "ended before the run did.")
                 )
@@ -162,6 +192,10 @@ class Deployment:
             return httpx.get(f"https://{address}/health", verify=trust, trust_env=False).is_success
         except httpx.HTTPError:
             return False
+
+    def _has_begun(self) -> bool:
+        """Every node must answer the roll call."""
+        return Progress.of(self.folder).roll_called
 
     def _has_finished(self) -> bool:
         progress = Progress.of(self.folder)

@@ -21,7 +21,7 @@ def is_project(app: str) -> bool:
 
 
 def simulate_project(folder: Path, nodes: int, overrides: list[str], backend: dict[str, Any]) -> None:
-    from flwr.common.config import flatten_dict, parse_config_args
+    from fedsim.flower.private import flatten_dict, parse_config_args
 
     try:
         app = tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["flwr"]["app"]
@@ -65,7 +65,8 @@ def serve(
     sys.path.insert(0, folder)
     start_ray(backend["init_args"], scratch)
     from flwr.serverapp import ServerApp
-    from flwr.simulation import run_simulation
+
+    from fedsim.flower.private import run_simulation
 
     def simulate(run_config: dict[str, Any]) -> None:
         server = ServerApp()

@@ -32,7 +32,7 @@ def serve(
         resources = {**share_cluster([node["Resources"] for node in cluster], at_once), **resources}
     else:
         start_ray(backend["init_args"], scratch)
-    from flwr.simulation import run_simulation
+    from fedsim.flower.private import run_simulation
 
     module, serving = importlib.import_module(app), ServerApp()
 

@@ -91,10 +91,11 @@ class ClientPlan(Stored):
 class Progress(Stored):
     """What the server has done so far. It rewrites the file after every round."""
 
-    # One entry a round: each client's defenses and bytes sent.
+    # One entry a round: each client's defenses and bytes sent, and why any dropped out.
     rounds: list[dict[str, Any]] = Field(default_factory=list)
     evaluations: list[dict[str, Any]] = Field(default_factory=list)
     captures: list[str] = Field(default_factory=list)
+    roll_called: bool = False
     finished: bool = False
     error: str | None = None
 

@@ -127,6 +127,10 @@ class Reply(Redactable):
 class Round(Redactable):
     round: int
     replies: ByClient[Reply]
+    # Those who were asked and did not contribute, each with the reason. That may quote their data.
+    dropped: Annotated[
+        dict[str, str], Redact(lambda reasons, aliases: {aliases[name]: "withheld." for name in reasons})
+    ] = Field(default_factory=dict)
     rounding_error: float | None = None
 
 
@@ -235,6 +239,21 @@ class Results(Redactable):
         }
 
     @property
+    def attendance(self) -> list[str]:
+        """Who dropped out, and how small a crowd that left. Empty where nobody did."""
+        lines = [
+            f"Client '{name}' did not contribute to {_rounds([each.round for each in own])}."
+            f" The first reason: {own[0].dropped[name]}"
+            for name in dict.fromkeys(name for each in self.rounds for name in each.dropped)
+            for own in [[each for each in self.rounds if name in each.dropped]]
+        ]
+        if not lines:
+            return []
+        smallest = min(self.rounds, key=lambda each: len(each.replies))
+        crowd = f"The smallest crowd of any round was {len(smallest.replies)}, in round {smallest.round}."
+        return [f"{crowd} A mean hides a client only among those who contribute to it.", *lines]
+
+    @property
     def false_claims(self) -> list[str]:
         return [
             f"The privacy claim of client '{each.name}' is false: {each.privacy.refutation}. Check its "
@@ -253,3 +272,7 @@ class Results(Redactable):
         }
         aliases |= {row.client: "+".join(aliases[name] for name in row.contributors) for row in rows}
         return self.redacted(aliases).model_copy(update={"is_redacted": True})
+
+
+def _rounds(numbers: list[int]) -> str:
+    return f"round{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -29,7 +29,7 @@ from fedsim.store.results import Results
 from fedsim.workflow import resuming
 from fedsim.workflow.audit import attack_folder
 from fedsim.workflow.opening import show_plan
-from fedsim.workflow.results import describe_plan, describe_progress, update_results
+from fedsim.workflow.results import describe_plan, describe_progress, forget_dropouts, update_results
 from fedsim.workflow.stage import AttackStage
 
 
@@ -104,6 +104,7 @@ class Job:
             if not trained:
                 update_results(folder, status="running", error=None)
                 self._train(folder)
+            forget_dropouts(folder)
             # From here on a run that is killed outright still has its utility on disk.
             results = update_results(
                 folder, status="running", error=None, **describe_progress(folder, config)

@@ -80,3 +80,10 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, Any]:
     metric = find_task(config.task).metric
     utility = Utility(metric=metric, value=final.test, dev=final.dev, test=final.test, history=history)
     return {"clients": clients, "rounds": rounds, "utility": utility}
+
+
+def forget_dropouts(folder: RunFolder) -> None:
+    """A client may have trained before it dropped out. That batch reached no update, so it is no truth."""
+    for each in Progress.of(folder).rounds:
+        for name in each.get("dropped", ()):
+            folder.truth(name, each["round"]).unlink(missing_ok=True)

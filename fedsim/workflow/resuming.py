@@ -54,7 +54,7 @@ def roll_back(folder: RunFolder, timeout: float | None) -> int:
     for file in [*folder.captures.glob("*.json"), *folder.captures.glob("*.safetensors")]:
         if f"{file.stem}.json" not in progress.captures:
             file.unlink()
-    progress.model_copy(update={"error": None}).save(folder.progress)
+    progress.model_copy(update={"error": None, "roll_called": False}).save(folder.progress)
     if timeout:
         ServerPlan.load(folder.server_plan).model_copy(update={"timeout": timeout}).save(folder.server_plan)
     return len(progress.rounds)

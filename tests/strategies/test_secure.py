@@ -12,6 +12,7 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 from experiments.fedattack.roster import Roster
 from fedsim import RunError
 from fedsim.base.files import read_tensors
+from fedsim.flower.masking import as_flower_sent_it
 from fedsim.store.plans import ServerPlan
 from tests.experiments.plain import flat
 from tests.experiments.running import observations
@@ -28,8 +29,10 @@ def runs(tmp_path_factory):
 
     class Wiretap(InProcessGrid):
         def deliver(self, message):
-            received.append(super().deliver(message))
-            return received[-1]
+            reply = super().deliver(message)
+            assert not any(Key.MASKED_PARAMETERS in each for each in reply.content.config_records.values())
+            received.append(as_flower_sent_it(reply))
+            return reply
 
     run_job(folder / "plain", **JOB)
     found = run_job(folder / "secure", Wiretap, **JOB, defenses=["secure_aggregation"], attacks=["untangle"])
@@ -45,7 +48,9 @@ def test_no_update_can_be_read_from_anything_that_the_server_received(runs):
         for record in reply.content.config_records.values():
             other_bytes += sum(len(str(record[key])) for key in record if key != Key.MASKED_PARAMETERS)
         if vectors := reply.content.config_records.get(RECORD_KEY_CONFIGS, {}).get(Key.MASKED_PARAMETERS):
-            masked.append(np.concatenate([bytes_to_ndarray(each).ravel() for each in vectors[1:]]))
+            masked.append(
+                np.concatenate([bytes_to_ndarray(each).ravel() for each in vectors[1:]], dtype=np.int64)
+            )
     # Keys and shares: far too little to hold an update.
     assert other_bytes < len(updates[0]) / 50
     assert len(masked) == 3

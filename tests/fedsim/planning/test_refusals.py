@@ -160,12 +160,15 @@ def test_every_public_name_exists():
     assert all(getattr(fedsim, name) for name in fedsim.__all__)
 
 
-def test_a_masked_update_that_no_message_can_hold_is_refused_between_processes_only(monkeypatch):
-    # The two-layer BERT has 4.4 million weights.
-    monkeypatch.setattr("fedsim.planning.launch._LARGEST_MESSAGE", 8 * 4_000_000)
-    job = {**BASE, "clients": dict.fromkeys("ab", "builtin:medical"), "defenses": ["secure_aggregation"]}
-    assert not any("control port" in each for each in plan_run(load_config(job), Launch()).warnings)
-    with pytest.raises(fedsim.InputError, match="more than 4,000,000 trained weights"):
-        plan_run(load_config({**job, "runtime": "processes"}), Launch())
-    smaller = {**job, "runtime": "processes", "defenses": ["freeze_embeddings", "secure_aggregation"]}
-    assert any("control port" in each for each in plan_run(load_config(smaller), Launch()).warnings)
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"server": {"min_clients": 3}}, "a round asks only 2 clients"),
+        ({"server": {"min_clients": 1}, "defenses": ["secure_aggregation"]}, "Raise server.min_clients"),
+    ],
+)
+def test_min_clients_must_fit_the_round(settings, message):
+    with pytest.raises(fedsim.InputError, match=message):
+        plan_run(
+            load_config({**BASE, "clients": dict.fromkeys("ab", "builtin:medical"), **settings}), Launch()
+        )

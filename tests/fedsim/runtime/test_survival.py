@@ -4,10 +4,12 @@ import contextlib
 import os
 import shutil
 import signal
+import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
@@ -223,7 +225,7 @@ def test_a_full_disk(folder, small_disk):
 def descendant(program):
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if program in " ".join(process.cmdline()[:2]):
+            if program in " ".join(process.cmdline()[:3]):
                 return process
     return None
 
@@ -244,6 +246,10 @@ def test_the_superlink_a_supernode_and_a_client_die_and_a_stranger_cannot_join(t
             assert done.returncode != 0, done.stderr
             assert "SuperNode ID" not in done.stderr + done.stdout
             assert ("Failed to activate" if key else "must be registered") in done.stderr
+        trust = ssl.create_default_context(cafile=flag(node, "root-certificates"))
+        for login in ({}, {"authorization": "Bearer guess"}):
+            address = f"https://{flag(node, 'superlink')}/v1/control/start-run"
+            assert httpx.post(address, headers=login, verify=trust, trust_env=False).status_code == 401
         node.kill()
 
     # Flower starts a process for every message, so this run has few.
@@ -254,7 +260,7 @@ def test_the_superlink_a_supernode_and_a_client_die_and_a_stranger_cannot_join(t
     write_config(tmp_path, **job, runtime="processes")
 
     def link_once_submitted(folder):
-        return descendant("flwr-serverapp") and descendant("flower-superlink")
+        return descendant("flwr-serverapp") and descendant("fedsim.runtime.superlink")
 
     assert "The SuperLink was killed" in failed(tmp_path, "", psutil.Process.kill, link_once_submitted)
     assert "The SuperNode of 'a' was killed" in failed(tmp_path, "round 1", try_to_join_then_kill_the_node)
