@@ -34,7 +34,7 @@ class FedSGD(FedAvg):
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
-        valid = [reply for reply in replies if not reply.has_error()]
+        valid, _ = self._check_and_log_replies(replies, is_train=True)
         if not valid:
             return None, None
         metrics = [next(iter(reply.content.metric_records.values())) for reply in valid]

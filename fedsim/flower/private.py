@@ -19,6 +19,8 @@ _WORKFLOW = "flwr.server.workflow.constant"
 PARTS = {
     "ErrorCode": Part("flwr.common.constant", ("CLIENT_APP_RAISED_EXCEPTION",)),
     "KEY_CLIPPING_NORM": Part("flwr.supercore.differential_privacy"),
+    # FedSGD inherits this check.
+    "FedAvg": Part("flwr.serverapp.strategy", ("_check_and_log_replies",)),
     "FedOpt": Part("flwr.serverapp.strategy.fedopt", ("eta",)),
     "flatten_dict": Part("flwr.common.config"),
     "parse_config_args": Part("flwr.common.config"),
