@@ -15,6 +15,8 @@ from attacks.untangle.spans import Span
 _ON_THE_SPAN = 2e-3
 _CLEARLY_FARTHER = 20
 _MOST_UNCERTIFIED = 0.99
+# A round is idle unless it brings the cost below this share of the lowest so far.
+_PROGRESS = 0.99
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,6 @@ class Found:
 class Answer:
     """The best that a search has found so far."""
 
-    # A round is idle unless it brings the cost below this share of the lowest so far.
-    progress: float
-
     def __init__(self, special: SpecialTokens, others: list[Found]) -> None:
         self.special, self.others, self.lowest_cost = special, others, math.inf
         self.certified: list[Found] = []
@@ -42,7 +41,7 @@ class Answer:
         return [*self.certified, *sorted(self.others, key=lambda each: -each.confidence)]
 
     def improves(self, cost: float) -> bool:
-        self.idle_rounds = 0 if cost < self.progress * self.lowest_cost else self.idle_rounds + 1
+        self.idle_rounds = 0 if cost < _PROGRESS * self.lowest_cost else self.idle_rounds + 1
         lowest, self.lowest_cost = self.lowest_cost, min(cost, self.lowest_cost)
         return cost < lowest
 

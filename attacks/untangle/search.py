@@ -30,8 +30,6 @@ _RELEARN = (2, 6)
 
 
 class Search(Answer):
-    progress = 0.99
-
     def __init__(
         self,
         encoder: Encoder,

@@ -241,12 +241,12 @@ class Results(Redactable):
     @property
     def attendance(self) -> list[str]:
         """Who dropped out, and how small a crowd that left. Empty where nobody did."""
-        lines = [
-            f"Client '{name}' did not contribute to {_rounds([each.round for each in own])}."
-            f" The first reason: {own[0].dropped[name]}"
-            for name in dict.fromkeys(name for each in self.rounds for name in each.dropped)
-            for own in [[each for each in self.rounds if name in each.dropped]]
-        ]
+        lines = []
+        for name in dict.fromkeys(name for each in self.rounds for name in each.dropped):
+            missed = [each for each in self.rounds if name in each.dropped]
+            rounds = f"round{'s' * (len(missed) > 1)} {', '.join(str(each.round) for each in missed)}"
+            reason = missed[0].dropped[name]
+            lines.append(f"Client '{name}' did not contribute to {rounds}. The first reason: {reason}")
         if not lines:
             return []
         smallest = min(self.rounds, key=lambda each: len(each.replies))
@@ -272,7 +272,3 @@ class Results(Redactable):
         }
         aliases |= {row.client: "+".join(aliases[name] for name in row.contributors) for row in rows}
         return self.redacted(aliases).model_copy(update={"is_redacted": True})
-
-
-def _rounds(numbers: list[int]) -> str:
-    return f"round{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -32,8 +32,6 @@ _CLEARLY_BETTER = 0.1
 
 
 class ChainSearch(Answer):
-    progress = 0.99
-
     def __init__(
         self,
         encoder: Encoder,
