@@ -70,9 +70,8 @@ class Setting:
     others: int | None = None
     defenses: tuple[dict[str, Any], ...] = ()
     training: dict[str, Any] = field(default_factory=dict)
-    # Rounds of training before the captures, and the attack's own rounds where the default takes too long.
+    # Rounds of training before the captures.
     warm_up: int = 0
-    rounds: int = Untangle().rounds
 
 
 DROPOUT: dict[str, Any] = {"dropout": None}
@@ -87,9 +86,8 @@ SETTINGS = {
     "8-frozen": Setting(8, defenses=FROZEN),
     "cola-32": COLA,
     "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT),
-    "16": Setting(16, rounds=30),
-    "32": Setting(32, rounds=15),
-    "64": Setting(64, batches=2, rounds=5),
+    **{str(size): Setting(size) for size in (16, 32, 64)},
+    **{f"{size}-dropout": Setting(size, training=DROPOUT) for size in (16, 32)},
     "cola-8": replace(COLA, size=8),
     "sst2-8": Setting(8, ("sst2",), tokens=(3, 80)),
     "reviews-8": Setting(8, ("reviews",), tokens=(3, 80)),
@@ -185,21 +183,22 @@ class Traced(Untangle):
 
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
         self.traces.append([(time.monotonic(), [])])
-        return super().reconstruct(observation, context)
+        result = super().reconstruct(observation, context)
+        self.traces[-1].append((time.monotonic(), [list(ids) for ids in result.ids]))
+        return result
 
     def _search(self, search: Any, context: AttackContext, notes: list[str]) -> Reconstruction:
-        def keep(done: float, total: float) -> None:
+        def keep(*progress: float) -> None:
             self.traces[-1].append((time.monotonic(), [each.tokens for each in search.found]))
 
+        keep()
         return super()._search(search, replace(context, progress=keep), notes)
 
 
-def attack(path: Path, rounds: int) -> tuple[int, list[Trace]]:
+def attack(path: Path) -> tuple[int, list[Trace]]:
     """Returns the peak of memory, so it needs a process of its own."""
     folder = RunFolder(path)
-    work = AttackRun(
-        "untangle", Traced(rounds=rounds), folder, CaptureFolder(folder.captures), 0, choose_device("auto")
-    )
+    work = AttackRun("untangle", Traced(), folder, CaptureFolder(folder.captures), 0, choose_device("auto"))
     work.run(untracked)
     return own_peak_bytes(), Traced.traces
 
@@ -254,7 +253,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             capture(SETTINGS[name], args.data, Path(scratch), args.tuning)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                peak, traces = pool.submit(attack, Path(scratch), SETTINGS[name].rounds).result()
+                peak, traces = pool.submit(attack, Path(scratch)).result()
             print(f"{name}: {describe(RunFolder(Path(scratch)))}, {peak / 1e9:.1f} GB", flush=True)
             for seconds in args.after:
                 score = score_after(RunFolder(Path(scratch)), traces, seconds)

@@ -8,15 +8,17 @@ import torch
 from pydantic import Field
 
 from attacks.untangle.adam import without_adam
+from attacks.untangle.anchors.finding import find_anchors
+from attacks.untangle.anchors.records import AnchoredRecords
 from attacks.untangle.certify import Found, placed_records
 from attacks.untangle.chains.counting import made_up
 from attacks.untangle.chains.search import ChainSearch
 from attacks.untangle.draft import SpecialTokens, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
-from attacks.untangle.lengths import column_sizes, record_count
-from attacks.untangle.placement import place
-from attacks.untangle.reading import from_placement, read_spans, token_count
+from attacks.untangle.lengths import likely_sizes, record_count
+from attacks.untangle.placement import embedding_rows, place
+from attacks.untangle.reading import TokenCount, from_placement, read_spans, token_count
 from attacks.untangle.search import Search
 from attacks.untangle.vocabulary import find_vocabulary
 from fedsim import Attack, AttackContext, NotApplicable, Observation, Reach, Reconstruction, View
@@ -32,6 +34,10 @@ _FEWEST_MADE_UP = 200
 _DEEPER = 2
 # Beyond this multiple of a layer's width, activations span everything, right or wrong.
 _MOST_LINKED = 1.25
+# Beyond this one, they no longer improve on what anchors have found.
+_MOST_REPAIRED = 0.8
+_TOO_MANY, _UNREADABLE = "The update holds too many tokens", "No feed-forward gradient can be read"
+_UNSETTLED = "It stopped before it had settled. Raise `{}` for a stronger test."
 
 
 class Untangle(Attack):
@@ -106,10 +112,6 @@ class Untangle(Attack):
         )
 
         placement = place(gradients, encoder, vocabulary)
-        most = round(_MOST_LINKED * encoder.watchers[0][0].in_features)
-        make_up = partial(from_placement, encoder, placement, special)
-        guessed = round(len(tokens) ** _HEAPS_EXPONENT)
-        spans = read_spans(gradients, encoder, make_up, guessed) if len(tokens) < most else []
         records, notes = observation.records, []
         if not lengths and observation.labels is None and view.training.sampling != "shuffle":
             records = record_count(placement, records, view.training)
@@ -117,23 +119,38 @@ class Untangle(Attack):
                 "The number of records is private, so it was estimated. "
                 "`knowledge: [lengths]` gives the stronger test."
             )
+        sizes = partial(likely_sizes, placement, special.end, records, lengths=lengths)
+        draft, anchored = first_draft(placement, special, sizes(TokenCount())), None
+        width, tables = encoder.watchers[0][0].in_features, embedding_rows(gradients, vocabulary)
+        if not context.out_of_time() and (
+            found := find_anchors(gradients, tables, placement, draft, special)
+        ):
+            guess = [len(slots) for slots in draft.records()]
+            anchored = AnchoredRecords(*found, placement, special, guess, bool(lengths), context)
+            draft, answer = anchored.draft, anchored.found
+            if all(each.certified for each in answer):
+                return _reconstruction(answer, special, 0, notes)
+            if draft.size > _MOST_REPAIRED * width:
+                return _unrepaired(answer, special, notes, _TOO_MANY, context)
+            # The spans then favour wrong drafts.
+            if view.imitate and view.training.steps > 1:
+                return _unrepaired(answer, special, notes, "Several steps have lost their sizes", context)
+
+        most = round(_MOST_LINKED * width)
+        make_up = partial(from_placement, encoder, placement, special)
+        guessed = round(len(tokens) ** _HEAPS_EXPONENT)
+        spans = read_spans(gradients, encoder, make_up, guessed) if len(tokens) < most else []
         count = token_count(spans, encoder, records)
-        if lengths:
-            sizes = [sum(length > position for length in lengths) for position in range(max(lengths))]
-        else:
-            sizes = column_sizes(placement, special.end, records, count.total)
-            if sum(sizes) < count.fewest:
-                sizes = column_sizes(placement, special.end, records, count.fewest)
-        draft = first_draft(placement, special, sizes)
+        if anchored and not spans:
+            return _unrepaired(answer, special, notes, _UNREADABLE, context)
+        draft = draft if anchored else first_draft(placement, special, sizes(count))
         if not spans or draft.size > most:
-            cause = (
-                "The update holds too many tokens" if draft.size > most else "No layer's gradient can be read"
-            )
+            cause = _TOO_MANY if draft.size > most else _UNREADABLE
             note = (
                 f"{cause}, so tokens were placed but neither linked nor repaired. This understates the leak."
             )
             return _reconstruction(placed_records(draft, placement), special, 0, [*notes, note])
-        search = Search(encoder, spans, placement, draft, special, bool(lengths), count)
+        search = Search(encoder, spans, placement, draft, special, bool(lengths), count, anchored)
         return self._search(search, context, notes)
 
     def _chain(
@@ -150,7 +167,7 @@ class Untangle(Attack):
         sample = words.repeat(max(1, _FEWEST_MADE_UP // len(words)))
         spans = read_spans(gradients, encoder, lambda: made_up(encoder, sample, special)) if readable else []
         if not spans:
-            cause = "No feed-forward gradient can be read" if readable else "The update holds too many tokens"
+            cause = _UNREADABLE if readable else _TOO_MANY
             note = f"{cause}, so the tokens come in no order. This understates the leak."
             parts = [Found(part.tolist(), 0.0) for part in words.tensor_split(records)]
             return _reconstruction(parts, special, 0, [note])
@@ -165,7 +182,7 @@ class Untangle(Attack):
         while not search.solved and search.idle_rounds < self.patience:
             if search.rounds == self.rounds or context.out_of_time():
                 limit = "rounds" if search.rounds == self.rounds else "max_seconds"
-                notes.append(f"It stopped before it had settled. Raise `{limit}` for a stronger test.")
+                notes.append(_UNSETTLED.format(limit))
                 cut_short = True
                 break
             search.round()
@@ -187,6 +204,15 @@ def _weaknesses(gradients: Gradients) -> list[str]:
         ),
     }
     return [cause for cause, holds in causes.items() if holds]
+
+
+def _unrepaired(
+    found: Sequence[Found], special: SpecialTokens, notes: list[str], cause: str, context: AttackContext
+) -> Reconstruction:
+    cut_short = context.out_of_time()
+    notes = [*notes, f"{cause}, so the records rest on anchors alone. This may understate the leak."]
+    notes += [_UNSETTLED.format("max_seconds")] * cut_short
+    return replace(_reconstruction(found, special, 0, notes), cut_short=cut_short)
 
 
 def _reconstruction(

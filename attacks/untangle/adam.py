@@ -17,6 +17,8 @@ _ROUNDING = 2e-7
 # An entry that is only known to exceed a size is put at this multiple of it.
 _BEYOND = 1.7
 _MOST_EXCEPTIONS, _NEARLY_ONE = 1e-3, 1 - 1e-12
+# Sizes that differ by less than this share are those of one step.
+_EVEN = 5e-3
 _SAMPLE, _FULL_STEP, _ALIKE = 100_000, 0.99, 0.01
 # The weakest tenth of a matrix's directions holds errors only.
 _ITERATIONS, _MOMENTUM, _SPARE, _SHRINKAGE = 8, 0.8, 0.1, 10.0
@@ -54,6 +56,21 @@ def without_adam(observation: Observation, view: View, low_rank: Sequence[Sequen
         whole = torch.zeros_like(before).index_put_((used,), found)
         update |= dict(zip(names, whole.split([len(sent[name]) for name in names]), strict=True))
     return view.replace(update=update, noise=noise, imitate=None)
+
+
+def steps_of(view: View, tokens: torch.Tensor) -> torch.Tensor:
+    """Numbers the tokens by the one step that held each, with -1 for the others.
+
+    Such a token's row moves equally far in every entry: the further, the more steps its momentum had left.
+    """
+    steps, table = torch.full_like(tokens, -1), view.update.get(view.family.word_table)
+    if table is None or view.training.optimizer == "sgd" or view.training.steps == 1:
+        return steps
+    low, high = table[tokens.cpu()].abs().quantile(table.new_tensor([0.3, 0.9]), dim=1).to(tokens.device)
+    even = (high - low < _EVEN * high).nonzero()[:, 0]
+    sizes, order = high[even].sort()
+    steps[even[order]] = (sizes.diff(prepend=sizes[:1]) > _EVEN * sizes).cumsum(0)
+    return steps
 
 
 class _Bounds(NamedTuple):

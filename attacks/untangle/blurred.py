@@ -5,35 +5,41 @@ occur, plus the blur. A sparse Bayesian fit finds those pairs, as `fit_links` do
 """
 
 import torch
-import torch.nn.functional as F
 from torch.linalg import solve_triangular
 
 from attacks._engine.occurrences import Links
 from attacks.untangle.gradients import Gradients
 
 _WARM_UP, _ITERATIONS = 4, 25
-_SHRINKAGE = 0.5
+_SHRINKAGE, _LEAST_BLUR = 0.5, 1e-3
 
 
-def links_from_inputs(gradients: Gradients, words: torch.Tensor, positions: torch.Tensor) -> Links:
+def links_from_inputs(
+    gradients: Gradients, words: torch.Tensor, positions: torch.Tensor, known: torch.Tensor
+) -> Links:
+    """Of the occurrences whose inputs are not `known`."""
     encoder, bias = gradients.encoder, gradients.encoder.norm_bias.double()
-    readers, direction = list(filter(gradients.has, encoder.readers)), F.normalize(bias, dim=0)
+    readers = list(filter(gradients.has, encoder.readers))
+    explained = torch.linalg.qr(torch.cat([bias[None], known]).T, mode="complete").Q[:, len(known) + 1 :]
     gradient = torch.cat([gradients.centred(layer, bias) for layer in readers])
-    gradient, words, positions = (
-        each - (each @ direction)[:, None] * direction
-        for each in (gradient, encoder.as_inputs(words), encoder.as_inputs(positions))
+    words, positions = encoder.as_inputs(words), encoder.as_inputs(positions)
+    noise = (gradients.blur(readers[-1]) + _LEAST_BLUR) * (
+        words.square().mean(0) + positions.square().mean(0)
     )
-    return _fitted(gradient, words, positions, gradients.blur(readers[-1]))
+    return _fitted(
+        *(each @ explained for each in (gradient, words, positions)), (explained.T * noise) @ explained
+    )
 
 
-def _fitted(gradient: torch.Tensor, words: torch.Tensor, positions: torch.Tensor, blur: float) -> Links:
+def _fitted(
+    gradient: torch.Tensor, words: torch.Tensor, positions: torch.Tensor, noise: torch.Tensor
+) -> Links:
     count, atoms = len(words), torch.cat([words, positions]).float()
-    noise = blur * (words.square().mean(0) + positions.square().mean(0)).float()
 
     def root_of(variances: torch.Tensor) -> torch.Tensor:
         pairs = torch.diag(torch.cat([variances.sum(1), variances.sum(0)]))
         pairs[:count, count:], pairs[count:, :count] = variances, variances.T
-        return torch.linalg.cholesky(atoms.T @ pairs @ atoms + torch.diag(noise))
+        return torch.linalg.cholesky(atoms.T @ pairs @ atoms + noise.float())
 
     def along_pairs(columns: torch.Tensor) -> torch.Tensor:
         own = columns.square().sum(0)

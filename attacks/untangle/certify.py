@@ -1,7 +1,7 @@
 """Stage 6: how sure each record is, without the truth."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +25,10 @@ class Found:
     tokens: list[int]
     confidence: float
     certified: bool = False
+
+
+def uncertified(tokens: list[int], confidence: float) -> Found:
+    return Found(tokens, min(confidence, _MOST_UNCERTIFIED))
 
 
 class Answer:
@@ -55,14 +59,20 @@ class Answer:
         return gone
 
 
-def certified_records(review: Review, special: SpecialTokens, known: Sequence[Found]) -> list[torch.Tensor]:
+def certified_records(
+    review: Review,
+    special: SpecialTokens,
+    known: Sequence[Found],
+    anchors_prove: Callable[[torch.Tensor], bool] = lambda tokens: False,
+) -> list[torch.Tensor]:
     """The slots of each record that the gradient proves. It does not tell how often a record was there."""
     proven = _on_the_spans(review)
     seen, certified = [each.tokens for each in known], []
     for slots in review.draft.records():
-        tokens = review.draft.tokens[slots].tolist()
-        if proven[slots].all() and tokens[-1] == special.end and tokens not in seen:
-            seen.append(tokens)
+        tokens = review.draft.tokens[slots]
+        is_new = tokens[-1] == special.end and tokens.tolist() not in seen
+        if is_new and (proven[slots].all() or anchors_prove(tokens)):
+            seen.append(tokens.tolist())
             certified.append(slots)
     return certified
 
@@ -99,7 +109,7 @@ def placed_records(draft: Draft, placement: Placement) -> list[Found]:
     records = draft.records()
     rows = placement.rows_of(draft.tokens)
     sureness = float(placement.probs[rows, draft.positions].mean()) if len(records) == 1 else 0.0
-    return [Found(draft.tokens[slots].tolist(), min(sureness, _MOST_UNCERTIFIED)) for slots in records]
+    return [uncertified(draft.tokens[slots].tolist(), sureness) for slots in records]
 
 
 def uncertified_records(review: Review, threshold: float) -> list[Found]:
@@ -107,5 +117,5 @@ def uncertified_records(review: Review, threshold: float) -> list[Found]:
     draft, margins, found = review.draft, review.merits - threshold, []
     for slots in draft.records():
         share = float((margins[slots[1:-1]] > 0).sum()) / max(1, len(slots) - 2)
-        found.append(Found(draft.tokens[slots].tolist(), min(share, _MOST_UNCERTIFIED)))
+        found.append(uncertified(draft.tokens[slots].tolist(), share))
     return found

@@ -84,6 +84,11 @@ class Encoder:
     def embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return self.norm(self.words[tokens] + self._position_rows[positions if self.has_positions else 0])
 
+    def deviations(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """What LayerNorm divides each word plus its position by."""
+        sums = self.words[tokens] + self._position_rows[positions]
+        return (sums.var(1, correction=0, keepdim=True) + self.norm.eps).sqrt()
+
     def as_inputs(self, embeddings: torch.Tensor) -> torch.Tensor:
         """What embeddings add to the first layer's input, apart from one factor for each token."""
         return (embeddings - embeddings.mean(1, keepdim=True)) * self.norm.weight

@@ -14,7 +14,7 @@ from fedsim.models.names import lora_a
 ROUNDING = 3e-8
 # Singular values this far below the largest are rounding errors of the client's matrix product.
 _SMALLEST_SINGULAR_VALUE = 3e-7
-_LEAST_BLUR, _MOST_LOST = 1e-3, 0.99
+_MOST_LOST = 0.99
 _EDGE_MARGIN = 1.05
 _CLEAN = 1e-3
 # The share of a matrix of signs that is not explained by the matrix itself: 1 - 2 / pi.
@@ -42,6 +42,11 @@ class Gradients:
         silent = view.family.has_no_gradient(f"{encoder.name_of(layer.key)}.bias")
         if silent and key is not None and query is not None and _size(key) > 1e-4 * _size(query):
             self._measured = _size(key)
+
+    @property
+    def dropout_rate(self) -> float:
+        """Of the embeddings."""
+        return (self.view.training.dropout or self.encoder.dropout_rate) * self.view.dropout
 
     def has(self, layer: nn.Module) -> bool:
         parts = ["weight", *["bias"] * (layer.bias is not None)]
@@ -80,12 +85,11 @@ class Gradients:
 
     def blur(self, layer: nn.Module) -> float:
         """The energy of all that blurs the first layer's inputs, as a multiple of their own."""
-        name = self._weight_name(layer)
-        rate = (self.view.training.dropout or self.encoder.dropout_rate) * self.view.dropout
+        name, rate = self._weight_name(layer), self.dropout_rate
         lost = min(
             _MOST_LOST, self._share_lost(name) + (self.noise(name) / _size(self.view.update[name])) ** 2
         )
-        return rate / (1 - rate) + lost / (1 - lost) + _LEAST_BLUR
+        return rate / (1 - rate) + lost / (1 - lost)
 
     def is_distorted(self, layer: nn.Module) -> bool:
         return self.view.imitate is not None or self._weight_name(layer) in self.view.known

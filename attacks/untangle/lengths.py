@@ -1,9 +1,12 @@
 """The first estimate of how many records reach each position."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from attacks._engine.lengths import SHORTEST
 from attacks.untangle.placement import Placement
+from attacks.untangle.reading import TokenCount
 from fedsim import Training
 
 # The variance of a position's expected number of distinct tokens, for each record that reaches it.
@@ -25,6 +28,15 @@ def record_count(placement: Placement, nominal: int, training: Training) -> int:
     slack = _DEVIATIONS * nominal**0.5 if training.sampling == "poisson" else training.batch_size - 1
     has_room = seen * (placement.longest - 2) >= len(placement.tokens) - 2
     return seen if has_room and seen >= nominal - slack else nominal
+
+
+def likely_sizes(
+    placement: Placement, end_token: int, records: int, count: TokenCount, lengths: Sequence[int] | None
+) -> list[int]:
+    if lengths:
+        return [sum(length > position for length in lengths) for position in range(max(lengths))]
+    sizes = column_sizes(placement, end_token, records, count.total)
+    return sizes if sum(sizes) >= count.fewest else column_sizes(placement, end_token, records, count.fewest)
 
 
 def column_sizes(placement: Placement, end_token: int, records: int, total: int | None) -> list[int]:

@@ -20,6 +20,8 @@ from attacks.untangle.spans import Span
 _MOST_MEMORY, _MOST_MEMORY_IF_STEADY, _SETTLING = 0.4, 0.65, 0.15
 _ROUNDINGS, _TEMPERATURE = 8, 0.3
 _DOUBT = 0.03
+# The evidence on two anchors of one group, and what a sound draft is taken to leave unexplained.
+_ANCHORED, _UNEXPLAINED_IF_SOUND = 0.2, 0.2
 # The ridge, as a share of what is unexplained, and its bounds.
 _CAUTION, _SMALLEST_RIDGE, _LARGEST_RIDGE = 0.4, 0.02, 0.4
 # Evidence on slots that lie further apart counts little until the records have taken shape.
@@ -40,11 +42,25 @@ class Linker:
         self.wanted = self.affinity[:, :0]
         self._memory, self._far, self._unexplained = _SETTLING, _FAR, 0.5
 
-    def step(self, draft: Draft, encoder: Encoder, spans: Sequence[Span]) -> Draft:
-        """The draft with its slots reassigned to records."""
+    def start_over(self, draft: Draft, sound: torch.Tensor) -> None:
+        """Before the first step: keep the records of the `sound` slots. Others would trap the search."""
+        kept = (sound[:, None] | sound) * (1 - _DOUBT)
+        self.affinity = draft.any_record().lerp_(draft.same_record(), kept)
+        if sound.float().mean() > 0.5:
+            self._far, self._unexplained = 1.0, _UNEXPLAINED_IF_SOUND
+
+    def step(
+        self,
+        draft: Draft,
+        encoder: Encoder,
+        spans: Sequence[Span],
+        apart: torch.Tensor,
+        together: torch.Tensor,
+    ) -> Draft:
+        """The draft with its slots reassigned to records. Pairs must be `apart`, or lean `together`."""
         spread = self._gather(draft, self._gains(draft, encoder, spans))
         ends = (draft.tokens == self.end_token)[:, None] & (draft.positions[:, None] + 1 == draft.positions)
-        evidence = self.evidence - (ends | ends.T) * self.evidence.abs().max()
+        evidence = self.evidence + _ANCHORED * together - (ends | ends.T | apart) * self.evidence.abs().max()
         positions = draft.positions.cpu().numpy()
 
         def rounded(evidence: torch.Tensor, sweeps: int) -> Draft:

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from attacks._engine.occurrences import Links, fit_links
+from attacks.untangle.adam import steps_of
 from attacks.untangle.adapters import split_rows
 from attacks.untangle.blurred import links_from_inputs
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import ROUNDING, Gradients
+from attacks.untangle.masks import Occurrences, unmasked
 from attacks.untangle.vocabulary import Vocabulary
 
 _DEVIATIONS = 4.0
@@ -18,6 +21,8 @@ _LOOSEST = 1e-6
 _MOST_TOKENS_TO_LINK = 1500
 # A link's strength at even odds, times the root of the model's width, and how fast its odds rise.
 _EVEN_ODDS, _STEEPNESS = 3.0, 3.0
+# How much of a token's row of signs shows in that of its position.
+_SHOWN_IN_SIGNS = 0.5
 _RIDGE, _SAME = 1e-12, 1e-5
 # Two rows with a smaller share of their entries left have too few in common to correlate.
 _FEWEST_KEPT = 0.25
@@ -37,8 +42,14 @@ class Placement:
     exact: torch.Tensor
     # How many occurrences to expect there beyond that. The rows of frequent tokens hide most of theirs.
     rates: torch.Tensor
+    # The share of its row that comes from there.
+    shares: torch.Tensor
     # How often it stands there in records that are certain.
     taken: torch.Tensor
+    # For each token, the local step that alone held it, or -1.
+    steps: torch.Tensor
+    # The occurrences whose dropout masks were found.
+    unmasked: Occurrences | None
 
     def counts(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """`taken`, with these slots added."""
@@ -46,6 +57,11 @@ class Placement:
 
     def rows_of(self, tokens: torch.Tensor) -> torch.Tensor:
         return (tokens[:, None] == self.tokens).int().argmax(1)
+
+    def apart(self, rows: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+        """The pairs of tokens that belong to different local steps, and so to different records."""
+        steps, other_steps = self.steps[rows, None], self.steps[others]
+        return (steps != other_steps) & (steps >= 0) & (other_steps >= 0)
 
     @property
     def longest(self) -> int:
@@ -58,7 +74,7 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         encoder.words[vocabulary.tokens].double(),
         encoder.position_rows[: vocabulary.longest],
     )
-    sizes, tables = [len(words), len(position_rows)], _tables(gradients, vocabulary)
+    sizes, tables = [len(words), len(position_rows)], embedding_rows(gradients, vocabulary)
     exact = torch.zeros(sizes, dtype=torch.bool, device=encoder.device)
     if tables and gradients.view.family.position_table in gradients.view.known:
         by_token, by_position = tables.rows.split(sizes)
@@ -67,6 +83,7 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
     views = attention_views(gradients, encoder, torch.cat([words, position_rows]), bool(tables))
     views = [tables.rows, *views] if tables else views
     open_tokens, open_positions, links = exact.new_ones(sizes[0]), exact.new_ones(sizes[1]), None
+    known = None
     if views:
         both, noises = torch.cat(views, 1), tables.noises if tables else (0.0, 0.0)
         tokens, positions = map(_Rows, both.clone().split(sizes), noises, (words, position_rows))
@@ -77,28 +94,49 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         open_tokens, open_positions = tokens.is_open() | ~exact.any(1), positions.is_open()
         open_tokens &= open_tokens.cumsum(0) <= _MOST_TOKENS_TO_LINK
         if open_tokens.any() and open_positions.any():
-            links = fit_links(tokens.left[open_tokens], positions.left[open_positions], len(views), both)
+            links = fit_links(
+                tokens.left[open_tokens] * (_SHOWN_IN_SIGNS if gradients.view.imitate else 1),
+                positions.left[open_positions],
+                len(views),
+                both,
+            )
     elif any(map(gradients.has, encoder.readers)):
-        links = links_from_inputs(gradients, words, position_rows)
+        known = unmasked(gradients, vocabulary.tokens, vocabulary.longest)
+        if known:
+            exact[known.rows, known.positions] = True
+        links = links_from_inputs(gradients, words, position_rows, known.inputs if known else words[:0])
     probs, rates = exact.float(), torch.full_like(exact, _STRAY / sizes[1], dtype=torch.float32)
+    shares = probs / probs.sum(1, keepdim=True).clamp_min(1)
     if links:
         cells = open_tokens.nonzero(), open_positions.nonzero()[:, 0]
         strengths = links.strengths.float() * words.shape[1] ** 0.5
         odds = (strengths / _EVEN_ODDS) ** _STEEPNESS
-        probs[cells] += odds / (1 + odds)
-        frequencies = _occurrences(links, odds / (1 + odds)).float()[:, None] / sizes[1]
+        linked = odds / (1 + odds)
+        probs[cells] += linked
+        shares[open_tokens] = 0
+        shares[cells] = F.normalize(links.variances * linked, p=1, eps=1e-30).float()
+        frequencies = _occurrences(links, linked).float()[:, None] / sizes[1]
         rates[cells] += frequencies * (_UNLINKED + _PER_STRENGTH * strengths.clamp_max(2 * _EVEN_ODDS))
-    return Placement(vocabulary.tokens, probs.clamp_max(1), exact, rates, torch.zeros_like(probs))
+    return Placement(
+        vocabulary.tokens,
+        probs.clamp_max(1),
+        exact,
+        rates,
+        shares,
+        torch.zeros_like(probs),
+        steps_of(gradients.view, vocabulary.tokens),
+        known,
+    )
 
 
-class _Tables(NamedTuple):
+class EmbeddingRows(NamedTuple):
     """The embedding gradients' rows, those of the tokens and then those of the positions."""
 
     rows: torch.Tensor
     noises: tuple[float, float]
 
 
-def _tables(gradients: Gradients, vocabulary: Vocabulary) -> _Tables | None:
+def embedding_rows(gradients: Gradients, vocabulary: Vocabulary) -> EmbeddingRows | None:
     family, encoder = gradients.view.family, gradients.encoder
     words, positions = gradients.table(family.word_table), gradients.table(family.position_table)
     if not words or not positions:
@@ -106,7 +144,7 @@ def _tables(gradients: Gradients, vocabulary: Vocabulary) -> _Tables | None:
     used = words[0][vocabulary.tokens.cpu()], positions[0][encoder.first_position :][: vocabulary.longest]
     rows = torch.cat(used).to(encoder.position_rows)
     rows = rows if vocabulary.projector is None else rows @ vocabulary.projector.to(rows)
-    return _Tables(rows, (words[1], positions[1]))
+    return EmbeddingRows(rows, (words[1], positions[1]))
 
 
 def _equal_rows(by_token: torch.Tensor, by_position: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from attacks.untangle.anchors.records import AnchoredRecords
 from attacks.untangle.certify import Answer, Found, certified_records, uncertified_records
 from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
@@ -39,21 +40,28 @@ class Search(Answer):
         special: SpecialTokens,
         lengths_known: bool,
         count: TokenCount,
+        anchored: AnchoredRecords | None = None,
     ) -> None:
+        """With `anchored`, the `draft` is theirs."""
         super().__init__(special, [Found(draft.tokens[slots].tolist(), 0.0) for slots in draft.records()])
         spans = spans[: max(_FIRST_LAYERS, _MOST_SHARES // (encoder.layers[0].heads * draft.size**2))]
         self._encoder, self._spans, self.placement, self.draft = encoder, spans, placement, draft
-        self.lengths_known, self._count, self.linker = (
-            lengths_known,
-            count,
-            Linker(draft, special.end, count.is_exact),
-        )
+        self.lengths_known, self._count = lengths_known, count
+        self.linker = Linker(draft, special.end, count.is_exact)
         self._stretched = False
         self._distorted = any(isinstance(span, DistortedSpan) for span in spans)
-        starts_shallow = draft.size > encoder.width and not (self._distorted or encoder.outputs)
+        starts_shallow = draft.size > encoder.width and not (self._distorted or encoder.outputs or anchored)
         self._read(_FIRST_LAYERS if starts_shallow else len(spans))
         end_probs = placement.probs[placement.tokens == special.end][0]
         self._ends, self._yardstick = Ends(special.end, PRIOR_MERIT * end_probs.logit(0.02)), Yardstick()
+        self._anchored = anchored
+        if anchored and (review := self._certified(self._review())):
+            self.improves(review.cost)
+            self.linker.start_over(self.draft, anchored.sound[self.draft.owners])
+            certain = [each.tokens for each in self.certified]
+            self.others = list(anchored.found)
+            for tokens in certain:
+                self.others.remove(next(each for each in self.others if each.tokens == tokens))
 
     @property
     def solved(self) -> bool:
@@ -65,15 +73,12 @@ class Search(Answer):
             self._read(len(self._spans))
         if self._distorted and self.rounds in _RELEARN:
             self._relearn()
-        self.draft = self.linker.step(self.draft, self.encoder, self.spans)
-        review = self._review()
-        if len(self.spans) == len(self._spans) and (
-            proven := certified_records(review, self.special, self.certified)
-        ):
-            self._peel(review, proven)
-            if self.solved:
-                return
-            review = self._review()
+        rows = self.placement.rows_of(self.draft.tokens)
+        apart = self.placement.apart(rows, rows)
+        together = self._anchored.together(self.draft) if self._anchored else torch.zeros_like(apart)
+        self.draft = self.linker.step(self.draft, self.encoder, self.spans, apart, together)
+        if not (review := self._certified(self._review())):
+            return
         turn = self.rounds % _CYCLE if self.rounds > _FIRST_ROUNDS and not self.lengths_known else None
         if turn == 0:
             review = self._shifted(review)
@@ -92,6 +97,16 @@ class Search(Answer):
         if self._stretched:
             end = self._values[self.placement.tokens == self.special.end][0]
             self._go_on_with(*self._ends.stretch(self.draft, F.normalize(self.linker.wanted, dim=1) @ end))
+
+    def _certified(self, review: Review) -> Review | None:
+        """Takes out the records that the gradient proves, and reviews the rest, if there are any."""
+        if len(self.spans) < len(self._spans):
+            return review
+        anchors = [self._anchored.proves] if self._anchored else []
+        if not (proven := certified_records(review, self.special, self.certified, *anchors)):
+            return review
+        self._peel(review, proven)
+        return None if self.solved else self._review()
 
     def _read(self, depth: int) -> None:
         self.encoder, self.spans = self._encoder.first_layers(depth), self._spans[:depth]

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from attacks.untangle.adam import without_adam
+from attacks.untangle.adam import steps_of, without_adam
 from attacks.untangle.certify import certified_records
 from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
@@ -50,7 +50,7 @@ class Stages:
         self.records = [record.ids for record in read_truth(folder, ["a"], 1).records]
         self.truth = draft_of(self.records)
         self.encoder = Encoder(self.observation.model(), 3)
-        gradients = Gradients(self.observation.view(), None, self.encoder)
+        self.gradients = gradients = Gradients(self.observation.view(), None, self.encoder)
         self.vocabulary = find_vocabulary(gradients, self.encoder, True)
         self.placement = place(gradients, self.encoder, self.vocabulary)
         self.spans = read_spans(
@@ -200,6 +200,25 @@ def test_one_step_of_adam_gives_the_gradient_back(tmp_path):
 def test_anything_but_one_bare_step_of_adam_is_left_as_it_is(tmp_path, changes):
     stepped = observe(capture(tmp_path, RECORDS, upload="weights", optimizer="adamw", lr=1e-3, **changes))
     assert without_adam(stepped, stepped.view(), [["bert.encoder.layer.0.output.dense"]]) is None
+
+
+def test_adams_steps_are_told_apart_by_how_far_a_row_moved(tmp_path):
+    folder = capture(tmp_path, RECORDS, upload="weights", optimizer="adamw", lr=1e-3, batch_size=1, steps=4)
+    records = [set(record.ids) for record in read_truth(folder, ["a"], 1).records]
+    tokens = torch.tensor(sorted(set.union(*records)))
+    holders = [[token in record for record in records] for token in tokens.tolist()]
+    # The earlier the step, the further its rows move.
+    expected = [3 - each.index(True) if sum(each) == 1 else -1 for each in holders]
+    assert steps_of(observe(folder).view(), tokens).tolist() == expected
+
+
+def test_dropouts_masks_give_true_places_without_the_embeddings_gradients(tmp_path):
+    stages = Stages(tmp_path, RECORDS[:3], dropout=None, defenses=["freeze_embeddings"])
+    known, truth = stages.placement.unmasked, stages.truth
+    found = set(zip(stages.placement.tokens[known.rows].tolist(), known.positions.tolist(), strict=True))
+    assert found <= set(zip(truth.tokens.tolist(), truth.positions.tolist(), strict=True))
+    assert len(found) > truth.size / 2
+    assert 0.05 < (known.inputs == 0).float().mean() < 0.15
 
 
 def test_rows_that_agree_wherever_pruning_left_them_place_a_token(tmp_path):
