@@ -13,10 +13,11 @@ from attacks._engine.distance import Gradients, distance
 from attacks._engine.dropout import DropoutMasks
 from attacks._engine.guess import Guess, fill, training_loss
 from attacks._engine.matmul import FixedMatrix
-from attacks._engine.memory import guesses_at_once, is_out_of_memory
+from attacks._engine.memory import guesses_at_once
 from attacks._engine.target import Problem, Target
 from attacks._engine.target_stack import TargetStack
 from fedsim import NotApplicable
+from fedsim.base.errors import is_out_of_memory
 from fedsim.models import Model
 from fedsim.models.building import task_of
 from fedsim.models.families import Block, family_of

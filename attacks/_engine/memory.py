@@ -33,7 +33,3 @@ def guesses_at_once(model: Model, records: int, width: int, with_grad: bool) -> 
     fitting = int(_USABLE_SHARE * free_bytes(model.device)) // guess_bytes(model, records, width, with_grad)
     useful = _CPU_TOKENS_AT_ONCE // (records * width) if model.device.type == "cpu" else fitting
     return max(1, min(fitting, useful))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

@@ -4,9 +4,9 @@ import itertools
 from pathlib import Path
 from typing import Literal
 
-import transformers
 from pydantic import Field
 
+from experiments.bench.untrained import untrained_bert
 from fedsim import Observation, Training
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.rehearsal import Rehearsal
@@ -15,11 +15,9 @@ from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, Device
 from fedsim.data.records import Record
 from fedsim.defense.agreed import AgreedModel
-from fedsim.models.hub import quietly
 
 Part = Literal["steps", "stacks", "memory", "attack"]
 _SENTENCE = "the nurse who called the lawyer had lost her keys"
-_BERT_VOCABULARY = 30522
 
 
 class Settings(Options):
@@ -37,9 +35,9 @@ class Settings(Options):
 class Workload:
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self.settings, self.device = settings, choose_device(settings.device)
-        name = _untrained_bert(scratch / "model") if settings.model == "random" else settings.model
+        name = untrained_bert(scratch / "model", _SENTENCE) if settings.model == "random" else settings.model
         plan = AgreedModel(name=name, task="classification", language="en", labels=("no", "yes"))
-        self._rehearsal = Rehearsal(scratch / "run", plan)
+        self._rehearsal = Rehearsal(scratch / "run", plan, device=settings.device)
         self.folder = self._rehearsal.folder
 
     def of_length(self, tokens: int, variant: int = 0) -> Observation:
@@ -57,14 +55,3 @@ class Workload:
 
 def find_observation(captures: Path, client: str) -> Observation:
     return next(each for each in CaptureFolder(captures).observations() if each.client == client)
-
-
-def _untrained_bert(folder: Path) -> str:
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(_SENTENCE.split()))]
-    tokens += [f"word{number}" for number in range(_BERT_VOCABULARY - len(tokens))]
-    with quietly():
-        transformers.BertTokenizer(
-            vocab={token: index for index, token in enumerate(tokens)}
-        ).save_pretrained(folder)
-        transformers.BertModel(transformers.BertConfig()).save_pretrained(folder)
-    return str(folder)

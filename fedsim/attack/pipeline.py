@@ -19,7 +19,7 @@ from fedsim.attack.cleanup import memory_returned
 from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import CaptureFolder, Observation
 from fedsim.attack.outcome import recovered
-from fedsim.base.errors import InputError
+from fedsim.base.errors import LESS_MEMORY, InputError, is_out_of_memory
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.progress import Tracker
 from fedsim.base.seeds import derive_seed, seeded
@@ -116,6 +116,8 @@ class AttackRun:
                 return [attempt for observation in group for attempt in self._attack([observation], track)]
             skipped = isinstance(error, NotApplicable)
             reason = str(error) if skipped else f"{type(error).__name__}: {error}"
+            if is_out_of_memory(error):
+                reason = f"it ran out of memory on the {self.device.type} device. {LESS_MEMORY}"
             status = "not_applicable" if skipped else "failed"
             outcomes = [{"status": status, "reason": reason, "texts": [], "notes": []}]
         finally:

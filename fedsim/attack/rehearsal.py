@@ -9,7 +9,7 @@ from fedsim.attack.base import Attack
 from fedsim.base.seeds import derive_seed, torch_generator
 from fedsim.base.tensors import Tensors
 from fedsim.client.participant import Participant
-from fedsim.config.schema import PluginEntry
+from fedsim.config.schema import Device, PluginEntry
 from fedsim.data.records import Record
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Defense, Tuning, configure_training
@@ -26,10 +26,15 @@ class Rehearsal:
     """Rounds on `model`. Of the defenses, only subclasses of Defense can run here."""
 
     def __init__(
-        self, path: Path, model: AgreedModel, defenses: Sequence[PluginEntry] = (), rounds: int = 1
+        self,
+        path: Path,
+        model: AgreedModel,
+        defenses: Sequence[PluginEntry] = (),
+        rounds: int = 1,
+        device: Device = "auto",
     ) -> None:
         self.folder, self.stack = RunFolder(path), load_stack(defenses)
-        self.round, self._rounds = 1, rounds
+        self.round, self._rounds, self._device = 1, rounds, device
         tunings = tuple(listed.entry for listed in self.stack if isinstance(listed.mod, Tuning))
         self.plan = model.model_copy(update={"tunings": tunings})
         self._writer = CaptureWriter(self.folder.captures, self.plan.run_id)
@@ -100,7 +105,7 @@ class Rehearsal:
             defenses=entries,
             rounds=self._rounds,
             truth_rounds=(self.round,),
-            device="auto",
+            device=self._device,
             private_seed=seed,
             memory_file=self.folder.client_memories / f"{client}.json",
             records={part: [record.to_json() for record in own] for part, own in parts.items()},

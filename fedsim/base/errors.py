@@ -28,3 +28,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def describe_failure(error: BaseException) -> str:
     ours = isinstance(error, RunError | InputError | OSError)
     return str(error) if ours else f"The server failed with {type(error).__name__}: {error}"
+
+
+LESS_MEMORY = "Lower batch_size or max_length, or on a GPU set device=cpu."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By name, since the command line starts without torch."""
+    named = type(error).__name__ in ("MemoryError", "OutOfMemoryError")
+    return named or "can't allocate memory" in str(error)

@@ -18,4 +18,8 @@ def total_norm(tensors: Tensors) -> float:
 def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("device is 'cuda', but torch finds no CUDA device here. Use 'auto' or 'cpu'.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    # TF32 keeps three digits of a product. Span tests and certificates need seven, of the clients' too.
+    torch.set_float32_matmul_precision("highest")
+    return torch.device("cuda")

@@ -8,7 +8,7 @@ from types import FrameType
 import typer
 
 from fedsim.base import terminal
-from fedsim.base.errors import GateTripped, InputError, RunError
+from fedsim.base.errors import LESS_MEMORY, GateTripped, InputError, RunError, is_out_of_memory
 
 FAILED, BAD_INPUT, TRIPPED, INTERRUPTED = 1, 2, 3, 130
 
@@ -35,5 +35,10 @@ def run_command(app: typer.Typer) -> None:
     except GateTripped as error:
         terminal.say(str(error), "red")
         sys.exit(TRIPPED)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        terminal.say(f"Error: it ran out of memory. {LESS_MEMORY}", "red")
+        sys.exit(FAILED)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -173,12 +173,16 @@ def list_plugins() -> None:
 def bench(
     assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="Also write the figures to this JSON file.")] = None,
+    check: Annotated[
+        bool,
+        typer.Option("--check", help="Instead, run every task, defense and attack once against the CPU."),
+    ] = False,
 ) -> None:
-    """Time the gradient-matching engine against plain double backward."""
+    """Time the gradient-matching engine against plain double backward, or check a device."""
     from fedsim.base.plugins import experiment
     from fedsim.config.overrides import parse_overrides
 
-    experiment("bench").load()(parse_overrides(assignments or []), out)
+    experiment("bench").load()(parse_overrides(assignments or []), out, check)
 
 
 def main() -> None:

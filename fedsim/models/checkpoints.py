@@ -27,6 +27,8 @@ def load_weights(auto_class: Any, name: str, **options: Any) -> Loaded:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
         dtype=torch.float32,
+        # On a GPU, transformers would fetch compiled kernels from the hub and run them.
+        use_kernels=False,
         **options,
     )
     causes = {key: f"its weights lack {key}" for key in report["missing_keys"]}

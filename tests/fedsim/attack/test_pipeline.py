@@ -47,6 +47,11 @@ class Fickle(Attack):
     def reconstruct(self, observation, context):
         return Reconstruction(texts=[Path(__file__).with_name("answer").read_text()])
 
+class TooLarge(Attack):
+    def reconstruct(self, observation, context):
+        import torch
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 GiB")
+
 class HonestFlip(Flip):
     def allow_for(self, view):
         return view.replace(update=self.protect(view.update, None))
@@ -67,6 +72,12 @@ def test_a_crash_is_stored_as_failed_and_fails_the_command(tmp_path, plugins):
     (row,) = results["attacks"]
     assert results["status"] == "failed"
     assert (row["status"], row["rougeL"], row["token_recovery"]) == ("failed", None, None)
+
+
+def test_an_attack_that_runs_out_of_memory_says_what_to_lower(tmp_path, plugins):
+    row = attack(capture(tmp_path / "run"), f"{plugins}:TooLarge")
+    assert (row["status"], row["rougeL"]) == ("failed", None)
+    assert "Lower batch_size or max_length" in row["reason"]
 
 
 def test_an_attack_leaves_no_model_in_memory(tmp_path, plugins):

@@ -1,0 +1,221 @@
+"""`fedsim bench --check`: every task, defense and attack once on a device, against the CPU."""
+
+import itertools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from attacks._engine.guess import Guess
+from attacks._engine.matching import GradientMatching
+from experiments.bench.untrained import untrained_bert
+from fedsim import AttackContext, RunError, Tensors, Training
+from fedsim.attack.loading import load_attack
+from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.pipeline import AttackRun
+from fedsim.attack.rehearsal import Rehearsal
+from fedsim.base.plugins import installed_names, is_shipped
+from fedsim.base.progress import untracked
+from fedsim.base.tensors import choose_device, total_norm
+from fedsim.config.schema import Device, PluginEntry
+from fedsim.data.records import Entity, Record
+from fedsim.data.tasks import tasks
+from fedsim.defense.agreed import AgreedModel
+from fedsim.store.attempts import Attempt
+
+_TEXTS = (
+    "anna has severe asthma",
+    "tom was charged with fraud last year",
+    "maria studied chemistry in lisbon",
+    "omar was treated with insulin at home",
+    "lena signed the lease in march",
+    "hugo has worked in lisbon since may",
+)
+_BATCH, _CLASSES, _TAGS = 3, ("no", "yes"), ("O", "B-NAME", "I-NAME")
+# Weights this large give attention and positions about the weight that they have in a trained model.
+_MODEL = {
+    **{"vocab_size": 200, "hidden_size": 128, "intermediate_size": 512, "max_position_embeddings": 32},
+    **{"num_hidden_layers": 3, "num_attention_heads": 2, "initializer_range": 0.08},
+}
+_BRIEF = {"steps": 3, "knowledge": ["labels", "lengths"]}
+_BRIEF_LAMP = {**_BRIEF, "init_draws": 4, "moves_every": 2, "move_candidates": 4, "lm_weight": 0}
+_ATTACKS: dict[str, dict[str, Any]] = {
+    "dlg": _BRIEF,
+    "tag": _BRIEF,
+    "lamp": _BRIEF_LAMP,
+    "pooler": {**_BRIEF_LAMP, "units": 1000},
+    "fishing": {"records": _BATCH},
+}
+_PRIVATE = {"calibration": "private_batch", "probes": 2}
+_DEFENSES: dict[str, dict[str, Any]] = {
+    "dp_sgd": {"noise_multiplier": 0.01},
+    "optimal_dp_sgd": {"probes": 2},
+    "optimal_noise": _PRIVATE,
+    "optimal_prune": _PRIVATE,
+}
+# They draw on the device, whose generator is not the CPU's.
+_RANDOM = {"dp_sgd", "dropout", "optimal_dp_sgd", "optimal_noise", "optimal_prune"}
+# What untangle reads in other ways than a plain gradient.
+_UNTANGLED: dict[str, dict[str, Any]] = {
+    "under dropout": {"dropout": None},
+    "with frozen embeddings": {"dropout": None, "defenses": ["freeze_embeddings"]},
+    "under pruning": {"defenses": ["prune"]},
+    "after one step of AdamW": {"upload": "weights", "optimizer": "adamw", "lr": 1e-3},
+    "after three steps of AdamW": {"upload": "weights", "optimizer": "adamw", "steps": 3, "batch_size": 1},
+}
+
+
+class Measure(NamedTuple):
+    name: str
+    between: Callable[[Any, Any], float]
+    tolerance: float
+
+
+class Row(NamedTuple):
+    work: str
+    measure: str
+    tolerance: float
+    # None where it raised the error in `remark`.
+    difference: float | None
+    seconds: float = 0.0
+    remark: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.difference is None or not self.difference <= self.tolerance
+
+
+def _apart(expected: Tensors, found: Tensors) -> float:
+    return total_norm({name: found[name].cpu() - own for name, own in expected.items()}) / total_norm(
+        expected
+    )
+
+
+def _sizes_apart(expected: Tensors, found: Tensors) -> float:
+    return abs(math.log(total_norm(found) / total_norm(expected)))
+
+
+def _words_apart(expected: Attempt, found: Attempt) -> float:
+    """The share of neighbouring pairs of words that only one answer has."""
+    first, second = (
+        {pair for text in each.texts for pair in itertools.pairwise(["", *text.split(), ""])}
+        for each in (expected, found)
+    )
+    return len(first ^ second) / max(1, len(first) + len(second))
+
+
+def _bags_apart(expected: Attempt, found: Attempt) -> float:
+    first, second = (set(" ".join(each.texts).split()) for each in (expected, found))
+    return len(first ^ second) / max(1, len(first) + len(second))
+
+
+def _scores_apart(expected: Attempt, found: Attempt) -> float:
+    return _apart(*({"": torch.tensor(each.scores)} for each in (expected, found)))
+
+
+_ENTRIES, _SIZES = Measure("entries", _apart, 1e-3), Measure("size", _sizes_apart, 0.5)
+# Rounding can move an entry across a threshold.
+_CHANGED_ENTRIES = _ENTRIES._replace(tolerance=0.02)
+_TEXT, _WORDS = Measure("text", _words_apart, 0.25), Measure("words", _bags_apart, 0.25)
+_SCORES = Measure("scores", _scores_apart, 0.05)
+
+
+class Check:
+    def __init__(self, device: Device, scratch: Path) -> None:
+        self._device, self._scratch, self._folders = device, scratch, itertools.count()
+        self._model = untrained_bert(scratch / "model", " ".join(_TEXTS), **_MODEL)
+
+    def rows(self) -> Iterator[Row]:
+        with mock.patch.dict(os.environ, FEDSIM_CACHE=str(self._scratch / "cache")):
+            for task in tasks():
+                yield self._compare(f"Task {task}", _ENTRIES, partial(self._update, task=task))
+            for name in _shipped("defense"):
+                yield self._defense(name)
+            for name in _shipped("attack"):
+                yield from self._attack(name)
+            for setting, changes in _UNTANGLED.items():
+                # Its search is random, and need not settle in these.
+                work = partial(self._attempt, PluginEntry(name="untangle", rounds=7), **changes)
+                yield self._compare(f"Attack untangle, {setting}", _WORDS, work)
+
+    def _defense(self, name: str) -> Row:
+        entry, work = PluginEntry(name=name, **_DEFENSES.get(name, {})), f"Defense {name}"
+        measure = _SIZES if name in _RANDOM else _CHANGED_ENTRIES
+        return self._compare(work, measure, partial(self._update, defenses=[entry]))
+
+    def _attack(self, name: str) -> Iterator[Row]:
+        entry = PluginEntry(name=name, **_ATTACKS.get(name, {}))
+        measure = _SCORES if name == "confirm" else _TEXT
+        yield self._compare(f"Attack {name}", measure, partial(self._attempt, entry))
+        if name in ("dlg", "tag", "lamp"):
+            yield self._compare(f"Attack {name}, one step", _ENTRIES, partial(self._step, entry))
+
+    def _compare(self, work: str, measure: Measure, run: Callable[[Device], Any]) -> Row:
+        try:
+            expected, start = run("cpu"), time.perf_counter()
+            difference = measure.between(expected, run(self._device))
+        except Exception as error:
+            return Row(work, measure.name, measure.tolerance, None, remark=f"{type(error).__name__}: {error}")
+        return Row(work, measure.name, measure.tolerance, difference, time.perf_counter() - start)
+
+    def _rehearsal(self, device: Device, task: str, defenses: Sequence[PluginEntry | str]) -> Rehearsal:
+        labels = {"ner": _TAGS, "mlm": ()}.get(task, _CLASSES)
+        plan = AgreedModel(name=self._model, task=task, language="en", labels=labels)
+        entries = [PluginEntry(name=each) if isinstance(each, str) else each for each in defenses]
+        return Rehearsal(self._scratch / str(next(self._folders)), plan, entries, device=device)
+
+    def _update(
+        self, device: Device, task: str = "classification", defenses: Sequence[PluginEntry] = ()
+    ) -> Tensors:
+        rehearsal = self._rehearsal(device, task, defenses)
+        _capture(rehearsal)
+        return CaptureFolder(rehearsal.folder.captures).observations()[0].update()
+
+    def _attempt(
+        self, entry: PluginEntry, device: Device, defenses: Sequence[str] = (), **training: Any
+    ) -> Attempt:
+        """The update comes from the CPU, so that both sides attack the same one."""
+        attack, rehearsal = load_attack(entry), self._rehearsal("cpu", "classification", defenses)
+        if attack.tampers():
+            rehearsal.tamper(attack)
+        _capture(rehearsal, **training)
+        attack.prepare("en")
+        folder = rehearsal.folder
+        work = AttackRun(entry.name, attack, folder, CaptureFolder(folder.captures), 0, choose_device(device))
+        (attempt,) = work.run(untracked)
+        if attempt.status != "ok":
+            raise RunError(attempt.reason)
+        return attempt
+
+    def _step(self, entry: PluginEntry, device: Device) -> Tensors:
+        """A few steps leave the text at chance, so the distance and its gradient are compared too."""
+        attack, rehearsal = load_attack(entry), self._rehearsal("cpu", "classification", ())
+        assert isinstance(attack, GradientMatching)
+        _capture(rehearsal)
+        observations = CaptureFolder(rehearsal.folder.captures).observations()
+        matcher = attack.make_matcher(observations[0], choose_device(device))
+        (case,) = attack.read(observations, matcher, AttackContext(device=choose_device(device)))
+        guess: Guess = case.random_guesses(2, case.generator(), 1.0)
+        distances, grads = matcher.value_and_grad([case.problem] * 2, guess)
+        return {"": (grads.embeddings * distances.view(-1, 1, 1, 1)).cpu()}
+
+
+def _shipped(kind: Any) -> list[str]:
+    return [name for name in installed_names(kind) if is_shipped(kind, name)]
+
+
+def _capture(rehearsal: Rehearsal, **training: Any) -> None:
+    records = [
+        Record(text, _CLASSES[index % 2], (Entity(0, text.index(" "), "NAME"),))
+        for index, text in enumerate(_TEXTS)
+    ]
+    if rehearsal.plan.task == "multilabel":
+        records = [each.with_labels(_CLASSES[: 1 + index % 2]) for index, each in enumerate(records)]
+    settings = Training(**{"batch_size": _BATCH, "dropout": 0, "max_length": 16, **training})
+    rehearsal.capture("check", records[:_BATCH], settings, records[_BATCH:])
