@@ -19,6 +19,7 @@ from fedsim import Tensors
 
 # Gradients are built for as many guesses at once as stay in a CPU's cache, or keep a GPU busy.
 _ENTRIES_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 26}
+_ENTRIES_IN_CACHE = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 FactorGrads = tuple[torch.Tensor, torch.Tensor] | None
 Part = Callable[[torch.Tensor, torch.Tensor, bool], tuple[torch.Tensor, FactorGrads]]
@@ -90,8 +91,11 @@ def _part(target: Target | TargetStack, name: str, norm_only: bool = False) -> P
         if isinstance(target, TargetStack) or not builds_gradient(target, name, left.shape[1]):
             return _from_factors(target, name, left, right, with_grad, norm_only)
         at_once = max(1, _ENTRIES_AT_ONCE[left.device.type] // target.tensors[name].numel())
+        is_plain_l1 = bool(target.weights[name].absolute) and not (target.imitate or norm_only)
         pieces = [
-            _from_gradient(target, name, *pair, with_grad, norm_only)
+            _l1_by_rows(target, name, pair[0][0], pair[1][0], with_grad)
+            if is_plain_l1 and len(pair[0]) == 1
+            else _from_gradient(target, name, *pair, with_grad, norm_only)
             for pair in zip(left.split(at_once), right.split(at_once), strict=True)
         ]
         if len(pieces) == 1:
@@ -154,6 +158,36 @@ def _from_gradient(
     if imitated is not None:
         (grad,) = torch.autograd.grad(imitated, built, grad)
     return value, (product(right, grad.mT), product(left, grad))
+
+
+def _l1_by_rows(
+    target: Target, name: str, left: torch.Tensor, right: torch.Tensor, with_grad: bool
+) -> tuple[torch.Tensor, FactorGrads]:
+    """As `_from_gradient` for one guess, on so few rows at a time that they stay in the cache throughout."""
+    weights, captured, known = target.weights[name], target.tensors[name], target.known.get(name)
+    count = min(len(captured), max(1, _ENTRIES_IN_CACHE[left.device.type] // captured.shape[1]))
+    buffers, by_row, columns = (
+        captured.new_empty(2, count, captured.shape[1]),
+        left.T.contiguous(),
+        right.T.contiguous(),
+    )
+    left_grad, right_grad, sums = torch.empty_like(by_row), torch.zeros_like(right), []
+    for start in range(0, len(captured), count):
+        rows = slice(start, start + count)
+        residual, grad = buffers[:, : len(captured[rows])]
+        torch.addmm(captured[rows], by_row[rows], right, beta=-1, out=residual)
+        if known is not None:
+            residual.mul_(known[rows])
+        flat = residual.view(-1)
+        sums += [flat.dot(flat), flat.dot(torch.sign(residual, out=grad).view(-1))]
+        if with_grad:
+            grad.add_(residual, alpha=2 * weights.squared / weights.absolute)
+            torch.mm(grad, columns, out=left_grad[rows])
+            right_grad.addmm_(by_row[rows].T, grad)
+    square, absolute = torch.stack(sums).view(-1, 2).sum(0)
+    value = (weights.squared * square + weights.absolute * absolute)[None]
+    grads = left_grad.T[None] * weights.absolute, right_grad[None] * weights.absolute
+    return value, grads if with_grad else None
 
 
 def _compare(

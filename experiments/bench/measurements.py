@@ -1,14 +1,16 @@
 """What `fedsim bench` measures."""
 
+import math
 import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from attacks._engine.baseline import Baseline
 from attacks._engine.case import Case
@@ -26,6 +28,7 @@ from fedsim.config.validation import validate
 from fedsim.runtime.memory import own_peak_bytes
 from fedsim.scoring.scores import Scorer
 from fedsim.store.truth import read_truth
+from fedsim.study.cost import product_rate
 
 _LOSSES: dict[str, type[GradientMatching]] = {"L2": Dlg, "cosine": Lamp, "TAG": Tag}
 _STACKED, _CANDIDATES = 8, 64
@@ -107,13 +110,33 @@ def _alternate(workload: Workload, name: str, baseline: Work, engine: Work, engi
     return Figure(name, slow, fast / engine_does)
 
 
+def operations(work: Work) -> int:
+    """Floating-point operations in matrix products."""
+
+    def added(bias: torch.Size, left: torch.Size, right: torch.Size, *_: object, **__: object) -> int:
+        return 2 * math.prod(left) * right[-1]
+
+    def linear(rows: torch.Size, *_: object, out_shape: torch.Size, **__: object) -> int:
+        return 2 * math.prod(rows) * out_shape[-1]
+
+    # torch counts neither its products in place nor oneDNN's.
+    uncounted: dict[Any, Any] = {torch.ops.aten.addmm_: added, torch.ops.aten.baddbmm_: added}
+    if torch.backends.mkldnn.is_available():
+        uncounted[torch.ops.mkldnn._linear_pointwise] = linear
+    with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
+        work()
+    return counter.get_total_flops()
+
+
 def _steps(workload: Workload) -> Iterator[Figure]:
+    rate = product_rate(workload.device)
     for tokens in (12, 64):
         for loss in _LOSSES:
             plain, fast = _sides(workload, loss, [workload.of_length(tokens)])
-            yield _alternate(
-                workload, f"One {loss} step, {tokens} tokens", plain.step(plain.cases), fast.step(fast.cases)
-            )
+            step = fast.step(fast.cases)
+            figure = _alternate(workload, f"One {loss} step, {tokens} tokens", plain.step(plain.cases), step)
+            share = operations(step) / figure.engine / rate
+            yield figure._replace(remark=f"{share:.0%} of {rate / 1e9:.0f} GFLOPS")
 
 
 def _stacks(workload: Workload) -> Iterator[Figure]:

@@ -22,7 +22,7 @@ _FEWEST_TOKENS = 50
 
 def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> str:
     """`runs` has each plan with the number of times that it is run."""
-    speed, seconds, attacks, disks = _operations_per_second(runs[0][0].config.device), 0.0, 0, []
+    speed, seconds, attacks, disks = product_rate(choose_device(runs[0][0].config.device)), 0.0, 0, []
     for plan, times in runs:
         server, size = plan.server, plan.footprint
         captures = len(server.capture_rounds) * (1 if server.masking else server.clients_per_round)
@@ -62,8 +62,8 @@ def _growth(tokens: int) -> float:
     return max(1, tokens / 400) if tokens < 3000 else 0.2
 
 
-def _operations_per_second(device_name: str) -> float:
-    device = choose_device(device_name)
+def product_rate(device: torch.device) -> float:
+    """Floating-point operations a second, in a large matrix product."""
     size = 4096 if device.type == "cuda" else 768
     matrix, seconds = torch.ones(size, size, device=device), []
     for _ in range(5):

@@ -97,6 +97,12 @@ def test_both_paths_agree_with_packed_matrices(folders, monkeypatch, loss, build
     assert_agree(*set_up(folders("clipped"), ATTACKS[loss], count=1))
 
 
+@pytest.mark.parametrize("setting", ["classification", "clipped and pruned"])
+def test_l1_on_a_few_rows_at_a_time_equals_double_backward(folders, monkeypatch, setting):
+    monkeypatch.setitem(distance._ENTRIES_IN_CACHE, "cpu", 7000)
+    assert_agree(*set_up(folders(setting), ATTACKS["layered tag"], count=1))
+
+
 def test_the_path_is_chosen_by_size_and_loss(folders):
     name = "bert.encoder.layer.0.output.dense.weight"
     smooth, absolute = (set_up(folders("ner"), ATTACKS[loss])[2][0].target for loss in ("l2", "tag"))
