@@ -102,6 +102,7 @@ SETTINGS = {
         for optimizer, lr in (("sgd", 1e-2), ("adamw", 5e-5))
         for steps in (1, 5)
     },
+    "16-adamw-4": Setting(16, training={"upload": "weights", "optimizer": "adamw", "lr": 5e-5, "steps": 4}),
     "8-adamw-1": Setting(8, training={"upload": "weights", "optimizer": "adamw", "lr": 5e-5}),
     **{
         f"{size}-pruned-{method}": Setting(size, defenses=({"name": "prune", "method": method},))
@@ -184,7 +185,7 @@ class Traced(Untangle):
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
         self.traces.append([(time.monotonic(), [])])
         result = super().reconstruct(observation, context)
-        self.traces[-1].append((time.monotonic(), [list(ids) for ids in result.ids]))
+        self.traces[-1].append((time.monotonic(), [list(ids) for ids in result.ids or ()]))
         return result
 
     def _search(self, search: Any, context: AttackContext, notes: list[str]) -> Reconstruction:

@@ -127,14 +127,14 @@ class Untangle(Attack):
         ):
             guess = [len(slots) for slots in draft.records()]
             anchored = AnchoredRecords(*found, placement, special, guess, bool(lengths), context)
-            draft, answer = anchored.draft, anchored.found
-            if all(each.certified for each in answer):
-                return _reconstruction(answer, special, 0, notes)
+            draft = anchored.draft
+            if all(each.certified for each in anchored.found):
+                return _reconstruction(anchored.found, special, 0, notes)
             if draft.size > _MOST_REPAIRED * width:
-                return _unrepaired(answer, special, notes, _TOO_MANY, context)
+                return _unrepaired(anchored, special, notes, _TOO_MANY, context)
             # The spans then favour wrong drafts.
             if view.imitate and view.training.steps > 1:
-                return _unrepaired(answer, special, notes, "Several steps have lost their sizes", context)
+                return _unrepaired(anchored, special, notes, "Several steps have lost their sizes", context)
 
         most = round(_MOST_LINKED * width)
         make_up = partial(from_placement, encoder, placement, special)
@@ -142,7 +142,7 @@ class Untangle(Attack):
         spans = read_spans(gradients, encoder, make_up, guessed) if len(tokens) < most else []
         count = token_count(spans, encoder, records)
         if anchored and not spans:
-            return _unrepaired(answer, special, notes, _UNREADABLE, context)
+            return _unrepaired(anchored, special, notes, _UNREADABLE, context)
         draft = draft if anchored else first_draft(placement, special, sizes(count))
         if not spans or draft.size > most:
             cause = _TOO_MANY if draft.size > most else _UNREADABLE
@@ -207,12 +207,12 @@ def _weaknesses(gradients: Gradients) -> list[str]:
 
 
 def _unrepaired(
-    found: Sequence[Found], special: SpecialTokens, notes: list[str], cause: str, context: AttackContext
+    anchored: AnchoredRecords, special: SpecialTokens, notes: list[str], cause: str, context: AttackContext
 ) -> Reconstruction:
     cut_short = context.out_of_time()
     notes = [*notes, f"{cause}, so the records rest on anchors alone. This may understate the leak."]
     notes += [_UNSETTLED.format("max_seconds")] * cut_short
-    return replace(_reconstruction(found, special, 0, notes), cut_short=cut_short)
+    return replace(_reconstruction(anchored.completed(), special, 0, notes), cut_short=cut_short)
 
 
 def _reconstruction(

@@ -20,15 +20,13 @@ def links_from_inputs(
     """Of the occurrences whose inputs are not `known`."""
     encoder, bias = gradients.encoder, gradients.encoder.norm_bias.double()
     readers = list(filter(gradients.has, encoder.readers))
-    explained = torch.linalg.qr(torch.cat([bias[None], known]).T, mode="complete").Q[:, len(known) + 1 :]
+    rest = torch.linalg.qr(torch.cat([bias[None], known]).T, mode="complete").Q[:, len(known) + 1 :]
     gradient = torch.cat([gradients.centred(layer, bias) for layer in readers])
     words, positions = encoder.as_inputs(words), encoder.as_inputs(positions)
     noise = (gradients.blur(readers[-1]) + _LEAST_BLUR) * (
         words.square().mean(0) + positions.square().mean(0)
     )
-    return _fitted(
-        *(each @ explained for each in (gradient, words, positions)), (explained.T * noise) @ explained
-    )
+    return _fitted(gradient @ rest, words @ rest, positions @ rest, (rest.T * noise) @ rest)
 
 
 def _fitted(

@@ -26,6 +26,8 @@ _MISFIT = 5.0
 _CHOICES, _DOUBT = 3, 1e-3
 # Beliefs count fully where they explain this share of the anchors' gradients, and are sound at half of that.
 _TRUSTED, _SOUND = 0.4, 0.5
+# A missing token may take a slot of less belief than this. The weights of that belief and of another step.
+_KEPT, _HELD, _APART = 0.9, 4.0, 10.0
 _SUREST, _PROVEN = 0.995, 1e6
 
 
@@ -57,7 +59,7 @@ class AnchoredRecords:
         # For each record of the draft, whether it is likely to be mostly right.
         self.sound = F.pad(self._trust, (0, len(lengths) - len(explained))) > _SOUND
         self.draft = self._draft(lengths, granted)
-        self.found = self._found()
+        self.found = self._found(self.draft)
 
     def proves(self, tokens: torch.Tensor) -> bool:
         return proves(self._equation, self._anchors, self._placement.rows_of(tokens))
@@ -69,6 +71,22 @@ class AnchoredRecords:
             groups[anchors.rows, anchors.positions] = group
         own = groups[self._placement.rows_of(draft.tokens), draft.positions]
         return (own[:, None] == own) & (own >= 0) & (draft.positions[:, None] != draft.positions)
+
+    def completed(self) -> list[Found]:
+        """`found`, with the tokens that it lacks in place of its least likely ones."""
+        placement, draft = self._placement, self.draft
+        rows, odds = placement.rows_of(draft.tokens), placement.probs + placement.rates
+        missing = (self._ordinary & (rows.bincount(minlength=len(odds)) == 0)).nonzero()[:, 0]
+        beliefs, apart = odds.new_zeros(draft.size), odds.new_zeros(len(missing), draft.size)
+        for slots, own, anchors in zip(draft.records(), self._beliefs, self._members, strict=False):
+            beliefs[slots] = own[rows[slots], draft.positions[slots]]
+            apart[:, slots] = placement.apart(missing, anchors.rows).float().mean(1, keepdim=True)
+        is_repeat = rows.bincount()[rows] > 1
+        free = (self._ordinary[rows] & is_repeat & ~draft.exact & (beliefs < _KEPT)).nonzero()[:, 0]
+        gains = F.normalize(odds[missing], p=1)[:, draft.positions].log() - _APART * apart - _HELD * beliefs
+        tokens, slots = linear_sum_assignment(gains[:, free].cpu().numpy(), maximize=True)
+        filled = draft.tokens.index_put((free[slots],), placement.tokens[missing[tokens]])
+        return self._found(draft._replace(tokens=filled))
 
     def _group(self, records: int) -> None:
         sweeps = Sweeps(self._equation, self._anchors, self._placement, self._special)
@@ -98,9 +116,9 @@ class AnchoredRecords:
         exact = placement.exact[rows, positions] & (cells.bincount()[cells] == 1)
         return Draft(placement.tokens[rows], positions, owners, exact | (positions == 0))
 
-    def _found(self) -> list[Found]:
+    def _found(self, draft: Draft) -> list[Found]:
         """Confidence is the mean belief in a record's tokens, as far as its anchors are trusted."""
-        draft, found = self.draft, list[Found]()
+        found: list[Found] = []
         for record, slots in enumerate(draft.records()):
             tokens, belief = draft.tokens[slots], 0.0
             if record < len(self._beliefs):

@@ -79,8 +79,10 @@ def from_embeddings(
 
     What reaches an input is what left the attention's output, plus what passed the query, key and value.
     """
-    encoder, layer = gradients.encoder, gradients.encoder.layers[0]
-    passed = [rows @ part.weight for rows, part in zip(own[:3], encoder.readers, strict=True)]
+    encoder = gradients.encoder
+    parts = [*encoder.readers, encoder.layers[0].attention_output]
+    *weights, output = (part.get_parameter("weight") for part in parts)
+    passed = [rows @ weight for rows, weight in zip(own[:3], weights, strict=True)]
     reached = table_rows.float() / encoder.norm.weight
     if gradients.view.imitate:
         sizes = passed[2].norm(dim=1) / own.purity / _THROUGH_VALUE
@@ -93,7 +95,7 @@ def from_embeddings(
     )
     hidden = F.normalize(hidden)
     left -= (left * hidden).sum(1, keepdim=True) * hidden
-    return left @ layer.attention_output.weight, hidden @ layer.attention_output.weight
+    return left @ output, hidden @ output
 
 
 def from_feed_forward(
