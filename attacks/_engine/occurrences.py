@@ -22,6 +22,8 @@ class Links(NamedTuple):
     strengths: torch.Tensor
     # Of the gradient of the token's occurrences there.
     variances: torch.Tensor
+    # What speaks for a further link there, in deviations.
+    leanings: torch.Tensor | None = None
 
 
 def fit_links(
@@ -44,7 +46,12 @@ def fit_links(
         laplacian[:tokens, tokens:], laplacian[tokens:, :tokens] = -variance, -variance.T
         precision = torch.linalg.inv(laplacian)
         variance = variance * along_links(precision @ covariance @ precision) / along_links(precision)
-    return Links((variance * along_links(precision)).nan_to_num(0).clamp(0, 1), variance.nan_to_num(0))
+    left = torch.nn.functional.normalize(precision @ rows, dim=1)
+    return Links(
+        (variance * along_links(precision)).nan_to_num(0).clamp(0, 1),
+        variance.nan_to_num(0),
+        -(left[:tokens] @ left[tokens:].T).nan_to_num(0) * rows.shape[1] ** 0.5,
+    )
 
 
 def _whitened(rows: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:

@@ -149,7 +149,7 @@ class Untangle(Attack):
             note = (
                 f"{cause}, so tokens were placed but neither linked nor repaired. This understates the leak."
             )
-            return _reconstruction(placed_records(draft, placement), special, 0, [*notes, note])
+            return _unsearched(placed_records(draft, placement), special, [*notes, note], context)
         search = Search(encoder, spans, placement, draft, special, bool(lengths), count, anchored)
         return self._search(search, context, notes)
 
@@ -209,10 +209,16 @@ def _weaknesses(gradients: Gradients) -> list[str]:
 def _unrepaired(
     anchored: AnchoredRecords, special: SpecialTokens, notes: list[str], cause: str, context: AttackContext
 ) -> Reconstruction:
+    note = f"{cause}, so the records rest on anchors alone. This may understate the leak."
+    return _unsearched(anchored.completed(), special, [*notes, note], context)
+
+
+def _unsearched(
+    found: Sequence[Found], special: SpecialTokens, notes: list[str], context: AttackContext
+) -> Reconstruction:
     cut_short = context.out_of_time()
-    notes = [*notes, f"{cause}, so the records rest on anchors alone. This may understate the leak."]
-    notes += [_UNSETTLED.format("max_seconds")] * cut_short
-    return replace(_reconstruction(anchored.completed(), special, 0, notes), cut_short=cut_short)
+    notes = [*notes, *[_UNSETTLED.format("max_seconds")] * cut_short]
+    return replace(_reconstruction(found, special, 0, notes), cut_short=cut_short)
 
 
 def _reconstruction(

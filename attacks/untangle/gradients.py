@@ -86,9 +86,8 @@ class Gradients:
     def blur(self, layer: nn.Module) -> float:
         """The energy of all that blurs the first layer's inputs, as a multiple of their own."""
         name, rate = self._weight_name(layer), self.dropout_rate
-        lost = min(
-            _MOST_LOST, self._share_lost(name) + (self.noise(name) / _size(self.view.update[name])) ** 2
-        )
+        size = max(_size(self.view.update[name]), 1e-30)
+        lost = min(_MOST_LOST, self._share_lost(name) + (self.noise(name) / size) ** 2)
         return rate / (1 - rate) + lost / (1 - lost)
 
     def is_distorted(self, layer: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Stage 2: which tokens stand at each position, in whichever record."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,12 @@ _MOST_TOKENS_TO_LINK = 1500
 _EVEN_ODDS, _STEEPNESS = 3.0, 3.0
 # How much of a token's row of signs shows in that of its position.
 _SHOWN_IN_SIGNS = 0.5
+# After several steps: the scale of a true cosine's odds, its usual bound, and the odds of any larger one.
+_BY_CHANCE, _DRIFT, _UNSURE = 4e-3, 3e-3, 0.05
+# A faint link's leaning, in deviations, and the probability from which a token counts as linked.
+_FAINT, _LINKED = 2.0, 0.9
+# How much more frequent a token of several steps is than one of a single step.
+_IN_SEVERAL_STEPS = 9.0
 _RIDGE, _SAME = 1e-12, 1e-5
 # Two rows with a smaller share of their entries left have too few in common to correlate.
 _FEWEST_KEPT = 0.25
@@ -100,22 +107,31 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
                 len(views),
                 both,
             )
-    elif any(map(gradients.has, encoder.readers)):
+    elif any(gradients.has(layer) and gradients.stacked([layer]).any() for layer in encoder.readers):
         known = unmasked(gradients, vocabulary.tokens, vocabulary.longest)
         if known:
             exact[known.rows, known.positions] = True
         links = links_from_inputs(gradients, words, position_rows, known.inputs if known else words[:0])
     probs, rates = exact.float(), torch.full_like(exact, _STRAY / sizes[1], dtype=torch.float32)
+    steps = steps_of(gradients.view, vocabulary.tokens)
     shares = probs / probs.sum(1, keepdim=True).clamp_min(1)
     if links:
         cells = open_tokens.nonzero(), open_positions.nonzero()[:, 0]
         strengths = links.strengths.float() * words.shape[1] ** 0.5
         odds = (strengths / _EVEN_ODDS) ** _STEEPNESS
         linked = odds / (1 + odds)
+        if links.leanings is not None and gradients.view.training.steps > 1 and not gradients.view.imitate:
+            lone = _nearly_orthogonal(tokens, positions)[cells], links.leanings.float(), linked
+            linked, links = _with_lone_links(*lone, links)
         probs[cells] += linked
         shares[open_tokens] = 0
         shares[cells] = F.normalize(links.variances * linked, p=1, eps=1e-30).float()
         frequencies = _occurrences(links, linked).float()[:, None] / sizes[1]
+        if steps.max() > 0:
+            # Adam gives every row about the same energy.
+            frequencies *= (
+                torch.where(steps[open_tokens, None] < 0, _IN_SEVERAL_STEPS, 1) / _IN_SEVERAL_STEPS**0.5
+            )
         rates[cells] += frequencies * (_UNLINKED + _PER_STRENGTH * strengths.clamp_max(2 * _EVEN_ODDS))
     return Placement(
         vocabulary.tokens,
@@ -124,7 +140,7 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         rates,
         shares,
         torch.zeros_like(probs),
-        steps_of(gradients.view, vocabulary.tokens),
+        steps,
         known,
     )
 
@@ -154,6 +170,22 @@ def _equal_rows(by_token: torch.Tensor, by_position: torch.Tensor) -> torch.Tens
     equal = (torch.stack(agreeing, 1) == shared) & (shared > 0)
     # Quantised entries also agree by chance.
     return equal & (equal.sum() <= len(by_position))
+
+
+def _nearly_orthogonal(tokens: "_Rows", positions: "_Rows") -> torch.Tensor:
+    """The log odds that orthogonality gives a lone occurrence, after the embeddings have drifted."""
+    cosines = tokens.cosines(positions).abs().float()
+    return (_BY_CHANCE / (cosines + _LOOSEST) * (-cosines / _DRIFT).exp() + _UNSURE).log()
+
+
+def _with_lone_links(
+    odds: torch.Tensor, leanings: torch.Tensor, linked: torch.Tensor, links: Links
+) -> tuple[torch.Tensor, Links]:
+    """Links for the faint tokens that have none. Correlation and orthogonality suffice only together."""
+    scores = odds + _FAINT * (leanings + _STEEPNESS * linked) - _FAINT**2 / 2 - math.log(odds.shape[1])
+    found = F.pad(scores, (0, 1)).softmax(1)[:, :-1] * (linked.amax(1, keepdim=True) < _LINKED)
+    variances = links.variances + found * links.variances.sum(1, keepdim=True)
+    return linked.maximum(found), links._replace(variances=variances)
 
 
 def _occurrences(links: Links, probs: torch.Tensor) -> torch.Tensor:
@@ -197,19 +229,23 @@ class _Rows:
     def is_open(self) -> torch.Tensor:
         return self.first.square().sum(1) > 2 * self.first.shape[1] * self.variance
 
+    def cosines(self, other: "_Rows") -> torch.Tensor:
+        """Of each row with the sum of its embedding and each of the other's."""
+        products = (self.first * self.embeddings).sum(1, keepdim=True) + self.first @ other.embeddings.T
+        lengths = self.first.norm(dim=1, keepdim=True) * torch.cdist(self.embeddings, -other.embeddings)
+        return products / lengths.clamp_min(1e-300)
+
     def place_singletons(self, other: "_Rows", exact: torch.Tensor) -> int:
         """Place the rows that hold one occurrence, take them out of both tables, and count them.
 
         The gradient at a LayerNorm's input is orthogonal to that input: here, the word plus the position.
         """
         lengths = self.first.norm(dim=1)
-        products = (self.first * self.embeddings).sum(1, keepdim=True) + self.first @ other.embeddings.T
-        input_lengths = torch.cdist(self.embeddings, -other.embeddings)
         tolerance = _DEVIATIONS * self.variance.sqrt()
         # The row must also show in its partner, unless it is too faint to.
         shares = self.first @ other.first.T / lengths[:, None] ** 2
         doubt = other.first.norm(dim=1) / lengths[:, None] * 8 / self.first.shape[1] ** 0.5
-        matches = (products.abs() < tolerance[:, None] * input_lengths) & (shares > 0.6 - doubt)
+        matches = (self.cosines(other).abs() < (tolerance / lengths)[:, None]) & (shares > 0.6 - doubt)
         matches &= other.is_open() & ~exact
         lone = (matches.sum(1) == 1) & (tolerance < _LOOSEST * lengths) & self.is_open()
         rows, partners = (matches & lone[:, None]).nonzero().T

@@ -27,7 +27,8 @@ def read_spans(gradients: Gradients, encoder: Encoder, make_up: MakeUp, tokens: 
 
     `tokens` is about the number of the batch's.
     """
-    if not gradients.shows_activations():
+    is_empty = any(gradients.has(own[0]) and not gradients.stacked(own).any() for own in encoder.watchers)
+    if is_empty or not gradients.shows_activations():
         return []
     passes: list[list[torch.Tensor]] = []
     while sum(len(each[0]) for each in passes) < max(_TYPICAL_TOKENS, 3 * tokens):

@@ -12,8 +12,12 @@ from unittest import mock
 
 import torch
 
-from attacks._engine.guess import Guess
 from attacks._engine.matching import GradientMatching
+from attacks.untangle.anchors.splitting import split
+from attacks.untangle.encoder import Encoder
+from attacks.untangle.gradients import Gradients
+from attacks.untangle.placement import place
+from attacks.untangle.vocabulary import find_vocabulary
 from experiments.bench.untrained import untrained_bert
 from fedsim import AttackContext, RunError, Tensors, Training
 from fedsim.attack.loading import load_attack
@@ -123,6 +127,7 @@ _ENTRIES, _SIZES = Measure("entries", _apart, 1e-3), Measure("size", _sizes_apar
 # Rounding can move an entry across a threshold.
 _CHANGED_ENTRIES = _ENTRIES._replace(tolerance=0.02)
 _TEXT, _WORDS = Measure("text", _words_apart, 0.25), Measure("words", _bags_apart, 0.25)
+_PLACES = _ENTRIES._replace(tolerance=0.05)
 _SCORES = Measure("scores", _scores_apart, 0.05)
 
 
@@ -143,6 +148,7 @@ class Check:
                 # Its search is random, and need not settle in these.
                 work = partial(self._attempt, PluginEntry(name="untangle", rounds=7), **changes)
                 yield self._compare(f"Attack untangle, {setting}", _WORDS, work)
+                yield self._compare(f"Placement, {setting}", _PLACES, partial(self._placement, **changes))
 
     def _defense(self, name: str) -> Row:
         entry, work = PluginEntry(name=name, **_DEFENSES.get(name, {})), f"Defense {name}"
@@ -201,9 +207,26 @@ class Check:
         observations = CaptureFolder(rehearsal.folder.captures).observations()
         matcher = attack.make_matcher(observations[0], choose_device(device))
         (case,) = attack.read(observations, matcher, AttackContext(device=choose_device(device)))
-        guess: Guess = case.random_guesses(2, case.generator(), 1.0)
-        distances, grads = matcher.value_and_grad([case.problem] * 2, guess)
-        return {"": (grads.embeddings * distances.view(-1, 1, 1, 1)).cpu()}
+        found = {}
+        # A lone guess takes other paths than a stack.
+        for count in (1, 2):
+            distances, grads = matcher.value_and_grad(
+                [case.problem] * count, case.random_guesses(count, case.generator(), 1.0)
+            )
+            found[str(count)] = (grads.embeddings * distances.view(-1, 1, 1, 1)).cpu()
+        return found
+
+    def _placement(self, device: Device, defenses: Sequence[str] = (), **training: Any) -> Tensors:
+        """untangle's search is random, so what it starts from is compared too."""
+        rehearsal = self._rehearsal("cpu", "classification", defenses)
+        _capture(rehearsal, **training)
+        (observation,) = CaptureFolder(rehearsal.folder.captures).observations()
+        encoder = Encoder(observation.model().to(choose_device(device)), 1)
+        gradients = Gradients(observation.view(), None, encoder)
+        placement = place(gradients, encoder, find_vocabulary(gradients, encoder, True))
+        energies = torch.ones(sum(placement.probs.shape), dtype=torch.float64, device=encoder.device)
+        rows, order = split(gradients, placement, energies).value, placement.tokens.argsort()
+        return {"places": placement.probs[order].cpu(), "rows": (rows[order] / rows.norm()).cpu()}
 
 
 def _shipped(kind: Any) -> list[str]:

@@ -36,4 +36,6 @@ LESS_MEMORY = "Lower batch_size or max_length, or on a GPU set device=cpu."
 def is_out_of_memory(error: BaseException) -> bool:
     """By name, since the command line starts without torch."""
     named = type(error).__name__ in ("MemoryError", "OutOfMemoryError")
-    return named or "can't allocate memory" in str(error)
+    return named or any(
+        each in str(error) for each in ("can't allocate memory", "CUDA error: out of memory", "_ALLOC_FAILED")
+    )

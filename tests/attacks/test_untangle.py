@@ -119,6 +119,14 @@ def test_a_distorted_update_is_attacked_and_never_certified(tmp_path, defense):
     assert row["notes"]
 
 
+@pytest.mark.parametrize("method", ["random", "magnitude"])
+@pytest.mark.parametrize("ratio", [0.999, 0.9999])
+def test_pruning_whole_tensors_away_does_not_crash_it(tmp_path, method, ratio):
+    folder = capture(tmp_path, RECORDS, defenses=[{"name": "prune", "method": method, "ratio": ratio}])
+    row = attack(folder, "untangle", rounds=2)
+    assert row["status"] == "ok", row["reason"]
+
+
 def test_out_of_time_it_returns_its_draft(tmp_path):
     observation = observe(capture(tmp_path, RECORDS))
     found = Untangle().reconstruct(observation, AttackContext(deadline=time.monotonic()))
@@ -129,9 +137,12 @@ def test_out_of_time_it_returns_its_draft(tmp_path):
 def test_too_many_tokens_are_placed_and_said_to_be_unlinked(tmp_path):
     words = " ".join(each.text for each in RECORDS * 2).split()
     records = [Record(" ".join(random.Random(seed).sample(words, 50)), "legal") for seed in range(16)]
-    row = attack(capture(tmp_path, records), "untangle")
+    folder = capture(tmp_path, records)
+    row = attack(folder, "untangle")
     assert row["token_recovery"] > 90
     assert "too many tokens" in row["notes"][0]
+    late = Untangle().reconstruct(observe(folder), AttackContext(deadline=time.monotonic()))
+    assert late.cut_short
 
 
 def test_lora_shows_its_text_from_the_second_round(tmp_path):

@@ -16,6 +16,7 @@ from attacks.untangle.placement import embedding_rows
 from fedsim.base.seeds import seeded
 from fedsim.data.records import Record
 from tests.attacks.test_untangle_stages import SPECIAL, Stages
+from tests.fedsim.models.untrained import untrained
 from tests.helpers import RECORDS, attack, capture, observe
 
 RARE = """river window garden doctor market winter silver engine forest letter castle coffee island
@@ -33,8 +34,8 @@ def templated(count, common):
 
 
 class Case:
-    def __init__(self, path, records):
-        stages = Stages(path, records)
+    def __init__(self, path, records, **settings):
+        stages = Stages(path, records, **settings)
         self.placement, tables = stages.placement, embedding_rows(stages.gradients, stages.vocabulary)
         self.equation, self.anchors = find_anchors(
             stages.gradients, tables, stages.placement, stages.truth, SPECIAL
@@ -72,6 +73,19 @@ def test_no_neighbour_of_a_true_record_is_proven(case):
         changed += [[*ids[:at], int(other[2]), *ids[at + 1 :]] for at in words for other in case.records]
         wrong = [torch.tensor(each) for each in changed if each != ids]
         assert not any(proves(case.equation, case.anchors, each) for each in wrong)
+
+
+def test_a_token_that_attention_ignores_proves_nothing(tmp_path):
+    sharp = untrained(tmp_path / "model", "bert", 128, initializer_range=0.25)
+    case = Case(tmp_path / "run", templated(6, 8), model=sharp)
+    stranger, unnoticed = case.anchors.rows[-1], []
+    for rows in case.records:
+        for place in (rows != stranger).nonzero()[1:-1]:
+            wrong = rows.index_put((place,), stranger)
+            if len((anchors := case.anchors.within(wrong)).rows):
+                unnoticed += [wrong] * bool(errors(case.equation, anchors, wrong).min() < 1e-4)
+    assert unnoticed
+    assert not any(proves(case.equation, case.anchors, wrong) for wrong in unnoticed)
 
 
 def test_an_anchor_that_attends_to_nothing_proves_nothing(case):

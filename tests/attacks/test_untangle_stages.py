@@ -212,6 +212,15 @@ def test_adams_steps_are_told_apart_by_how_far_a_row_moved(tmp_path):
     assert steps_of(observe(folder).view(), tokens).tolist() == expected
 
 
+def test_near_orthogonality_places_the_tokens_of_several_steps(tmp_path):
+    stages = Stages(tmp_path, RECORDS, upload="weights", batch_size=1, steps=4, lr=0.1)
+    truth, placement = stages.truth, stages.placement
+    lone = truth.tokens.bincount()[truth.tokens] == 1
+    assert (
+        placement.probs[placement.rows_of(truth.tokens), truth.positions][lone] > 0.5
+    ).float().mean() > 0.9
+
+
 def test_dropouts_masks_give_true_places_without_the_embeddings_gradients(tmp_path):
     stages = Stages(tmp_path, RECORDS[:3], dropout=None, defenses=["freeze_embeddings"])
     known, truth = stages.placement.unmasked, stages.truth

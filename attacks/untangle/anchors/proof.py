@@ -14,7 +14,9 @@ def errors(equation: Equation, anchors: Anchors, rows: torch.Tensor) -> torch.Te
 
 
 def proves(equation: Equation, anchors: Anchors, rows: torch.Tensor) -> bool:
-    """Attention may all but ignore a token, so every swap of two neighbours must also fit clearly worse."""
+    """Attention may all but ignore a token or its place. So the record must fit clearly worse without any
+    one of its tokens, and with any two neighbours swapped.
+    """
     anchors, count = anchors.within(rows), len(rows)
     if not len(anchors.rows):
         return False
@@ -25,11 +27,15 @@ def proves(equation: Equation, anchors: Anchors, rows: torch.Tensor) -> bool:
     anchors, places = anchors.select(exact), torch.arange(count, device=rows.device)
     # At each place: its own token, the next one, and the one before.
     keys = equation.keys(torch.cat([rows, rows.roll(-1), rows.roll(1)]), places.repeat(3))
-    for place in (rows[1:-1] != rows[2:]).nonzero()[:, 0] + 1:
-        swapped = keys.select(places + count * (places == place) + 2 * count * (places == place + 1))
-        if not (_errors(equation, anchors, swapped) > _CLEARLY_WORSE * own[exact]).any():
-            return False
-    return True
+    swapped = [
+        places + count * (places == place) + 2 * count * (places == place + 1)
+        for place in (rows[1:-1] != rows[2:]).nonzero()[:, 0] + 1
+    ]
+    worse = (_CLEARLY_WORSE * own[exact]).clamp_min(_EXACT)
+    return all(
+        (_errors(equation, anchors, keys.select(changed)) > worse).any()
+        for changed in (*(places[places != place] for place in places[1:]), *swapped)
+    )
 
 
 def _errors(equation: Equation, anchors: Anchors, keys: Keys) -> torch.Tensor:

@@ -81,7 +81,10 @@ class AnchoredRecords:
         for slots, own, anchors in zip(draft.records(), self._beliefs, self._members, strict=False):
             beliefs[slots] = own[rows[slots], draft.positions[slots]]
             apart[:, slots] = placement.apart(missing, anchors.rows).float().mean(1, keepdim=True)
-        is_repeat = rows.bincount()[rows] > 1
+        # A token's likeliest copy stays.
+        ranks = beliefs.argsort().argsort()
+        is_repeat = ranks < ranks.new_zeros(len(odds)).scatter_reduce_(0, rows, ranks, "amax")[rows]
+        is_repeat &= ~draft.exact.new_tensor([each.certified for each in self.found])[draft.owners]
         free = (self._ordinary[rows] & is_repeat & ~draft.exact & (beliefs < _KEPT)).nonzero()[:, 0]
         gains = F.normalize(odds[missing], p=1)[:, draft.positions].log() - _APART * apart - _HELD * beliefs
         tokens, slots = linear_sum_assignment(gains[:, free].cpu().numpy(), maximize=True)
@@ -123,7 +126,9 @@ class AnchoredRecords:
             tokens, belief = draft.tokens[slots], 0.0
             if record < len(self._beliefs):
                 cells = self._placement.rows_of(tokens), draft.positions[slots]
-                belief = float(self._beliefs[record][cells][1:-1].mean().clamp_max(1) * self._trust[record])
+                belief = float(
+                    self._beliefs[record][cells][1:-1].mean().nan_to_num().clamp_max(1) * self._trust[record]
+                )
             proven = Found(tokens.tolist(), 1.0, True)
             is_new = proven not in found and self.proves(tokens)
             found.append(proven if is_new else uncertified(proven.tokens, belief))

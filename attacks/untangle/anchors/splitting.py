@@ -16,6 +16,8 @@ _MOST_DRIFTS, _ALONG_DRIFTS = 8, 0.3
 # The usual size of what reaches an input through its value, as a share of all that does.
 _THROUGH_VALUE = 0.4
 _ACTIVATION_RIDGE, _UNIT_FLOOR = 0.3, 0.02
+# Attention among a draft's slots takes memory with their square.
+_MOST_OTHERS = 2000
 
 
 class Split(NamedTuple):
@@ -105,6 +107,11 @@ def from_feed_forward(
     encoder, layer = gradients.encoder, gradients.encoder.layers[0]
     others = draft.select(
         ~((draft.tokens[:, None] == tokens) & (draft.positions[:, None] == positions)).any(1)
+    )
+    others = (
+        others.select(torch.randperm(others.size, device=tokens.device)[:_MOST_OTHERS])
+        if others.size > _MOST_OTHERS
+        else others
     )
     inputs = torch.cat([inputs, encoder.embed(others.tokens, others.positions)])
     positions = torch.cat([positions, others.positions])
