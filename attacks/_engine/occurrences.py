@@ -46,7 +46,9 @@ def fit_links(
         laplacian[:tokens, tokens:], laplacian[tokens:, :tokens] = -variance, -variance.T
         precision = torch.linalg.inv(laplacian)
         variance = variance * along_links(precision @ covariance @ precision) / along_links(precision)
-    left = torch.nn.functional.normalize(precision @ rows, dim=1)
+    left = precision @ rows
+    # Where the rows do not sum to zero, as under signs, all share what is over.
+    left = torch.nn.functional.normalize(left - energy @ left / energy.sum(), dim=1)
     return Links(
         (variance * along_links(precision)).nan_to_num(0).clamp(0, 1),
         variance.nan_to_num(0),

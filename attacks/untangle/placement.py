@@ -1,6 +1,5 @@
 """Stage 2: which tokens stand at each position, in whichever record."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from attacks.untangle.adam import steps_of
 from attacks.untangle.adapters import split_rows
 from attacks.untangle.blurred import links_from_inputs
 from attacks.untangle.encoder import Encoder
+from attacks.untangle.faint import by_orthogonality, by_steps
 from attacks.untangle.gradients import ROUNDING, Gradients
 from attacks.untangle.masks import Occurrences, unmasked
 from attacks.untangle.vocabulary import Vocabulary
@@ -24,10 +24,6 @@ _MOST_TOKENS_TO_LINK = 1500
 _EVEN_ODDS, _STEEPNESS = 3.0, 3.0
 # How much of a token's row of signs shows in that of its position.
 _SHOWN_IN_SIGNS = 0.5
-# After several steps: the scale of a true cosine's odds, its usual bound, and the odds of any larger one.
-_BY_CHANCE, _DRIFT, _UNSURE = 4e-3, 3e-3, 0.05
-# A faint link's leaning, in deviations, and the probability from which a token counts as linked.
-_FAINT, _LINKED = 2.0, 0.9
 # How much more frequent a token of several steps is than one of a single step.
 _IN_SEVERAL_STEPS = 9.0
 _RIDGE, _SAME = 1e-12, 1e-5
@@ -120,9 +116,13 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         strengths = links.strengths.float() * words.shape[1] ** 0.5
         odds = (strengths / _EVEN_ODDS) ** _STEEPNESS
         linked = odds / (1 + odds)
-        if links.leanings is not None and gradients.view.training.steps > 1 and not gradients.view.imitate:
-            lone = _nearly_orthogonal(tokens, positions)[cells], links.leanings.float(), linked
-            linked, links = _with_lone_links(*lone, links)
+        found = torch.zeros_like(linked)
+        if views and steps.max() > 0:
+            found = by_steps(links, linked, steps[open_tokens])
+        elif views and gradients.view.training.steps > 1 and not gradients.view.imitate:
+            found = by_orthogonality(links, linked, tokens.cosines(positions)[cells])
+        links = links._replace(variances=links.variances + found * links.variances.sum(1, keepdim=True))
+        linked = linked.maximum(found)
         probs[cells] += linked
         shares[open_tokens] = 0
         shares[cells] = F.normalize(links.variances * linked, p=1, eps=1e-30).float()
@@ -170,22 +170,6 @@ def _equal_rows(by_token: torch.Tensor, by_position: torch.Tensor) -> torch.Tens
     equal = (torch.stack(agreeing, 1) == shared) & (shared > 0)
     # Quantised entries also agree by chance.
     return equal & (equal.sum() <= len(by_position))
-
-
-def _nearly_orthogonal(tokens: "_Rows", positions: "_Rows") -> torch.Tensor:
-    """The log odds that orthogonality gives a lone occurrence, after the embeddings have drifted."""
-    cosines = tokens.cosines(positions).abs().float()
-    return (_BY_CHANCE / (cosines + _LOOSEST) * (-cosines / _DRIFT).exp() + _UNSURE).log()
-
-
-def _with_lone_links(
-    odds: torch.Tensor, leanings: torch.Tensor, linked: torch.Tensor, links: Links
-) -> tuple[torch.Tensor, Links]:
-    """Links for the faint tokens that have none. Correlation and orthogonality suffice only together."""
-    scores = odds + _FAINT * (leanings + _STEEPNESS * linked) - _FAINT**2 / 2 - math.log(odds.shape[1])
-    found = F.pad(scores, (0, 1)).softmax(1)[:, :-1] * (linked.amax(1, keepdim=True) < _LINKED)
-    variances = links.variances + found * links.variances.sum(1, keepdim=True)
-    return linked.maximum(found), links._replace(variances=variances)
 
 
 def _occurrences(links: Links, probs: torch.Tensor) -> torch.Tensor:

@@ -58,8 +58,8 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
 
 
 def _growth(tokens: int) -> float:
-    """Linking costs with the square of the tokens, and is left out where they are too many."""
-    return max(1, tokens / 400) if tokens < 3000 else 0.2
+    """Beyond these many tokens only anchors are read, which is quicker."""
+    return 1 if tokens < 2500 else 0.2
 
 
 def product_rate(device: torch.device) -> float:
