@@ -46,8 +46,9 @@ class Untangle(Attack):
     decisive = True
     knows_no_records = True
     works_when = (
-        "An encoder with its first layers trained, up to about 1,000 tokens in an update "
-        "of BERT-base, from one local step of SGD or Adam, with little noise. Under pruning, a single record."
+        "An encoder with its first layers trained, and little noise. On BERT-base, up to about 1,000 tokens "
+        "in an update, and 2,500 with dropout off. One local step, or a few of SGD. Under random pruning, "
+        "a single record."
     )
 
     layers: int = Field(3, ge=1)
@@ -56,12 +57,16 @@ class Untangle(Attack):
     patience: int = Field(5, ge=1)
 
     def reach(self, observation: Observation) -> Reach:
-        config = observation.model_config
+        config, family = observation.model_config, family_of(observation.model_config)
         width = getattr(config, "intermediate_size", 4 * config.hidden_size)
-        # A shared layer's gradient holds every token once for each depth.
-        return Reach(
-            tokens=width // 3 // (config.num_hidden_layers if family_of(config).shares_layers else 1)
-        )
+        if family.shares_layers:
+            # Its gradient holds every token once for each depth.
+            return Reach(tokens=width // 3 // config.num_hidden_layers)
+        is_projected = getattr(config, "embedding_size", config.hidden_size) != config.hidden_size
+        is_exact = observation.training.dropout == 0 and not is_projected
+        if is_exact and {family.word_table, family.position_table} <= observation.reply().keys():
+            return Reach(tokens=int(_MOST_REPAIRED * width))
+        return Reach(tokens=width // 3)
 
     def prepare(self, language: Language) -> list[str]:
         full = Untangle()

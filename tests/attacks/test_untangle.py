@@ -177,5 +177,14 @@ def test_an_epoch_of_adam_comes_back_as_many_texts_as_it_had_records(tmp_path):
     assert 13 <= len(row["texts"]) <= 18
 
 
+@pytest.mark.parametrize(
+    ("setting", "tokens"),
+    [({}, 409), ({"dropout": None}, 170), ({"defenses": ["freeze_embeddings"]}, 170)],
+    ids=str,
+)
+def test_it_claims_its_longer_reach_only_where_anchors_are_exact(tmp_path, setting, tokens):
+    assert Untangle().reach(observe(capture(tmp_path, **setting))) == (tokens, 1)
+
+
 def test_it_keeps_the_contract():
     check_attack(Untangle())
