@@ -87,7 +87,7 @@ SETTINGS = {
     "cola-32": COLA,
     "cola-32-dropout-frozen": replace(COLA, defenses=FROZEN, training=DROPOUT),
     **{str(size): Setting(size) for size in (16, 32, 64)},
-    **{f"{size}-dropout": Setting(size, training=DROPOUT) for size in (16, 32)},
+    "16-dropout": Setting(16, training=DROPOUT),
     "cola-8": replace(COLA, size=8),
     "sst2-8": Setting(8, ("sst2",), tokens=(3, 80)),
     "reviews-8": Setting(8, ("reviews",), tokens=(3, 80)),
