@@ -206,7 +206,7 @@ def test_too_small_a_budget_is_inconclusive(tmp_path, attack):
             {"attacks": [{"name": "untangle", "adaptive": False}], "defenses": ["freeze_embeddings", NOISE]},
             "did not allow",
         ),
-        ({"records": RECORDS * 6}, "more tokens than"),
+        ({"records": RECORDS * 12}, "more tokens than"),
         (
             {
                 "records": RECORDS[:2],
