@@ -34,7 +34,7 @@ _FEWEST_MADE_UP = 200
 _DEEPER = 2
 # Beyond this multiple of a layer's width, activations span everything, right or wrong.
 _MOST_LINKED = 1.25
-# Beyond this one, they no longer improve on what anchors have found.
+# Beyond this one, too little of the width is free to be worth a search after the anchors.
 _MOST_REPAIRED = 0.8
 _TOO_MANY, _UNREADABLE = "The update holds too many tokens", "No feed-forward gradient can be read"
 _UNSETTLED = "It stopped before it had settled. Raise `{}` for a stronger test."
