@@ -21,7 +21,7 @@ class Baseline(Matcher):
     def _measure(self, problems: Sequence[Problem], guess: Guess, with_grad: bool) -> torch.Tensor:
         (problem,) = problems
         target, trained = problem.target, trained_tensors(self.model)
-        loss = training_loss([problem.frame], guess, self._logits(problems, guess)).sum()
+        loss = training_loss([problem.frame], guess, self._logits([problem.frame], guess)).sum()
         built = torch.autograd.grad(loss, list(trained.values()), create_graph=with_grad, allow_unused=True)
         sent = {
             name: target.as_sent(name, gradient)

@@ -58,16 +58,14 @@ def distance(target: Target | TargetStack, gradients: Gradients) -> torch.Tensor
         vectors = None if vectors is None else vectors * scale[:, None]
     parts = [_Fused.apply(*factors[name], _part(target, name)) for name in target.matrices]
     if target.vectors and vectors is not None:
-        own = target.vectors
-        smooth = from_products(
-            own.weights, own.energy, own.sums(vectors * own.values), own.sums(vectors.square())
-        )
-        parts.append((smooth + own.weights.absolute * own.sums((vectors - own.values).abs())).sum(1))
+        parts.append(target.vectors.distance(vectors))
     return torch.stack(parts).sum(0)
 
 
-def builds_gradient(target: Target, name: str, tokens: int) -> bool:
-    rows, columns = target.tensors[name].shape
+def builds_gradient(target: Target | TargetStack, name: str, tokens: int) -> bool:
+    if name not in target.tensors:
+        return False
+    rows, columns = target.tensors[name].shape[-2:]
     return target.by_entry(name) or tokens * (rows + columns) > rows * columns
 
 
@@ -88,8 +86,10 @@ class _Fused(torch.autograd.Function):
 def _part(target: Target | TargetStack, name: str, norm_only: bool = False) -> Part:
     def part(left: torch.Tensor, right: torch.Tensor, with_grad: bool) -> tuple[torch.Tensor, FactorGrads]:
         left, right = left.detach(), right.detach()
-        if isinstance(target, TargetStack) or not builds_gradient(target, name, left.shape[1]):
+        if not builds_gradient(target, name, left.shape[1]):
             return _from_factors(target, name, left, right, with_grad, norm_only)
+        if isinstance(target, TargetStack):
+            return _from_gradient(target, name, left, right, with_grad, norm_only)
         at_once = max(1, _ENTRIES_AT_ONCE[left.device.type] // target.tensors[name].numel())
         is_plain_l1 = bool(target.weights[name].absolute) and not (target.imitate or norm_only)
         pieces = [
@@ -137,7 +137,12 @@ def _from_factors(
 
 
 def _from_gradient(
-    target: Target, name: str, left: torch.Tensor, right: torch.Tensor, with_grad: bool, norm_only: bool
+    target: Target | TargetStack,
+    name: str,
+    left: torch.Tensor,
+    right: torch.Tensor,
+    with_grad: bool,
+    norm_only: bool,
 ) -> tuple[torch.Tensor, FactorGrads]:
     built = product(left.mT, right)
     imitated = None
@@ -191,11 +196,11 @@ def _l1_by_rows(
 
 
 def _compare(
-    target: Target, name: str, sent: torch.Tensor, with_grad: bool
+    target: Target | TargetStack, name: str, sent: torch.Tensor, with_grad: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The part's value. `sent` is overwritten with its gradient, if that is wanted."""
     weights, captured = target.weights[name], target.tensors[name]
-    if weights.cosine:
+    if not weights.squared:
         dot, square = torch.linalg.vecdot(sent, captured).sum(1), _sum_of_squares(sent)
         if with_grad:
             a, b = (each[:, None, None] for each in grad_of_products(weights, dot, square))
@@ -218,4 +223,4 @@ def _dot(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _sum_of_squares(matrices: torch.Tensor) -> torch.Tensor:
-    return _dot(matrices, matrices)
+    return _dot(matrices, matrices) if len(matrices) == 1 else matrices.norm(dim=-1).square().sum(1)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import nn
 
 from attacks._engine.distance import Gradients, distance
 from attacks._engine.dropout import DropoutMasks
-from attacks._engine.guess import Guess, fill, training_loss
+from attacks._engine.guess import Frame, Guess, fill, label_weights, training_loss
 from attacks._engine.matmul import FixedMatrix
 from attacks._engine.memory import guesses_at_once
+from attacks._engine.rest import Rest
 from attacks._engine.target import Problem, Target
 from attacks._engine.target_stack import TargetStack
 from fedsim import NotApplicable
@@ -48,6 +50,10 @@ class Matcher:
         values, grads = self._in_parts(problems, guess, with_grad=True)
         return values, grads[0] if len(grads) == 1 else Guess.stack(grads)
 
+    def narrowed(self, problem: Problem, guess: Guess, record: int) -> tuple[Problem, Guess, int]:
+        """What gives the same `distances` with least work, while only this record of one guess changes."""
+        return problem, guess, record
+
     def stack_size(self, guess: Guess, with_grad: bool) -> int:
         if not family_of(self.model.config).has_batch_axis:
             # A layer without it would add up the gradients of all guesses.
@@ -63,8 +69,8 @@ class Matcher:
     def _backward(self, values: torch.Tensor, guess: Guess) -> Guess:
         return Guess(*torch.autograd.grad(values.sum(), guess, materialize_grads=True))
 
-    def _logits(self, problems: Sequence[Problem], guess: Guess) -> torch.Tensor:
-        embeddings, attention = fill([problem.frame for problem in problems], guess)
+    def _logits(self, frames: Sequence[Frame], guess: Guess) -> torch.Tensor:
+        embeddings, attention = fill(frames, guess)
         inputs = model_inputs(self.model, attention)
         # Already in its additive form: transformers would look into a plain mask, and so wait for the GPU.
         if family_of(self.model.config).takes_additive_mask:
@@ -93,6 +99,12 @@ class Matcher:
             values.append(measured.detach())
             start = rows.stop
         return torch.cat(values), grads
+
+
+@dataclass(frozen=True, eq=False)
+class _OneRecord(Problem):
+    rest: Rest
+    labelled: torch.Tensor
 
 
 class Engine(Matcher):
@@ -124,21 +136,41 @@ class Engine(Matcher):
                 (name, layer, inputs[0], output if output.requires_grad else output.requires_grad_())
             )
 
+    @torch.enable_grad()
+    def narrowed(self, problem: Problem, guess: Guess, record: int) -> tuple[Problem, Guess, int]:
+        target, frame = problem.target, problem.frame
+        others = [each for each in range(len(frame.lengths)) if each != record]
+        if not others or not Rest.can_hold(target):
+            return problem, guess, record
+        labelled, fixed = label_weights(guess).sum(), guess.of_records(others)
+        fixed.embeddings.requires_grad_()
+        rest = Rest(target, self._weight_gradients([frame.of_records(others)], fixed, False, labelled))
+        return _OneRecord(target, frame.of_records([record]), rest, labelled), guess.of_records([record]), 0
+
     def _measure(self, problems: Sequence[Problem], guess: Guess, with_grad: bool) -> torch.Tensor:
+        frames = [problem.frame for problem in problems]
+        if isinstance(one := problems[0], _OneRecord):
+            return one.rest.distances(self._weight_gradients(frames, guess, False, one.labelled))
+        gradients = self._weight_gradients(frames, guess, with_grad)
+        with torch.set_grad_enabled(with_grad):
+            return self._distances(tuple(each.target for each in problems), gradients)
+
+    def _weight_gradients(
+        self, frames: Sequence[Frame], guess: Guess, with_grad: bool, labelled: torch.Tensor | None = None
+    ) -> Gradients:
         if guess.masks.shape[-1]:
             # Finding the layout runs the model, which must not be recorded.
             self.dropout.layout(guess.embeddings.shape[2])
         calls = self._calls = []
         try:
-            logits = self._logits(problems, guess)
+            logits = self._logits(frames, guess)
         finally:
             self._calls = None
-        loss = training_loss([problem.frame for problem in problems], guess, logits).sum()
+        loss = training_loss(frames, guess, logits, labelled).sum()
         outputs = [output for *_, output in calls]
         grad_outputs = torch.autograd.grad(loss, outputs, create_graph=with_grad, materialize_grads=True)
         with torch.set_grad_enabled(with_grad):
-            gradients = _gradients(calls, grad_outputs, guess.size, with_grad)
-            return self._distances(tuple(each.target for each in problems), gradients)
+            return _gradients(calls, grad_outputs, guess.size, with_grad)
 
     def _distances(self, targets: tuple[Target, ...], gradients: Gradients) -> torch.Tensor:
         runs = [(target, len(list(run))) for target, run in itertools.groupby(targets)]

@@ -29,6 +29,9 @@ class Guess(NamedTuple):
     def rows(self, index: slice | torch.Tensor) -> "Guess":
         return Guess(*(field[index] for field in self))
 
+    def of_records(self, records: list[int]) -> "Guess":
+        return Guess(*(field[:, records] for field in self))
+
     def repeated(self, count: int) -> "Guess":
         """`count` views of a single guess."""
         return Guess(*(field.expand(count, *field.shape[1:]) for field in self))
@@ -62,6 +65,10 @@ class Frame:
         free = embeddings.new_full((len(lengths),), float(free_scales))
         return cls(tuple(lengths), attention, (position > 0) & (position < ends - 1), embeddings, free)
 
+    def of_records(self, records: list[int]) -> "Frame":
+        tensors = self.attention, self.is_text, self.embeddings, self.free_scales
+        return Frame(tuple(self.lengths[each] for each in records), *(each[records] for each in tensors))
+
 
 def fill(frames: Sequence[Frame], guess: Guess) -> tuple[torch.Tensor, torch.Tensor]:
     """The model's inputs for a stack, with one frame a guess: embeddings and the attention mask."""
@@ -70,9 +77,20 @@ def fill(frames: Sequence[Frame], guess: Guess) -> tuple[torch.Tensor, torch.Ten
     return embeddings.flatten(0, 1), torch.cat([frame.attention for frame in frames])
 
 
-def training_loss(frames: Sequence[Frame], guess: Guess, logits: torch.Tensor) -> torch.Tensor:
-    """The loss that the client would have computed, for each guess."""
-    targets = guess.labels.softmax(-1)[..., :-1]
+def label_weights(guess: Guess) -> torch.Tensor:
+    return guess.labels.softmax(-1)[..., :-1]
+
+
+def training_loss(
+    frames: Sequence[Frame], guess: Guess, logits: torch.Tensor, labelled: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The loss that the client would have computed, for each guess.
+
+    For some records of a batch, `labelled` is how many labels the whole batch has.
+    """
+    targets = label_weights(guess)
     losses = -(targets * F.log_softmax(logits.view_as(targets), -1)).sum((2, 3))
     weights = (guess.scales * torch.stack([frame.free_scales for frame in frames])).exp()
-    return (losses * weights).sum(1) / targets.sum((1, 2, 3)).clamp_min(1e-6)
+    return (losses * weights).sum(1) / (targets.sum((1, 2, 3)) if labelled is None else labelled).clamp_min(
+        1e-6
+    )

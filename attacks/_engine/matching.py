@@ -22,8 +22,9 @@ from fedsim.models.families import family_among
 PUBLISHED_STEPS = 5000
 _STEPS_BETWEEN_DECAYS = 50
 _STEPS_BETWEEN_CHECKS = 25
-# Captures are stacked while each has so few tokens that reading the weights is most of a step.
-_FEW_TOKENS = 48
+_REACH_IN_TOKENS = 48
+# Tokens times the model's width. Up to here fixed costs are much of a step, so captures are stacked.
+_FEW_STATES = 48 * 768
 _MOST_STACKED = 8
 
 # Called after each step, and once more at the end with True.
@@ -47,7 +48,7 @@ class GradientMatching(Attack):
     precision: Literal["float32", "bfloat16"] = "float32"
 
     def reach(self, observation: Observation) -> Reach:
-        return Reach(tokens=_FEW_TOKENS)
+        return Reach(tokens=_REACH_IN_TOKENS)
 
     def metric(self) -> Metric:
         raise NotImplementedError
@@ -181,13 +182,14 @@ class GradientMatching(Attack):
 
     def _stack_room(self, observation: Observation) -> int:
         """How many captures like this one are worth stacking, and fit."""
-        if observation.records > _FEW_TOKENS // 8:
+        few_tokens = _FEW_STATES // observation.model_config.hidden_size
+        if observation.records > few_tokens // 8:
             return 1
         update = observation.update()
         positions = update.get(family_among(update).position_table or "")
         longest = observation.training.max_length if positions is None else int(positions.any(1).sum())
         longest = max(observation.lengths or [min(longest, observation.training.max_length)])
-        if observation.records * longest * self.restarts > _FEW_TOKENS:
+        if observation.records * longest * self.restarts > few_tokens:
             return 1
         # Each capture is held twice, plain and packed, and half of the memory is left for the rest.
         fitting = free_bytes(torch.device("cpu")) // (4 * sum(tensor.nbytes for tensor in update.values()))

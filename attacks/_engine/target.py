@@ -7,7 +7,7 @@ import torch
 from attacks._engine.guess import Frame
 from attacks._engine.low_rank import factorise
 from attacks._engine.matmul import FixedMatrix
-from attacks._engine.metrics import Metric, Squared, Weights, energies
+from attacks._engine.metrics import Metric, Squared, Weights, energies, from_products
 from fedsim import NotApplicable, View
 
 
@@ -90,7 +90,12 @@ class _Vectors:
         energy = values.new_tensor([target.energy[name] for name in names])
         return cls(names, values, torch.repeat_interleave(sizes), energy, weights)
 
-    def sums(self, entries: torch.Tensor) -> torch.Tensor:
+    def distance(self, vectors: torch.Tensor) -> torch.Tensor:
+        dots, squares = self._sums(vectors * self.values), self._sums(vectors.square())
+        smooth = from_products(self.weights, self.energy, dots, squares)
+        return (smooth + self.weights.absolute * self._sums((vectors - self.values).abs())).sum(1)
+
+    def _sums(self, entries: torch.Tensor) -> torch.Tensor:
         return entries.new_zeros(len(entries), len(self.names)).index_add(1, self.owner, entries)
 
 

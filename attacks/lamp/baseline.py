@@ -7,16 +7,16 @@ import torch
 from attacks._engine.baseline import Baseline
 from attacks._engine.search import Search
 from attacks.lamp import Lamp
-from attacks.lamp.moves import DiscretePhase, Order
+from attacks.lamp.moves import DiscretePhase, Order, Reorderings
 from fedsim import AttackContext, Observation
 
 
 class EveryCandidate(DiscretePhase):
     def choose(self, search: Search, row: int, record: int, orders: Sequence[Order]) -> Order:
+        reorderings = Reorderings(search, row, record)
+
         def total(order: Order) -> float:
-            return (
-                self.priors(search, row, record, [order])[0] + self.distances(search, row, record, [order])[0]
-            )
+            return self.priors(search, row, record, [order])[0] + reorderings.distances([order])[0]
 
         return min(orders, key=total)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,27 +32,30 @@ class LanguageModel:
         loaded = load_weights(kind, name)
         refuse_random(name, loaded, list(loaded.random), " Give a language model that has its head.")
         self.model = loaded.model.to(device).eval().requires_grad_(False)
+        self._scored: dict[str, float] = {}
         if packed:
             self._use_fixed_matrices()
 
     @torch.no_grad()
     def cross_entropies(self, texts: Sequence[str]) -> list[float]:
         """The mean over each text's tokens."""
-        distinct = list(dict.fromkeys(texts))
+        # Once a text has settled, each phase draws many of the same moves.
+        if fresh := [text for text in dict.fromkeys(texts) if text not in self._scored]:
+            self._scored.update(zip(fresh, self._cross_entropies(fresh), strict=True))
+        return [self._scored[text] for text in texts]
+
+    def _cross_entropies(self, texts: list[str]) -> list[float]:
         limit = self.model.config.max_position_embeddings - 2
         encoded = self.tokenizer(
-            distinct, add_special_tokens=self.masked, truncation=True, max_length=limit
+            texts, add_special_tokens=self.masked, truncation=True, max_length=limit
         ).input_ids
         if not self.masked:
             # A start token gives the first word a score too.
             start = self.tokenizer.bos_token_id or self.tokenizer.eos_token_id
             encoded = [ids if start is None else [start, *ids] for ids in encoded]
         at_once = max(1, _TOKENS_AT_ONCE // max(1, *map(len, encoded)))
-        values = torch.cat(
-            [self._score(encoded[first : first + at_once]) for first in range(0, len(encoded), at_once)]
-        )
-        by_text = dict(zip(distinct, values.tolist(), strict=True))
-        return [by_text[text] for text in texts]
+        parts = [self._score(encoded[first : first + at_once]) for first in range(0, len(encoded), at_once)]
+        return torch.cat(parts).tolist()
 
     def _score(self, encoded: list[list[int]]) -> torch.Tensor:
         device, width = self.model.device, max(2, *map(len, encoded))
@@ -68,10 +72,12 @@ class LanguageModel:
         is_text, losses = (position > 0) & (position < lengths - 1), torch.zeros(ids.shape, device=device)
         for offset in range(min(self.passes, width - 2)):
             hidden = is_text & ((position - 1) % self.passes == offset)
-            logits = self.model(
-                input_ids=ids.masked_fill(hidden, self.tokenizer.mask_token_id), attention_mask=attention
-            ).logits
-            losses[hidden] = F.cross_entropy(logits[hidden], ids[hidden], reduction="none")
+            # The head is most of a small model's work, and only the hidden tokens need it.
+            with self.model.base_model.register_forward_hook(functools.partial(_keep_states, hidden)):
+                logits = self.model(
+                    input_ids=ids.masked_fill(hidden, self.tokenizer.mask_token_id), attention_mask=attention
+                ).logits
+            losses[hidden] = F.cross_entropy(logits[0], ids[hidden], reduction="none")
         return losses.sum(1) / is_text.sum(1).clamp_min(1)
 
     def _use_fixed_matrices(self) -> None:
@@ -81,6 +87,10 @@ class LanguageModel:
                 layer.forward = functools.partial(  # type: ignore[method-assign]
                     _affine, matrix, layer.bias, isinstance(layer, torch.nn.Linear)
                 )
+
+
+def _keep_states(kept: torch.Tensor, encoder: torch.nn.Module, inputs: object, output: Any) -> None:
+    output.last_hidden_state = output.last_hidden_state[kept][None]
 
 
 def _affine(

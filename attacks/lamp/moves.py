@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from attacks._engine.guess import Guess
 from attacks._engine.search import Search
 from attacks.lamp.language_model import LanguageModel
 from fedsim import AttackContext
@@ -36,6 +37,26 @@ def draw_move(tokens: int, rng: random.Random) -> Order:
     return tuple(order)
 
 
+class Reorderings:
+    """The distances of one guess, with one of its records in other orders."""
+
+    def __init__(self, search: Search, row: int, record: int) -> None:
+        self.matcher, case = search.matcher, search.rows[row]
+        self.problem, self.guess, self.record = self.matcher.narrowed(
+            case.problem, search.guess.rows(slice(row, row + 1)), record
+        )
+        self.moving = ("embeddings", "labels") if case.labels_follow_tokens else ("embeddings",)
+        self.at_once = self.matcher.stack_size(self.guess, with_grad=False)
+
+    def distances(self, orders: Sequence[Order]) -> list[float]:
+        positions, guesses = _positions(self.guess, orders), self.guess.repeated(len(orders))
+        for name in self.moving:
+            field = getattr(guesses, name).clone()
+            field[:, self.record] = field[0, self.record][positions]
+            guesses = guesses._replace(**{name: field})
+        return self.matcher.distances([self.problem] * len(orders), guesses).tolist()
+
+
 @dataclass(frozen=True)
 class DiscretePhase:
     candidates: int
@@ -58,22 +79,21 @@ class DiscretePhase:
                 ]
                 best = self.choose(search, row, record, orders)
                 if best != orders[0]:
-                    search.reorder(row, record, self._positions(search, [best])[0])
+                    search.reorder(row, record, _positions(search.guess, [best])[0])
 
     def choose(self, search: Search, row: int, record: int, orders: Sequence[Order]) -> Order:
         """The order with the lowest distance plus prior. The first is the present one, and wins ties."""
         orders = list(dict.fromkeys(orders))
-        priors = self.priors(search, row, record, orders)
-        lowest, best = priors[0] + self.distances(search, row, record, orders[:1])[0], orders[0]
+        priors, reorderings = self.priors(search, row, record, orders), Reorderings(search, row, record)
+        lowest, best = priors[0] + reorderings.distances(orders[:1])[0], orders[0]
         waiting = sorted(range(1, len(orders)), key=priors.__getitem__)
-        at_once = search.matcher.stack_size(search.guess, with_grad=False)
         # A distance is not negative, so an order whose prior alone is too high need not be measured.
         floor = 0 if search.rows[row].problem.target.never_negative else -torch.inf
         while (
             waiting := [index for index in waiting if priors[index] + floor < lowest]
         ) and not self.context.out_of_time():
-            tried, waiting = waiting[:at_once], waiting[at_once:]
-            distances = self.distances(search, row, record, [orders[index] for index in tried])
+            tried, waiting = waiting[: reorderings.at_once], waiting[reorderings.at_once :]
+            distances = reorderings.distances([orders[index] for index in tried])
             for index, distance in zip(tried, distances, strict=True):
                 if priors[index] + distance < lowest:
                     lowest, best = priors[index] + distance, orders[index]
@@ -86,18 +106,9 @@ class DiscretePhase:
         texts = [as_text([tokens[place] for place in order], self.tokenizer) for order in orders]
         return [self.prior_weight * entropy for entropy in self.prior.cross_entropies(texts)]
 
-    def distances(self, search: Search, row: int, record: int, orders: Sequence[Order]) -> list[float]:
-        case, positions = search.rows[row], self._positions(search, orders)
-        guesses = search.guess.rows(slice(row, row + 1)).repeated(len(orders))
-        for name in ("embeddings", "labels") if case.labels_follow_tokens else ("embeddings",):
-            field = getattr(guesses, name).clone()
-            field[:, record] = field[0, record][positions]
-            guesses = guesses._replace(**{name: field})
-        return search.matcher.distances([case.problem] * len(orders), guesses).tolist()
 
-    @staticmethod
-    def _positions(search: Search, orders: Sequence[Order]) -> torch.Tensor:
-        """Orders of the text as orders of the whole row, in which [CLS], [SEP] and padding stay put."""
-        width = search.guess.embeddings.shape[2]
-        rows = [[0, *(place + 1 for place in order), *range(len(order) + 1, width)] for order in orders]
-        return torch.tensor(rows, device=search.guess.embeddings.device)
+def _positions(guess: Guess, orders: Sequence[Order]) -> torch.Tensor:
+    """Orders of the text as orders of the whole row, in which [CLS], [SEP] and padding stay put."""
+    width = guess.embeddings.shape[2]
+    rows = [[0, *(place + 1 for place in order), *range(len(order) + 1, width)] for order in orders]
+    return torch.tensor(rows, device=guess.embeddings.device)

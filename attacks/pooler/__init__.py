@@ -55,6 +55,10 @@ class _WithFeatures(Engine):
     def _note_states(self, layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
         self._states = inputs[0]
 
+    def narrowed(self, problem: Problem, guess: Guess, record: int) -> tuple[Problem, Guess, int]:
+        """The states are paired over the whole batch."""
+        return problem, guess, record
+
     def _measure(self, problems: Sequence[Problem], guess: Guess, with_grad: bool) -> torch.Tensor:
         distances = super()._measure(problems, guess, with_grad)
         squares = (

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attacks._engine import distance, engine, matmul
+from attacks._engine import distance, engine, matmul, target
 from attacks._engine.baseline import Baseline
 from attacks._engine.engine import Engine
 from attacks._engine.guess import Guess
@@ -117,14 +117,35 @@ def test_guesses_at_different_captures_share_a_pass(folders):
     assert_agree(fast, plain, [problems[0], other, other], guess)
 
 
-@pytest.mark.parametrize("loss", ["l2", "cosine"])
-def test_short_captures_become_one_stacked_target(folders, tmp_path, loss):
+@pytest.mark.parametrize("ranks", ["low", "full"])
+@pytest.mark.parametrize("loss", ATTACKS)
+def test_short_captures_become_one_stacked_target(folders, tmp_path, monkeypatch, loss, ranks):
+    if ranks == "full":
+        monkeypatch.setattr(target, "factorise", lambda matrix: None)
     fast, plain, problems, guess = set_up(folders("classification"), ATTACKS[loss])
     folder = capture(tmp_path / "a", RECORDS[2:3])
     mine, other = (set_up(each, ATTACKS[loss])[2][0] for each in (capture(tmp_path / "b"), folder))
     assert TargetStack.can_hold([mine.target, other.target])
     problems = [replace(problems[0], target=each.target) for each in (mine, other, other)]
     assert_agree(fast, plain, problems, guess)
+
+
+@pytest.mark.parametrize("record", [0, 1])
+@pytest.mark.parametrize("loss", ["l2", "cosine"])
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_variants_of_one_record_score_as_their_whole_batches_do(folders, setting, loss, record):
+    fast, plain, problems, guess = set_up(folders(setting), ATTACKS[loss])
+    first = guess.rows(slice(0, 1))
+    batches = first.repeated(guess.size)._replace(embeddings=first.embeddings.repeat(guess.size, 1, 1, 1))
+    batches.embeddings[:, record] = guess.embeddings[:, record]
+    problem, narrow, place = fast.narrowed(problems[0], first, record)
+    if setting in ("classification", "ner", "lora", "dropout", "noisy"):
+        assert narrow.embeddings.shape[1] == 1
+    variants = narrow.repeated(guess.size)._replace(embeddings=narrow.embeddings.repeat(guess.size, 1, 1, 1))
+    variants.embeddings[:, place] = guess.embeddings[:, record]
+    expected = plain.distances(problems, batches)
+    assert len(set(expected.tolist())) == guess.size
+    torch.testing.assert_close(fast.distances([problem] * guess.size, variants), expected, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("loss", ["l2", "tag", "cosine"])
