@@ -1,5 +1,6 @@
 """The attack that DLG, TAG and LAMP are variants of."""
 
+import hashlib
 import math
 import shutil
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from attacks._engine.memory import free_bytes
 from attacks._engine.metrics import Metric
 from attacks._engine.search import Penalty, Search
 from attacks._engine.target import Target
-from fedsim import Attack, AttackContext, Observation, Reach, Reconstruction
+from fedsim import Attack, AttackContext, Observation, Reach, Reconstruction, Tensors
 from fedsim.data.records import Language
 from fedsim.models.families import family_among
 
@@ -84,9 +85,14 @@ class GradientMatching(Attack):
     def group(self, observations: Sequence[Observation]) -> list[list[Observation]]:
         groups: list[list[Observation]] = []
         open_groups: dict[object, list[Observation]] = {}
+        digests: dict[str, bytes] = {}
         for observation in observations:
             room = self._stack_room(observation)
-            key = (observation.weights_id, observation.training.model_dump_json(), observation.records)
+            # A model that stays fixed is sent anew in each round.
+            if room > 1 and observation.weights_id not in digests:
+                digests[observation.weights_id] = _digest(observation.weights())
+            weights = digests.get(observation.weights_id)
+            key = (weights, observation.training.model_dump_json(), observation.records)
             if room > 1 and len(open_groups.get(key, [])) in range(1, room):
                 open_groups[key].append(observation)
                 continue
@@ -194,3 +200,11 @@ class GradientMatching(Attack):
         # Each capture is held twice, plain and packed, and half of the memory is left for the rest.
         fitting = free_bytes(torch.device("cpu")) // (4 * sum(tensor.nbytes for tensor in update.values()))
         return min(_MOST_STACKED, fitting)
+
+
+def _digest(weights: Tensors) -> bytes:
+    digest = hashlib.sha256()
+    for name, tensor in weights.items():
+        digest.update(name.encode())
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.digest()

@@ -94,6 +94,17 @@ def test_stacked_captures_come_out_as_they_do_alone(tmp_path, monkeypatch):
     assert [row["texts"] for row in together] == [row["texts"] for row in alone]
 
 
+def test_rounds_are_stacked_only_where_their_weights_are_equal(tmp_path):
+    rehearsal = Rehearsal(tmp_path, model_plan())
+    for shift in (0, 1e-3, None):
+        rehearsal.capture("a", RECORDS[:1], Training(batch_size=1, dropout=0))
+        sent = CaptureFolder(rehearsal.folder.captures).observations()[0].weights()
+        if shift is not None:
+            rehearsal.next_round({name: tensor + shift for name, tensor in sent.items()})
+    groups = Lamp().group(CaptureFolder(rehearsal.folder.captures).observations())
+    assert [[each.round for each in group] for group in groups] == [[1, 2], [3]]
+
+
 def test_an_attack_that_ran_out_of_time_resumes_to_the_same_end(tmp_path):
     observation = observe(capture(tmp_path / "run", RECORDS[:2], task="ner", dropout=None))
     lamp, saved = (
