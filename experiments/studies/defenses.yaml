@@ -12,8 +12,8 @@ defenses:
   - {name: lora, rank: 8}
   - freeze_embeddings
 keep_utility: 0.8
-metrics: [rougeL, nerr, token_recovery]
-plots: [{x: utility, y: rougeL}]
+metrics: [rougeL, nerr, token_recovery, auc, tpr_at_1pct_fpr]
+plots: [{x: utility, y: rougeL}, {x: utility, y: auc}]
 scales:
   smoke:
     reductions: >-
@@ -31,22 +31,26 @@ scales:
         - untangle
   cpu:
     reductions: >-
-      A six-layer BERT (MiniLM), one client and one seed, since each strength needs a whole training: 60 rounds,
-      with records cut to 48 tokens. Three batches a setting, and LAMP takes 20 of its 5,000 steps.
+      A six-layer BERT (MiniLM) and one client, since each learning rate and strength needs a whole training:
+      30 rounds, with records cut to 32 tokens. Twelve batches a setting. LAMP is left out.
     keep_captures: false
+    tune_lr: true
+    attack_search: false
     sweep: 4
+    ranges: {noise: [3.0e-4, 3.0e-2], prune: [0.8, 0.998]}
+    seeds: [0, 1, 2]
     config:
       model: sentence-transformers/all-MiniLM-L6-v2
-      max_length: 48
+      max_length: 32
       clients: {legal: "builtin:legal"}
-      rounds: 60
-      capture: {rounds: [10, 30, 60]}
+      rounds: 30
+      capture: {rounds: [8, 15, 23, 30]}
       server.lr: 5.0e-4
-      attacks:
-        - untangle
-        - {name: lamp, decay: linear, steps: 20, init_draws: 4, move_candidates: 4, knowledge: [labels, lengths]}
+      attacks: [untangle, confirm]
   paper:
     reductions: None, apart from the corpus, which is synthetic.
+    tune_lr: true
+    attack_search: false
     sweep: 6
     seeds: [0, 1, 2]
     keep_captures: false
@@ -55,4 +59,5 @@ scales:
       capture: {rounds: [10, 100, 200, 300]}
       attacks:
         - untangle
+        - confirm
         - {name: lamp, decay: linear, knowledge: [labels, lengths]}

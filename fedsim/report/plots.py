@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, cast
 
 from fedsim.base.terminal import printable
-from fedsim.store.plots import Plot
+from fedsim.store.plots import Plot, Series
 
 _MARKERS, _DASHES, _HATCHES = "osD^vP*X", ("-", "--", "-.", ":"), ("", "//", "..", "xx", "\\\\", "++")
 _MOST_MARKERS = 15
@@ -66,6 +66,15 @@ def draw(plot: Plot, kind: Literal["svg", "pdf"]) -> bytes:
     return file.getvalue()
 
 
+def _error_bars(plot: Plot, series: Series) -> Sequence[float] | Sequence[Sequence[float]] | None:
+    if series.margins is None or plot.y_top is None:
+        return series.margins
+    points = list(zip(series.y, series.margins, strict=True))
+    return [min(margin, y) for y, margin in points], [
+        max(0, min(margin, plot.y_top - y)) for y, margin in points
+    ]
+
+
 def _lines(axes: Any, plot: Plot) -> list[Any]:
     from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
@@ -77,7 +86,7 @@ def _lines(axes: Any, plot: Plot) -> list[Any]:
             axes.errorbar(
                 series.x,
                 series.y,
-                series.margins,
+                _error_bars(plot, series),
                 marker=marker if len(series.x) <= _MOST_MARKERS else "",
                 capsize=2,
                 elinewidth=0.7,
@@ -106,7 +115,9 @@ def _bars(axes: Any, plot: Plot) -> list[Any]:
     for index, series in enumerate(plot.series):
         places = [names.index(x) - 0.4 + width * (index + 0.5) for x in series.x]
         style = {"color": "0.75"} if series.reference else {"hatch": _HATCHES[index % len(_HATCHES)]}
-        handles.append(axes.bar(places, series.y, width, yerr=series.margins, edgecolor="white", **style))
+        handles.append(
+            axes.bar(places, series.y, width, yerr=_error_bars(plot, series), edgecolor="white", **style)
+        )
     axes.set_xticks(range(len(names)), [printable(str(name)) for name in names])
     axes.set_ylim(bottom=0)
     return handles

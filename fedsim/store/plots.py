@@ -23,3 +23,5 @@ class Plot(Options):
     log_y: bool = False
     # Marks the points that no other beats with both a higher x and a lower y.
     pareto: bool = False
+    # For a score with a scale from 0: where that ends, and so its error bars.
+    y_top: float | None = None

@@ -19,6 +19,7 @@ from fedsim.defense.loading import load_defense
 from fedsim.study.loading import LoadedStudy
 
 NO_DEFENSE = "none"
+_NO_AUDIT: list[tuple[str, Any]] = [("attacks", []), ("capture.rounds", [])]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Cell:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     # How far along its range a swept defense is, from 0 to 1.
     place: float = 0.0
+    # What a search decides. These hold even against the command line.
+    settled: Sequence[tuple[str, Any]] = ()
+    audited: bool = True
 
     @property
     def title(self) -> str:
@@ -51,8 +55,16 @@ class Cell:
         for key, value in copy.deepcopy([*loaded.study.config.items(), *self.overrides]):
             assign(settings, key, value)
         settings = anchored({**settings, "seed": seed, "private_seed": seed}, loaded.folder)
-        config = load_config(settings, copy.deepcopy(loaded.overrides))
+        config = load_config(settings, copy.deepcopy([*loaded.overrides, *self.settled]))
         return config.model_copy(update={"defenses": (*config.defenses, *self.defenses)})
+
+    def unaudited(self) -> "Cell":
+        """It only trains, for a search that needs its utility."""
+        labels = {**self.labels, "audit": "no audit"}
+        return replace(self, labels=labels, settled=[*self.settled, *_NO_AUDIT], audited=False)
+
+    def at_rate(self, key: str, lr: float) -> "Cell":
+        return replace(self, labels={**self.labels, "lr": f"{lr:g}"}, settled=[*self.settled, (key, lr)])
 
     def open_strength(self) -> Strength | None:
         """That of the last defense, if its entry does not set it."""

@@ -9,9 +9,15 @@ from scipy.special import stdtrit
 
 class Estimate(NamedTuple):
     mean: float
-    # Half of the interval's width. None for a single value.
+    # Half of the width of Student's interval. None for a single value.
     margin: float | None
     samples: int
+
+    def interval(self, top: float) -> tuple[float, float] | None:
+        """Cut off where the scale ends, since no mean can lie beyond."""
+        if self.margin is None:
+            return None
+        return max(0.0, self.mean - self.margin), min(top, self.mean + self.margin)
 
 
 def estimate(by_seed: Sequence[Sequence[float | None]]) -> Estimate | None:

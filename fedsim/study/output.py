@@ -13,8 +13,9 @@ from fedsim.report.plots import draw
 from fedsim.store.folder import RunFolder
 from fedsim.store.results import Results, StudySummary
 from fedsim.store.results import Table as StoredTable
+from fedsim.study.lines import Finished
 from fedsim.study.loading import LoadedStudy
-from fedsim.study.summary import Finished, Summary
+from fedsim.study.summary import Summary
 from fedsim.study.tables import as_csv, as_latex, as_markdown
 from fedsim.workflow.results import versions
 

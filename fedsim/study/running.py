@@ -11,8 +11,10 @@ from fedsim.config.validation import validate
 from fedsim.planning.run import RunPlan
 from fedsim.study.cost import describe_cost
 from fedsim.study.grid import Cell, cells_of
+from fedsim.study.lines import Finished
 from fedsim.study.loading import LoadedStudy
 from fedsim.study.output import write_study
+from fedsim.study.rates import MOST_RATES, best_rate, lr_key, own_lr
 from fedsim.study.runs import Runs, check_folder, opened, plan_cell
 from fedsim.study.summary import summarise
 
@@ -58,43 +60,69 @@ def _check(loaded: LoadedStudy, out: Path) -> str:
     runs: list[tuple[RunPlan, int]] = []
     for cell in (cell for point in cells_of(loaded) for cell in point):
         swept = bool(study.sweep and cell.open_strength())
+        middle, strengths = (cell.at(0.5), study.sweep) if swept else (cell, 1)
+        trainings = MOST_RATES * study.tune_lr
+        if swept and study.keep_utility and not study.attack_search:
+            trainings, strengths = trainings + strengths, 1
         try:
-            plan = plan_cell(loaded, cell.at(0.5) if swept else cell, out)
-            if study.keep_utility and not any(client.data.splits.dev for client in plan.clients):
-                raise InputError("keep_utility needs dev records to search on. Change `split`.")
+            plan = plan_cell(loaded, middle, out)
+            if (study.keep_utility or study.tune_lr) and not any(
+                each.data.splits.dev for each in plan.clients
+            ):
+                key = "keep_utility" if study.keep_utility else "tune_lr"
+                raise InputError(f"{key} needs dev records to search on. Change `split`.")
+            runs += [(plan_cell(loaded, middle.unaudited(), out), trainings)] if trainings else []
         except InputError as error:
             raise InputError(f"{cell.title}: {error}" if cell.title else str(error)) from error
-        runs.append((plan, len(study.seeds) * (study.sweep if swept else 1)))
+        runs.append((plan, len(study.seeds) * strengths))
     return describe_cost(runs, study.keep_captures)
 
 
 class _Grid(Runs):
+    """Searches go by the dev split, so that the test split's figures are not tuned on."""
+
     def run_all(self) -> None:
         study = self.loaded.study
         for undefended, *defended in cells_of(self.loaded):
-            full = self.run(undefended).dev_utility
-            for cell in defended:
+            full = self.run(self._tuned(undefended))
+            for cell in map(self._tuned, defended):
                 if not (study.sweep and cell.open_strength()):
                     self.run(cell)
                 elif study.keep_utility:
-                    self._search(cell, study.keep_utility * (full or 0))
+                    # Tries with the first seed alone are held against that seed's own utility.
+                    utility = full.dev_utility if study.attack_search else full.results[0].utility.dev
+                    self._search(cell, study.keep_utility * (utility or 0))
                 else:
                     for step in range(study.sweep):
                         self.run(cell.at(step / (study.sweep - 1) if study.sweep > 1 else 0.5))
 
     def write(self, error: str | None, show: bool) -> None:
-        write_study(
-            self.folder, self.loaded, summarise(self.loaded.study, self.finished), self.finished, error, show
-        )
+        audited = [each for each in self.finished if each.cell.audited]
+        write_study(self.folder, self.loaded, summarise(self.loaded.study, audited), audited, error, show)
+
+    def _trained(self, cell: Cell) -> Finished:
+        return self.run(cell.unaudited(), self.loaded.study.seeds[:1])
+
+    def _tuned(self, cell: Cell) -> Cell:
+        study = self.loaded.study
+        if not study.tune_lr:
+            return cell
+        config = cell.config(self.loaded, study.seeds[0])
+
+        def utility_at(lr: float) -> float | None:
+            tried = cell.at_rate(lr_key(config), lr)
+            return self._trained(tried.at(0.5) if study.sweep and cell.open_strength() else tried).dev_utility
+
+        return cell.at_rate(lr_key(config), best_rate(own_lr(config), utility_at))
 
     def _search(self, cell: Cell, wanted: float) -> None:
-        """Bisection on the dev split, so that the test split's figure is not tuned on."""
-        low, high, best = 0.0, 1.0, None
-        for _ in range(self.loaded.study.sweep):
-            tried = self.run(cell.at(middle := (low + high) / 2))
+        """Bisection. Where no strength keeps the utility, the table gets the weakest that was tried."""
+        study, low, high, kept = self.loaded.study, 0.0, 1.0, False
+        for _ in range(study.sweep):
+            middle = (low + high) / 2
+            tried = (self.run if study.attack_search else self._trained)(cell.at(middle))
             if wanted and (tried.dev_utility or 0) >= wanted:
-                low, best = middle, tried
+                low, kept = middle, True
             else:
                 high = middle
-        if best:
-            best.chosen = True
+        self.run(cell.at(low if kept else high)).chosen = kept

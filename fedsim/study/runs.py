@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from fedsim.base import terminal
 from fedsim.base.errors import InputError, RunError
@@ -10,15 +11,15 @@ from fedsim.base.files import read_json, write_json
 from fedsim.models.hub import hub_access
 from fedsim.planning.launch import Launch
 from fedsim.planning.needs import check_fit
-from fedsim.planning.origin import require_same_sources
+from fedsim.planning.origin import is_free_key, require_same_sources
 from fedsim.planning.run import RunPlan, plan_run
 from fedsim.runtime.launch import Runtime
 from fedsim.store.folder import RunFolder, refuse_existing
 from fedsim.store.lock import locked
 from fedsim.store.results import Results
 from fedsim.study.grid import Cell
+from fedsim.study.lines import Finished
 from fedsim.study.loading import LoadedStudy
-from fedsim.study.summary import Finished
 from fedsim.workflow.job import Job
 from fedsim.workflow.results import update_results
 
@@ -50,7 +51,8 @@ def _record(folder: RunFolder) -> Path:
 def _require_same(folder: RunFolder, loaded: LoadedStudy) -> None:
     """Settings may be added or shown in another way, as long as each finished run stays what it was."""
     stored, given = read_json(_record(folder))["definition"], loaded.definition
-    changed = [key for key in ("config", "overrides", "experiment", "settings") if stored[key] != given[key]]
+    changed = [key for key in ("config", "overrides") if _binding(stored[key]) != _binding(given[key])]
+    changed += [key for key in ("experiment", "settings") if stored[key] != given[key]]
     for axis, points in given["axes"].items():
         earlier = stored["axes"].get(axis, {})
         changed += [
@@ -60,6 +62,11 @@ def _require_same(folder: RunFolder, loaded: LoadedStudy) -> None:
         raise InputError(
             f"The study in {folder.path} was started with another {', '.join(changed)}. Choose another --out."
         )
+
+
+def _binding(settings: dict[str, Any]) -> dict[str, Any]:
+    """A study may go on elsewhere, as on another Ray cluster."""
+    return {key: value for key, value in settings.items() if not is_free_key(key)}
 
 
 def plan_cell(loaded: LoadedStudy, cell: Cell, out: Path) -> RunPlan:

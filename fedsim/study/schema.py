@@ -48,6 +48,12 @@ class Study(Options):
     ranges: dict[str, tuple[int | float, int | float]] = Field(default_factory=dict)
     # Instead of spreading them evenly, search for the strongest that keeps this share of the utility.
     keep_utility: float | None = Field(None, gt=0, lt=1)
+    # Whether the strengths that this search passes over are attacked too, or only trained once.
+    attack_search: bool = True
+    # Whether each defense, and none, gets the learning rate that is best for it.
+    tune_lr: bool = False
+    # Utilities at which the swept defenses are compared, between the strengths that were run.
+    at_utility: tuple[Annotated[float, Field(gt=0, lt=100)], ...] = ()
     seeds: tuple[Seed, ...] = Field((0,), min_length=1)
     split_by: tuple[Literal["client", "round"], ...] = ()
     metrics: tuple[str, ...] = Field(("rouge1", "rougeL", "nerr"), min_length=1)
@@ -87,4 +93,8 @@ class Study(Options):
                 raise ValueError(f"a plot takes its x from {', '.join(places)}, and its y from `metrics`.")
         if self.keep_utility and not self.sweep:
             raise ValueError("keep_utility needs `sweep`, the number of strengths that the search may try.")
+        if self.at_utility and (self.sweep < 2 or self.keep_utility):
+            raise ValueError("at_utility needs a `sweep` of 2 or more, and no `keep_utility`.")
+        if (self.tune_lr or not self.attack_search) and (taken := {"lr", "audit"} & self.axes.keys()):
+            raise ValueError(f"the search labels its runs by '{min(taken)}'. Give the axis another name.")
         return self

@@ -1,12 +1,16 @@
 """Studies: every shipped one at its smallest scale, and a defense of one's own from its file to a paper."""
 
+import json
+
 import pytest
 
+from attacks._engine.matching import GradientMatching
 from fedsim.attack.loading import load_attack
 from fedsim.study import running
 from fedsim.study.grid import cells_of
 from fedsim.study.loading import SCALES, load_study, shipped_studies
 from tests.experiments.running import command, results, table
+from tests.grid import DEFAULTS
 
 MINE = """
 from fedsim import Defense, Strength
@@ -57,6 +61,39 @@ def test_a_shipped_study_runs(tmp_path, in_process, name):
 def test_every_scale_of_every_study_is_valid(scale):
     studies = [load_study(name, scale) for name in shipped_studies() if name != "bounds"]
     configs = [cell.config(study, 0) for study in studies for point in cells_of(study) for cell in point]
-    assert all(
-        "Untangle" in [type(load_attack(entry)).__name__ for entry in config.attacks] for config in configs
-    )
+    for config in configs:
+        assert {"Untangle", "Confirm"} & {type(load_attack(entry)).__name__ for entry in config.attacks}
+
+
+@pytest.mark.parametrize("name", ["claims-matching", "claims-untangle", "defenses", "optimal-defenses"])
+def test_a_study_behind_a_verdict_has_three_seeds_ten_batches_and_full_budgets(name):
+    loaded = load_study(name, "cpu")
+    assert len(loaded.study.seeds) >= 3
+    for config in (cell.config(loaded, 0) for point in cells_of(loaded) for cell in point):
+        clients = config.server.clients_per_round or len(config.clients)
+        assert len(loaded.study.seeds) * len(config.capture.rounds) * clients >= 10
+        for attack in map(load_attack, config.attacks):
+            budget = attack.published_budget() if isinstance(attack, GradientMatching) else {}
+            assert attack.max_seconds is None
+            assert all(getattr(attack, option) in (None, full) for option, full in budget.items())
+
+
+def test_the_paper_scale_says_its_cost_first_attacks_on_ray_and_resumes_elsewhere(tmp_path):
+    small = {
+        "model": DEFAULTS["model"],
+        "seeds": [0],
+        "axes.setting": {"one": {}},
+        "max_length": 12,
+        "rounds": 1,
+        "capture.rounds": [1],
+        "attacks": ["token_set"],
+    }
+    flags = [part for key, value in small.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+    start = ["fedsim", "study", "claims-untangle", "--scale", "paper", "--out", "study", "--resume", *flags]
+    done = command(tmp_path, *start, "--set", "ray.attack_workers=2")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.index("very roughly") < done.stderr.index("attacks as 3 Ray tasks")
+    first = table(tmp_path / "study")
+    again = command(tmp_path, *start, "--set", "ray.attack_workers=3")
+    assert again.returncode == 0, again.stderr
+    assert ("training" in again.stderr, table(tmp_path / "study")) == (False, first)

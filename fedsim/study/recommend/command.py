@@ -18,17 +18,9 @@ from fedsim.planning.run import RunPlan
 from fedsim.study.cost import describe_cost
 from fedsim.study.loading import LoadedStudy
 from fedsim.study.output import write_study
+from fedsim.study.rates import MOST_RATES, own_lr
 from fedsim.study.recommend.ladder import Rung, ladder_for
-from fedsim.study.recommend.search import (
-    MOST_RATES,
-    Overrides,
-    Search,
-    Trial,
-    as_configured,
-    cell_of,
-    own_lr,
-    unaudited,
-)
+from fedsim.study.recommend.search import Overrides, Search, Trial, as_configured, cell_of
 from fedsim.study.recommend.table import summarise
 from fedsim.study.runs import Runs, check_folder, opened, plan_cell
 from fedsim.study.schema import Study
@@ -124,7 +116,7 @@ def _check(
                 raise InputError(f"it could never get `no leak found`, since {reason}")
             costs += [
                 (plan, rung.settings.bit_length()),
-                (plan_cell(loaded, unaudited(cell), out), MOST_RATES),
+                (plan_cell(loaded, cell.unaudited(), out), MOST_RATES),
             ]
             rungs.append(rung)
         except InputError as error:

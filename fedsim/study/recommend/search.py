@@ -1,19 +1,18 @@
 """The search: a learning rate for each defense, its weakest strength without a leak, and a fresh seed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedsim.config.schema import DEFAULT_SERVER_LR, Config
+from fedsim.config.schema import Config
 from fedsim.planning.origin import config_as_data
 from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Answer, Results
 from fedsim.study.grid import Cell
+from fedsim.study.rates import best_rate, lr_key, own_lr
 from fedsim.study.recommend.ladder import Rung, stack_name
 from fedsim.study.runs import Runs
 
 Overrides = list[tuple[str, Any]]
-_LR_STEP, MOST_RATES = 3, 4
-_UNAUDITED: list[tuple[str, list[object]]] = [("attacks", []), ("capture.rounds", [])]
 
 
 def verdict_of(results: Results) -> Answer:
@@ -43,14 +42,6 @@ class Trial:
         return self.results.utility.dev or 0.0
 
 
-def lr_key(config: Config) -> str:
-    return "training.lr" if config.upload == "weights" else "server.lr"
-
-
-def own_lr(config: Config) -> float:
-    return config.training.lr if config.upload == "weights" else config.server.lr or DEFAULT_SERVER_LR
-
-
 def as_configured(config: Config) -> Cell:
     has_own = any(client.defenses is not None for client in config.clients.values())
     overrides = [("clients", config_as_data(config)["clients"])] * has_own
@@ -67,12 +58,6 @@ def _central_dp(config: Config) -> Overrides:
 def cell_of(config: Config, rung: Rung, place: int, lr: float) -> Cell:
     labels = {"defense": rung.name, "strength": rung.strength(place), "lr": f"{lr:g}"}
     return Cell(labels, [(lr_key(config), lr)], rung.stack(place), place=place)
-
-
-def unaudited(cell: Cell) -> Cell:
-    return replace(
-        cell, labels={**cell.labels, "audit": "no audit"}, overrides=[*cell.overrides, *_UNAUDITED]
-    )
 
 
 class Search:
@@ -118,27 +103,16 @@ class Search:
                 weakest = place + 1
 
     def _rate(self, rung: Rung) -> float:
-        """The best at the middle strength. It climbs while that does no harm, or else goes down."""
-        utilities: dict[float, float] = {}
-        start = own_lr(self.config) * rung.lr_factor
-        for factor in (_LR_STEP, 1 / _LR_STEP):
-            for lr in _rates(start, factor):
-                if lr not in utilities and len(utilities) < MOST_RATES:
-                    cell = unaudited(cell_of(self.config, rung, (rung.settings - 1) // 2, lr))
-                    utilities[lr] = self.runs.run(cell).dev_utility or 0.0
-                if utilities.get(lr, -1) < max(utilities.values()):
-                    break
-            best = max(utilities, key=utilities.__getitem__)
-            if best != next(iter(utilities)):
-                break
-        return best
+        """The best at the middle strength."""
+
+        def utility_at(lr: float) -> float | None:
+            cell = cell_of(self.config, rung, (rung.settings - 1) // 2, lr)
+            return self.runs.run(cell.unaudited()).dev_utility
+
+        return best_rate(own_lr(self.config) * rung.lr_factor, utility_at)
 
     def _audit(self, cell: Cell, lr: float) -> Trial:
         if cell.title not in self.trials:
             quick = replace(cell, overrides=[*cell.overrides, *self.shortcut])
             self.trials[cell.title] = Trial(cell, lr, self.runs.run(quick).results[0])
         return self.trials[cell.title]
-
-
-def _rates(start: float, factor: float) -> Iterator[float]:
-    return (float(f"{start * factor**step:.2g}") for step in range(MOST_RATES))

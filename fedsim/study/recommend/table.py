@@ -127,5 +127,6 @@ def _plots(figures: Sequence[dict[str, Any]]) -> list[Plot]:
             y_label="Membership AUC",
             series=[*series, Series(label="guessing", x=ends, y=[0.5, 0.5], reference=True)],
             pareto=True,
+            y_top=1,
         )
     ]

@@ -32,7 +32,7 @@ NOISE = Rung(defenses=["noise"], option="sigma", values=[1e-6, 10.0])
 
 
 def recommended(tmp_path, monkeypatch, rungs, *flags):
-    monkeypatch.setattr("fedsim.study.recommend.search.MOST_RATES", len(rungs[0].values) or 1)
+    monkeypatch.setattr("fedsim.study.rates.MOST_RATES", len(rungs[0].values) or 1)
     monkeypatch.setattr(recommending, "ladder_for", lambda config: rungs)
     done = command(tmp_path, "fedsim", "recommend", write_config(tmp_path, **JOB), "--out", "out", *flags)
     assert done.returncode == 0, done.stderr

@@ -1,6 +1,7 @@
 """Studies of one's own: their grid, resuming, intervals and tables."""
 
 import csv
+import math
 import shutil
 import subprocess
 
@@ -8,16 +9,21 @@ import pytest
 import yaml
 
 from fedsim import InputError, RunError, Strength
+from fedsim.report.plots import _error_bars
 from fedsim.store.results import Results, Utility
+from fedsim.store.rows import Membership, Row
 from fedsim.study import running
-from fedsim.study.grid import strength_at
+from fedsim.study.grid import Cell, strength_at
 from fedsim.study.intervals import estimate
+from fedsim.study.lines import Finished, Line
 from fedsim.study.loading import load_study
-from fedsim.study.summary import Finished
+from fedsim.study.schema import Study
+from fedsim.study.summary import summarise
 from fedsim.study.tables import as_csv, as_latex, as_markdown
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import require, results, table
 from tests.grid import DEFAULTS
+from tests.helpers import attack, capture
 
 HOSTILE = ["<script>", "=cmd()", r"\input{x}", "a|b_c%", "[x](y)", "\x1b[2J"]
 
@@ -66,17 +72,106 @@ def test_a_study_trains_once_for_all_attacks_and_resumes_after_a_failure(tmp_pat
         )
 
 
-def test_the_search_settles_on_the_strongest_setting_that_keeps_the_utility(tmp_path, monkeypatch):
-    def pretend(self, cell):
-        sigma = cell.defenses[0].options["sigma"] if cell.defenses else 0
-        self.finished.append(Finished(cell, [Results(utility=Utility(dev=90 if sigma < 2e-3 else 70))]))
-        return self.finished[-1]
+def pretended(monkeypatch, study, utility):
+    """Goes through the study with `utility(config)` for each run. Returns its grid and the configs."""
+    configs = []
 
-    monkeypatch.setattr(running._Grid, "run", pretend)
-    progress = running._Grid(own_study(tmp_path, defenses=["noise"], sweep=6, keep_utility=0.8), None, None)
+    def pretend(self, cell, seed):
+        configs.append(cell.config(study, seed))
+        return Results(utility=Utility(dev=utility(configs[-1])))
+
+    monkeypatch.setattr(running._Grid, "_results", pretend)
+    progress = running._Grid(study, None, None)
     progress.run_all()
-    (chosen,) = (each.cell.defenses[0].options["sigma"] for each in progress.finished if each.chosen)
-    assert 1.5e-3 < chosen < 2e-3
+    return progress, configs
+
+
+def sigma_of(config):
+    return config.defenses[-1].options.get("sigma", 0)
+
+
+@pytest.mark.parametrize(("attack_search", "attacked", "trained"), [(True, 14, 0), (False, 4, 6)])
+def test_the_search_settles_on_the_strongest_setting_that_keeps_the_utility(
+    tmp_path, monkeypatch, attack_search, attacked, trained
+):
+    keys = {"sweep": 6, "keep_utility": 0.8, "attack_search": attack_search, "seeds": [3, 4]}
+    study = own_study(tmp_path, defenses=["noise"], **keys)
+    progress, configs = pretended(monkeypatch, study, lambda config: 90 if sigma_of(config) < 2e-3 else 70)
+    (chosen,) = (each for each in progress.finished if each.chosen)
+    assert 1.5e-3 < chosen.cell.defenses[0].options["sigma"] < 2e-3
+    assert (chosen.cell.audited, len(chosen.results)) == (True, 2)
+    assert sum(bool(config.attacks) for config in configs) == attacked
+    assert [config.seed for config in configs if not config.attacks] == [3] * trained
+
+
+def test_a_defense_that_never_keeps_the_utility_is_attacked_at_its_weakest_try(tmp_path, monkeypatch):
+    study = own_study(tmp_path, defenses=["noise"], sweep=3, keep_utility=0.8, attack_search=False)
+    progress, configs = pretended(monkeypatch, study, lambda config: 10 if sigma_of(config) else 90)
+    assert not any(each.chosen for each in progress.finished)
+    assert configs[-1].attacks
+    assert sigma_of(configs[-1]) == min(filter(None, map(sigma_of, configs)))
+
+
+def test_each_defense_gets_its_own_learning_rate_from_the_one_on_the_command_line(tmp_path, monkeypatch):
+    own_study(tmp_path, defenses=["lora", "clip"], tune_lr=True)
+    study = load_study(str(tmp_path / "study.yaml"), "cpu", [("server.lr", 1e-3), ("attacks", ["untangle"])])
+    best = {"freeze_embeddings": 1e-3, "lora": 9e-3, "clip": 3.3e-4}
+
+    def utility(config):
+        return 90 - abs(math.log(config.server.lr / best[config.defenses[-1].name]))
+
+    progress, configs = pretended(monkeypatch, study, utility)
+    assert {config.defenses[-1].name: config.server.lr for config in configs if config.attacks} == best
+    assert [each.cell.labels["lr"] for each in progress.finished if each.cell.audited] == [
+        "0.001",
+        "0.009",
+        "0.00033",
+    ]
+
+
+@pytest.fixture(scope="module")
+def row(tmp_path_factory):
+    return Row.model_validate(attack(capture(tmp_path_factory.mktemp("run")), "token_set"))
+
+
+def finished_with(row, place, by_seed):
+    """`by_seed` has each seed's utility and token recovery."""
+    runs = [
+        Results(utility=Utility(value=utility), attacks=[row.model_copy(update={"token_recovery": score})])
+        for utility, score in by_seed
+    ]
+    return Finished(Cell({"defense": "noise", "strength": str(place)}, [], place=place), runs)
+
+
+def test_defenses_are_compared_where_each_seeds_own_curve_passes_the_utility(row):
+    curve = [
+        finished_with(row, 1.0, [(40, 0), (50, 10), (85, 0)]),
+        finished_with(row, 0.0, [(100, 100), (90, 90), (95, 0)]),
+        finished_with(row, 0.5, [(60, 20), (85, 80), (90, 0)]),
+    ]
+    study = Study(title="Mine", metrics=["token_recovery"], sweep=3, at_utility=[80, 30], seeds=[0, 1, 2])
+    *_, last_run, between = summarise(study, curve).figures
+    assert (last_run["strength"], between["strength"]) == ("0.5", "for utility 80")
+    assert between["token_recovery"] == pytest.approx((60 + 70) / 2)
+    assert "on 2 of 3 seeds" in between["remarks"]
+
+
+def test_intervals_and_error_bars_stay_within_the_scale(row):
+    study = Study(title="Mine", metrics=["token_recovery"], plots=[{"x": "defense", "y": "token_recovery"}])
+    summary = summarise(study, [finished_with(row, 0.0, [(99, 100), (100, 20)])])
+    (figures,), (plot,) = summary.figures, summary.plots
+    assert [figures[f"token_recovery{ending}"] for ending in ("_low", "_high", "_margin")] == [0, 100, 50]
+    assert "99.5, 93.1 to 100.0" in summary.rows[0]
+    assert _error_bars(plot, plot.series[0]) == ([60], [40])
+
+
+def test_rounds_that_pool_their_evidence_are_one_sample_of_membership(row):
+    rounds = [
+        row.model_copy(update={"round": number, "membership": Membership.model_construct(auc=auc)})
+        for number, auc in ((2, 0.9), (1, 0.6))
+    ]
+    line = Line({}, Finished(Cell({}, []), []), {0: rounds})
+    assert line.score("auc") == (0.9, None, 1)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +182,9 @@ def test_the_search_settles_on_the_strongest_setting_that_keeps_the_utility(tmp_
         ("attacks", "smoke", [("metrics", ["rouge"])], "no score 'rouge'"),
         ("attacks", "smoke", [("seds", [1])], "Did you mean 'seeds'"),
         ("attacks", "smoke", [("defenses", ["nois"])], "Did you mean 'noise'"),
+        ("attacks", "smoke", [("tune_lr", True)], "tune_lr needs dev records"),
+        ("attacks", "smoke", [("at_utility", [80])], "at_utility needs a `sweep`"),
+        ("attacks", "smoke", [("tune_lr", True), ("axes.lr", {1: {}})], "Give the axis another name"),
         ("bounds", "smoke", [("settings.sweeps.widht", [1, 2])], "Did you mean 'width'"),
     ],
 )

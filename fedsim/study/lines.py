@@ -1,0 +1,164 @@
+"""The lines of a study's table: one attack in one setting, over batches and seeds."""
+
+import itertools
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from fedsim.scoring.verdict import judge
+from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Results
+from fedsim.store.rows import ALL_METRICS, MEMBERSHIP_METRICS, Row
+from fedsim.study.grid import Cell
+from fedsim.study.intervals import Estimate, estimate
+from fedsim.study.schema import Study
+
+UTILITY = "utility"
+_LEAKED: dict[str | None, str] = {"tokens": " tokens", "membership": " membership"}
+
+
+@dataclass
+class Finished:
+    cell: Cell
+    # One for each seed.
+    results: list[Results]
+    # Whether the search for a strength settled on it.
+    chosen: bool = False
+
+    @property
+    def dev_utility(self) -> float | None:
+        values = [dev for results in self.results if (dev := results.utility.dev) is not None]
+        return statistics.fmean(values) if values and len(values) == len(self.results) else None
+
+
+@dataclass
+class Line:
+    labels: dict[str, str]
+    finished: Finished
+    by_seed: dict[int, list[Row]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for rows in self.by_seed.values() for row in rows]
+
+    @property
+    def batches(self) -> int:
+        return sum(row.scored for row in self.rows)
+
+    def score(self, metric: str, chance: bool = False) -> Estimate | None:
+        if metric == UTILITY:
+            return estimate([[results.utility.value] for results in self.finished.results])
+        return estimate([_scores(rows, metric, chance) for rows in self.by_seed.values()])
+
+    def published(self, study: Study, metric: str) -> float | None:
+        """A row that names no attack is a mean over the paper's, and stands beside each of ours."""
+        for row in study.published.rows if study.published else ():
+            named = {key: str(value) for key, value in row.items() if key not in ALL_METRICS}
+            if metric in row and all(self.labels.get(key) == value for key, value in named.items()):
+                return float(row[metric])
+        return None
+
+    @property
+    def verdict(self) -> str:
+        """The gravest among the captures of this line, judged by all attacks on each."""
+        found = set()
+        for seed, own in self.by_seed.items():
+            captures = {(row.client, row.round) for row in own}
+            rows = [row for row in self.finished.results[seed].attacks if (row.client, row.round) in captures]
+            found |= {each.verdict + _LEAKED.get(each.leak, "") for each in judge([], rows)}
+        gravest_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, NO_LEAK_FOUND]
+        return min(found, key=gravest_first.index, default=INCONCLUSIVE)
+
+    def remarks(self, study: Study) -> str:
+        rows = self.rows
+        marks = {
+            f"strongest that keeps {study.keep_utility or 0:.0%}": self.finished.chosen,
+            "not applicable": any(row.status == "not_applicable" for row in rows),
+            "failed": any(row.status == "failed" for row in rows),
+            "reduced budget": any(row.cut_short for row in rows),
+            "known to be weak here": any(
+                row.weaknesses or (row.reach and (row.tokens or 0) > row.reach.tokens) for row in rows
+            ),
+            "non-adaptive": any(row.status == "ok" and not row.adaptive for row in rows),
+            "tampered model, not honest-but-curious": any(row.tampered for row in rows),
+            f"given {' and '.join(rows[0].knowledge)}": bool(rows[0].knowledge),
+        }
+        return "; ".join(mark for mark, holds in marks.items() if holds)
+
+
+@dataclass
+class Between(Line):
+    """A swept defense at a given utility. Each seed's scores are read off its own curve."""
+
+    utility: float = 0.0
+    # By seed: the lines on either side of that utility, each with its weight.
+    neighbours: dict[int, list[tuple[Line, float]]] = field(default_factory=dict)
+
+    @property
+    def batches(self) -> int:
+        return sum(row.scored for seed, pair in self.neighbours.items() for row in pair[0][0].by_seed[seed])
+
+    def score(self, metric: str, chance: bool = False) -> Estimate | None:
+        def of_seed(seed: int) -> float | None:
+            total = 0.0
+            for line, weight in self.neighbours[seed]:
+                if not (own := estimate([_scores(line.by_seed[seed], metric, chance)])):
+                    return None
+                total += weight * own.mean
+            return total
+
+        if metric == UTILITY:
+            return Estimate(self.utility, None, 1)
+        return estimate([[of_seed(seed)] for seed in self.neighbours])
+
+    @property
+    def verdict(self) -> str:
+        return ""
+
+    def remarks(self, study: Study) -> str:
+        reached = f"interpolated, on {len(self.neighbours)} of {len(study.seeds)} seeds"
+        return "; ".join(filter(None, [reached, super().remarks(study)]))
+
+
+def top_of(metric: str) -> float:
+    return 1.0 if metric in MEMBERSHIP_METRICS else 100.0
+
+
+def lines_of(study: Study, finished: Finished) -> list[Line]:
+    lines: dict[tuple[str, ...], Line] = {}
+    own: dict[str, str]
+    for seed, results in enumerate(finished.results):
+        for row in results.attacks:
+            own = {key: str(getattr(row, key)) for key in study.split_by}
+            own["attack"] = row.id
+            line = lines.setdefault(tuple(own.values()), Line({**finished.cell.labels, **own}, finished))
+            line.by_seed[seed].append(row)
+    return list(lines.values())
+
+
+def at_equal_utility(study: Study, lines: Sequence[Line]) -> Iterator[Between]:
+    """Where a seed's utility first falls to the one asked for. A seed whose sweep misses it is left out."""
+    curves = defaultdict(list)
+    for line in lines:
+        if "strength" in line.labels:
+            curves[tuple({**line.labels, "strength": ""}.items())].append(line)
+    for utility, curve in itertools.product(study.at_utility, curves.values()):
+        labels = {**curve[0].labels, "strength": f"for utility {utility:g}"}
+        between = Between(labels, curve[0].finished, utility=utility)
+        for pair in itertools.pairwise(sorted(curve, key=lambda line: line.finished.cell.place)):
+            for seed in sorted(pair[0].by_seed.keys() & pair[1].by_seed.keys() - between.neighbours.keys()):
+                weaker, stronger = (line.finished.results[seed].utility.value for line in pair)
+                if weaker is not None and stronger is not None and weaker >= utility > stronger:
+                    share = (weaker - utility) / (weaker - stronger)
+                    between.neighbours[seed] = [(pair[0], 1 - share), (pair[1], share)]
+                    between.by_seed[seed] = [row for line in pair for row in line.by_seed[seed]]
+        if between.neighbours:
+            yield between
+
+
+def _scores(rows: Sequence[Row], metric: str, chance: bool) -> list[float | None]:
+    if metric in MEMBERSHIP_METRICS:
+        # A client's rounds share their candidates and their evidence, so only its last is a sample.
+        tested = sorted((row for row in rows if row.membership), key=lambda row: row.round)
+        rows = list({row.client: row for row in tested}.values())
+    return [row.chance_of(metric) if chance else row.score(metric) for row in rows]
