@@ -32,7 +32,7 @@ scales:
   cpu:
     reductions: >-
       A six-layer BERT (MiniLM) and one client, since each learning rate and strength needs a whole training:
-      30 rounds, with records cut to 32 tokens. Twelve batches a setting. LAMP is left out.
+      40 rounds, with records cut to 32 tokens. Twelve batches a setting. LAMP is left out.
     keep_captures: false
     tune_lr: true
     attack_search: false
@@ -43,9 +43,9 @@ scales:
       model: sentence-transformers/all-MiniLM-L6-v2
       max_length: 32
       clients: {legal: "builtin:legal"}
-      rounds: 30
-      capture: {rounds: [8, 15, 23, 30]}
-      server.lr: 5.0e-4
+      rounds: 40
+      capture: {rounds: [10, 20, 30, 40]}
+      server.lr: 3.0e-4
       attacks: [untangle, confirm]
   paper:
     reductions: None, apart from the corpus, which is synthetic.

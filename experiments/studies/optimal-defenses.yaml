@@ -13,8 +13,8 @@ defenses:
   - optimal_prune
   - {name: optimal_prune, calibration: private_batch, probes: 8}
 ranges:
-  noise: [3.0e-3, 0.1]
-  optimal_noise: [3.0e-3, 0.1]
+  noise: [0.015, 0.3]
+  optimal_noise: [0.01, 0.2]
   prune: [0.99, 0.9999]
   optimal_prune: [0.03, 0.6]
 metrics: [auc, tpr_at_1pct_fpr, token_recovery, token_precision]

@@ -56,17 +56,17 @@ def _digests(config: Config) -> dict[str, str]:
     return digests
 
 
-def is_free_key(key: str) -> bool:
-    return f"{key}.".startswith(_FREE_KEYS)
+def binding_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """The dotted keys that may not change on resuming, with their values."""
+    return {key: value for key, value in _flat(settings) if not key.startswith(_FREE_KEYS)}
 
 
 def require_same_config(folder: RunFolder, config: Config) -> None:
-    stored, given = (dict(_flat(config_as_data(each))) for each in (load_config(folder.config), config))
+    stored, given = (binding_keys(config_as_data(each)) for each in (load_config(folder.config), config))
     # A run of format 1 stored the default attacks of its day, to which one has been added since.
     if "attacks" not in config.model_fields_set and stored["attacks"] == given["attacks"][:2]:
         stored["attacks"] = given["attacks"]
-    changed = sorted(key for key in {*stored, *given} if stored.get(key) != given.get(key))
-    if changed := [key for key in changed if not is_free_key(key)]:
+    if changed := sorted(key for key in {*stored, *given} if stored.get(key) != given.get(key)):
         raise InputError(
             f"The run in {folder.path} was started with another {', '.join(changed[:5])}. Leave the config "
             "out to resume it as it was, or choose another --out."

@@ -26,14 +26,13 @@ class Attempt(Stored, Outcome):
     max_length: int
     ids: list[list[int]] | None = None
     token_set: list[int] | None = None
-    # From a membership attack: one score a candidate, the candidates' token ids, and the rounds pooled.
+    # From a membership attack: one score a candidate, and the candidates' token ids.
     scores: list[float] | None = None
     baselines: dict[str, list[float]] = Field(default_factory=dict)
     candidates: list[list[int]] = Field(default_factory=list)
     # For candidates from a file: the line or row where each starts.
     candidate_places: list[int] = Field(default_factory=list)
     lineups: list[Lineup] = Field(default_factory=list)
-    pooled_rounds: list[int] = Field(default_factory=list)
     # When the attack was asked for, in nanoseconds. It orders attacks that ran side by side.
     queued: int | None = None
 

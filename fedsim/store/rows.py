@@ -182,6 +182,8 @@ class Outcome(Redactable):
     decisive: bool = False
     knows_no_records: bool = True
     tests_membership: bool = False
+    # The rounds whose evidence such a test put together.
+    pooled_rounds: Public[list[int]] = Field(default_factory=list)
     weaknesses: Public[list[str]] = Field(default_factory=list)
     cut_short: bool = False
     # How much of the update's energy is noise that the defenses declare.

@@ -22,8 +22,9 @@ class Finished:
     cell: Cell
     # One for each seed.
     results: list[Results]
-    # Whether the search for a strength settled on it.
+    # Where the search for a strength settled on it: whether it keeps the utility over all seeds, or not.
     chosen: bool = False
+    falls_short: bool = False
 
     @property
     def dev_utility(self) -> float | None:
@@ -73,6 +74,7 @@ class Line:
         rows = self.rows
         marks = {
             f"strongest that keeps {study.keep_utility or 0:.0%}": self.finished.chosen,
+            f"keeps less than {study.keep_utility or 0:.0%}": self.finished.falls_short,
             "not applicable": any(row.status == "not_applicable" for row in rows),
             "failed": any(row.status == "failed" for row in rows),
             "reduced budget": any(row.cut_short for row in rows),
@@ -116,6 +118,8 @@ class Between(Line):
         return ""
 
     def remarks(self, study: Study) -> str:
+        if not self.neighbours:
+            return "not reached by the sweep"
         reached = f"interpolated, on {len(self.neighbours)} of {len(study.seeds)} seeds"
         return "; ".join(filter(None, [reached, super().remarks(study)]))
 
@@ -137,28 +141,35 @@ def lines_of(study: Study, finished: Finished) -> list[Line]:
 
 
 def at_equal_utility(study: Study, lines: Sequence[Line]) -> Iterator[Between]:
-    """Where a seed's utility first falls to the one asked for. A seed whose sweep misses it is left out."""
+    """Where a seed's utility first falls to the one asked for, from no defense to the strongest."""
+    of_the_defense = {"defense", "strength", *["lr"] * study.tune_lr}
+
+    def setting(line: Line) -> tuple[str, ...]:
+        return tuple(label for key, label in line.labels.items() if key not in of_the_defense)
+
+    undefended = {setting(line): [line] for line in lines if not line.finished.cell.defenses}
     curves = defaultdict(list)
-    for line in lines:
-        if "strength" in line.labels:
-            curves[tuple({**line.labels, "strength": ""}.items())].append(line)
-    for utility, curve in itertools.product(study.at_utility, curves.values()):
+    for line in (line for line in lines if "strength" in line.labels):
+        curves[line.labels["defense"], setting(line)].append(line)
+    for utility, ((_, key), curve) in itertools.product(study.at_utility, curves.items()):
         labels = {**curve[0].labels, "strength": f"for utility {utility:g}"}
         between = Between(labels, curve[0].finished, utility=utility)
-        for pair in itertools.pairwise(sorted(curve, key=lambda line: line.finished.cell.place)):
+        by_strength = sorted(curve, key=lambda line: line.finished.cell.place)
+        for pair in itertools.pairwise([*undefended.get(key, []), *by_strength]):
             for seed in sorted(pair[0].by_seed.keys() & pair[1].by_seed.keys() - between.neighbours.keys()):
                 weaker, stronger = (line.finished.results[seed].utility.value for line in pair)
-                if weaker is not None and stronger is not None and weaker >= utility > stronger:
-                    share = (weaker - utility) / (weaker - stronger)
+                if weaker is not None and stronger is not None and stronger <= utility <= weaker:
+                    share = (weaker - utility) / (weaker - stronger or 1)
                     between.neighbours[seed] = [(pair[0], 1 - share), (pair[1], share)]
                     between.by_seed[seed] = [row for line in pair for row in line.by_seed[seed]]
-        if between.neighbours:
-            yield between
+        yield between
 
 
 def _scores(rows: Sequence[Row], metric: str, chance: bool) -> list[float | None]:
-    if metric in MEMBERSHIP_METRICS:
-        # A client's rounds share their candidates and their evidence, so only its last is a sample.
-        tested = sorted((row for row in rows if row.membership), key=lambda row: row.round)
-        rows = list({row.client: row for row in tested}.values())
-    return [row.chance_of(metric) if chance else row.score(metric) for row in rows]
+    # A round whose evidence a later one holds too is no sample of its own.
+    pooled = {(row.client, number) for row in rows for number in row.pooled_rounds if number != row.round}
+    return [
+        row.chance_of(metric) if chance else row.score(metric)
+        for row in rows
+        if (row.client, row.round) not in pooled
+    ]

@@ -16,11 +16,12 @@ def own_lr(config: Config) -> float:
 
 
 def best_rate(start: float, utility_at: Callable[[float], float | None]) -> float:
-    """It climbs while that does no harm, or else goes down."""
+    """It climbs while that does no harm. If it gains nothing so, it goes down, at least once."""
     utilities: dict[float, float] = {}
     for factor in (_LR_STEP, 1 / _LR_STEP):
+        most = max(MOST_RATES, len(utilities) + 1)
         for lr in _rates(start, factor):
-            if lr not in utilities and len(utilities) < MOST_RATES:
+            if lr not in utilities and len(utilities) < most:
                 utilities[lr] = utility_at(lr) or 0.0
             if utilities.get(lr, -1) < max(utilities.values()):
                 break

@@ -1,6 +1,7 @@
 """`fedsim study`: each setting is trained once for all its attacks, and what is finished stays finished."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,8 @@ def _check(loaded: LoadedStudy, out: Path) -> str:
             ):
                 key = "keep_utility" if study.keep_utility else "tune_lr"
                 raise InputError(f"{key} needs dev records to search on. Change `split`.")
+            if study.tune_lr and plan.config.server.lr == 0:
+                raise InputError("tune_lr would train the model that `server.lr: 0` keeps fixed.")
             runs += [(plan_cell(loaded, middle.unaudited(), out), trainings)] if trainings else []
         except InputError as error:
             raise InputError(f"{cell.title}: {error}" if cell.title else str(error)) from error
@@ -89,9 +92,7 @@ class _Grid(Runs):
                 if not (study.sweep and cell.open_strength()):
                     self.run(cell)
                 elif study.keep_utility:
-                    # Tries with the first seed alone are held against that seed's own utility.
-                    utility = full.dev_utility if study.attack_search else full.results[0].utility.dev
-                    self._search(cell, study.keep_utility * (utility or 0))
+                    self._search(cell, full, study.keep_utility)
                 else:
                     for step in range(study.sweep):
                         self.run(cell.at(step / (study.sweep - 1) if study.sweep > 1 else 0.5))
@@ -115,14 +116,19 @@ class _Grid(Runs):
 
         return cell.at_rate(lr_key(config), best_rate(own_lr(config), utility_at))
 
-    def _search(self, cell: Cell, wanted: float) -> None:
+    def _search(self, cell: Cell, full: Finished, share: float) -> None:
         """Bisection. Where no strength keeps the utility, the table gets the weakest that was tried."""
-        study, low, high, kept = self.loaded.study, 0.0, 1.0, False
+        study, low, high = self.loaded.study, 0.0, 1.0
+
+        def keeps(tried: Finished) -> bool:
+            same_seeds = replace(full, results=full.results[: len(tried.results)])
+            return (tried.dev_utility or 0) >= share * (same_seeds.dev_utility or 0) > 0
+
         for _ in range(study.sweep):
             middle = (low + high) / 2
-            tried = (self.run if study.attack_search else self._trained)(cell.at(middle))
-            if wanted and (tried.dev_utility or 0) >= wanted:
-                low, kept = middle, True
+            if keeps((self.run if study.attack_search else self._trained)(cell.at(middle))):
+                low = middle
             else:
                 high = middle
-        self.run(cell.at(low if kept else high)).chosen = kept
+        settled = self.run(cell.at(low or high))
+        settled.chosen, settled.falls_short = keeps(settled), not keeps(settled)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from fedsim.base import terminal
 from fedsim.base.errors import InputError, RunError
@@ -11,7 +10,7 @@ from fedsim.base.files import read_json, write_json
 from fedsim.models.hub import hub_access
 from fedsim.planning.launch import Launch
 from fedsim.planning.needs import check_fit
-from fedsim.planning.origin import is_free_key, require_same_sources
+from fedsim.planning.origin import binding_keys, require_same_sources
 from fedsim.planning.run import RunPlan, plan_run
 from fedsim.runtime.launch import Runtime
 from fedsim.store.folder import RunFolder, refuse_existing
@@ -51,7 +50,9 @@ def _record(folder: RunFolder) -> Path:
 def _require_same(folder: RunFolder, loaded: LoadedStudy) -> None:
     """Settings may be added or shown in another way, as long as each finished run stays what it was."""
     stored, given = read_json(_record(folder))["definition"], loaded.definition
-    changed = [key for key in ("config", "overrides") if _binding(stored[key]) != _binding(given[key])]
+    changed = [
+        key for key in ("config", "overrides") if binding_keys(stored[key]) != binding_keys(given[key])
+    ]
     changed += [key for key in ("experiment", "settings") if stored[key] != given[key]]
     for axis, points in given["axes"].items():
         earlier = stored["axes"].get(axis, {})
@@ -62,11 +63,6 @@ def _require_same(folder: RunFolder, loaded: LoadedStudy) -> None:
         raise InputError(
             f"The study in {folder.path} was started with another {', '.join(changed)}. Choose another --out."
         )
-
-
-def _binding(settings: dict[str, Any]) -> dict[str, Any]:
-    """A study may go on elsewhere, as on another Ray cluster."""
-    return {key: value for key, value in settings.items() if not is_free_key(key)}
 
 
 def plan_cell(loaded: LoadedStudy, cell: Cell, out: Path) -> RunPlan:

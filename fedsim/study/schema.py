@@ -52,8 +52,8 @@ class Study(Options):
     attack_search: bool = True
     # Whether each defense, and none, gets the learning rate that is best for it.
     tune_lr: bool = False
-    # Utilities at which the swept defenses are compared, between the strengths that were run.
-    at_utility: tuple[Annotated[float, Field(gt=0, lt=100)], ...] = ()
+    # Utilities, out of 100, at which the swept defenses are compared between the strengths that were run.
+    at_utility: tuple[Annotated[float, Field(gt=1, lt=100)], ...] = ()
     seeds: tuple[Seed, ...] = Field((0,), min_length=1)
     split_by: tuple[Literal["client", "round"], ...] = ()
     metrics: tuple[str, ...] = Field(("rouge1", "rougeL", "nerr"), min_length=1)

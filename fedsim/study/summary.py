@@ -58,9 +58,8 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
 def _numbers(study: Study, line: Line, metric: str) -> dict[str, float | None]:
     """By the ending of their column in the CSV file."""
     own = line.score(metric)
-    interval = own.interval(top_of(metric)) if own else None
-    low, high = interval or (None, None)
-    numbers = {"": own and own.mean, "_margin": interval and (interval[1] - interval[0]) / 2}
+    low, high = (own.interval(top_of(metric)) if own else None) or (None, None)
+    numbers = {"": own and own.mean, "_margin": own and own.margin}
     if metric != UTILITY:
         chance = line.score(metric, chance=True)
         numbers |= {"_chance": chance and chance.mean, "_published": line.published(study, metric)}

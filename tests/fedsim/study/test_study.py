@@ -4,11 +4,13 @@ import csv
 import math
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 import yaml
 
 from fedsim import InputError, RunError, Strength
+from fedsim.config.schema import PluginEntry
 from fedsim.report.plots import _error_bars
 from fedsim.store.results import Results, Utility
 from fedsim.store.rows import Membership, Row
@@ -17,6 +19,7 @@ from fedsim.study.grid import Cell, strength_at
 from fedsim.study.intervals import estimate
 from fedsim.study.lines import Finished, Line
 from fedsim.study.loading import load_study
+from fedsim.study.rates import best_rate
 from fedsim.study.schema import Study
 from fedsim.study.summary import summarise
 from fedsim.study.tables import as_csv, as_latex, as_markdown
@@ -112,6 +115,17 @@ def test_a_defense_that_never_keeps_the_utility_is_attacked_at_its_weakest_try(t
     assert sigma_of(configs[-1]) == min(filter(None, map(sigma_of, configs)))
 
 
+def test_a_strength_that_suits_only_the_first_seed_is_not_said_to_keep_the_utility(tmp_path, monkeypatch):
+    keys = {"sweep": 2, "keep_utility": 0.8, "attack_search": False, "seeds": [0, 1]}
+    study = own_study(tmp_path, defenses=["noise"], **keys)
+    progress, _ = pretended(monkeypatch, study, lambda config: 30 if sigma_of(config) and config.seed else 90)
+    assert (progress.finished[-1].chosen, progress.finished[-1].falls_short) == (False, True)
+
+
+def test_a_rate_that_is_too_high_to_learn_at_is_not_kept_for_lack_of_a_lower_try():
+    assert best_rate(1e-3, lambda lr: 90 if lr < 5e-4 else 33) == 3.3e-4
+
+
 def test_each_defense_gets_its_own_learning_rate_from_the_one_on_the_command_line(tmp_path, monkeypatch):
     own_study(tmp_path, defenses=["lora", "clip"], tune_lr=True)
     study = load_study(str(tmp_path / "study.yaml"), "cpu", [("server.lr", 1e-3), ("attacks", ["untangle"])])
@@ -140,7 +154,8 @@ def finished_with(row, place, by_seed):
         Results(utility=Utility(value=utility), attacks=[row.model_copy(update={"token_recovery": score})])
         for utility, score in by_seed
     ]
-    return Finished(Cell({"defense": "noise", "strength": str(place)}, [], place=place), runs)
+    labels = {"defense": "noise", "strength": str(place)}
+    return Finished(Cell(labels, [], (PluginEntry(name="noise"),), place=place), runs)
 
 
 def test_defenses_are_compared_where_each_seeds_own_curve_passes_the_utility(row):
@@ -149,29 +164,35 @@ def test_defenses_are_compared_where_each_seeds_own_curve_passes_the_utility(row
         finished_with(row, 0.0, [(100, 100), (90, 90), (95, 0)]),
         finished_with(row, 0.5, [(60, 20), (85, 80), (90, 0)]),
     ]
-    study = Study(title="Mine", metrics=["token_recovery"], sweep=3, at_utility=[80, 30], seeds=[0, 1, 2])
-    *_, last_run, between = summarise(study, curve).figures
-    assert (last_run["strength"], between["strength"]) == ("0.5", "for utility 80")
-    assert between["token_recovery"] == pytest.approx((60 + 70) / 2)
-    assert "on 2 of 3 seeds" in between["remarks"]
+    study = Study(
+        title="Mine", metrics=["token_recovery"], sweep=3, at_utility=[80, 30, 95, 40], seeds=[0, 1, 2]
+    )
+    undefended = replace(finished_with(row, 0.0, [(100, 100)] * 3), cell=Cell({"defense": "none"}, []))
+    *_, inside, missed, early, last = summarise(study, [undefended, *curve]).figures
+    assert (inside["strength"], inside["token_recovery"]) == ("for utility 80", pytest.approx((60 + 70) / 2))
+    assert "on 2 of 3 seeds" in inside["remarks"]
+    assert (missed["token_recovery"], missed["remarks"]) == (None, "not reached by the sweep")
+    assert early["token_recovery"] == pytest.approx((90 + 95 + 0) / 3)
+    assert last["token_recovery"] == 0
 
 
 def test_intervals_and_error_bars_stay_within_the_scale(row):
     study = Study(title="Mine", metrics=["token_recovery"], plots=[{"x": "defense", "y": "token_recovery"}])
     summary = summarise(study, [finished_with(row, 0.0, [(99, 100), (100, 20)])])
     (figures,), (plot,) = summary.figures, summary.plots
-    assert [figures[f"token_recovery{ending}"] for ending in ("_low", "_high", "_margin")] == [0, 100, 50]
+    assert [figures[f"token_recovery{ending}"] for ending in ("_low", "_high")] == [0, 100]
     assert "99.5, 93.1 to 100.0" in summary.rows[0]
     assert _error_bars(plot, plot.series[0]) == ([60], [40])
 
 
-def test_rounds_that_pool_their_evidence_are_one_sample_of_membership(row):
+@pytest.mark.parametrize(("pools", "expected"), [(True, (0.9, 1)), (False, (0.75, 2))])
+def test_rounds_that_pool_their_evidence_are_one_sample_of_membership(row, pools, expected):
     rounds = [
-        row.model_copy(update={"round": number, "membership": Membership.model_construct(auc=auc)})
-        for number, auc in ((2, 0.9), (1, 0.6))
+        {"round": number, "membership": Membership.model_construct(auc=auc), "pooled_rounds": held * pools}
+        for number, auc, held in ((2, 0.9, [1, 2]), (1, 0.6, [1]))
     ]
-    line = Line({}, Finished(Cell({}, []), []), {0: rounds})
-    assert line.score("auc") == (0.9, None, 1)
+    line = Line({}, Finished(Cell({}, []), []), {0: [row.model_copy(update=each) for each in rounds]})
+    assert line.score("auc")[::2] == expected
 
 
 @pytest.mark.parametrize(
@@ -185,6 +206,8 @@ def test_rounds_that_pool_their_evidence_are_one_sample_of_membership(row):
         ("attacks", "smoke", [("tune_lr", True)], "tune_lr needs dev records"),
         ("attacks", "smoke", [("at_utility", [80])], "at_utility needs a `sweep`"),
         ("attacks", "smoke", [("tune_lr", True), ("axes.lr", {1: {}})], "Give the axis another name"),
+        ("defenses", "smoke", [("tune_lr", True), ("server.lr", 0)], "keeps fixed"),
+        ("optimal-defenses", "cpu", [("at_utility", [0.8])], "greater than 1"),
         ("bounds", "smoke", [("settings.sweeps.widht", [1, 2])], "Did you mean 'width'"),
     ],
 )
