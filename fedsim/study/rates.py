@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from fedsim.config.schema import DEFAULT_SERVER_LR, Config
 
+# One more is tried where all of them were spent on a climb that gained nothing.
 _LR_STEP, MOST_RATES = 3, 4
 
 
