@@ -1,6 +1,7 @@
 """Drawing a plot as SVG or PDF."""
 
 import io
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, cast
@@ -10,6 +11,8 @@ from fedsim.store.plots import Plot, Series
 
 _MARKERS, _DASHES, _HATCHES = "osD^vP*X", ("-", "--", "-.", ":"), ("", "//", "..", "xx", "\\\\", "++")
 _MOST_MARKERS = 15
+# The legend's width, and what an entry needs beside its label.
+_LEGEND_CHARACTERS, _HANDLE_CHARACTERS = 78, 8
 _STYLE: Any = {
     # A label is the user's text, in which $ is a dollar sign.
     "text.parse_math": False,
@@ -54,13 +57,9 @@ def draw(plot: Plot, kind: Literal["svg", "pdf"]) -> bytes:
             labels.append("Pareto front")
         axes.set(xlabel=printable(plot.x_label), ylabel=printable(plot.y_label))
         axes.set_title(printable(plot.title), wrap=False, fontsize=10)
-        figure.legend(
-            handles,
-            labels,
-            loc="outside lower center",
-            ncols=3 if max(map(len, labels)) < 26 else 2,
-            frameon=False,
-        )
+        columns = max(1, min(3, _LEGEND_CHARACTERS // (max(map(len, labels)) + _HANDLE_CHARACTERS)))
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
+        figure.set_figheight(3.6 + 0.2 * math.ceil(len(labels) / columns))
         file = io.BytesIO()
         figure.savefig(file, format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None})
     return file.getvalue()

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -11,7 +12,8 @@ import yaml
 
 from fedsim import InputError, RunError, Strength
 from fedsim.config.schema import PluginEntry
-from fedsim.report.plots import _error_bars
+from fedsim.report.plots import _error_bars, draw
+from fedsim.store.plots import Plot, Series
 from fedsim.store.results import Results, Utility
 from fedsim.store.rows import Membership, Row
 from fedsim.study import running
@@ -221,6 +223,15 @@ def test_intervals_widen_where_seeds_disagree():
     assert estimate([[1, 2, 3, 4, 5]]) == pytest.approx((3, 1.963, 5), abs=1e-3)
     assert estimate([[1, 1, 1], [5, 5, 5]]).margin == pytest.approx(12.706 * 2, abs=0.01)
     assert (estimate([[7, None]]), estimate([[None]])) == ((7, None, 1), None)
+
+
+@pytest.mark.parametrize("length", [5, 25, 38, 55])
+def test_a_legend_of_long_labels_stays_on_the_page(length):
+    series = [Series(label=f"{index}".ljust(length, "n"), x=[0, 1], y=[0, 1]) for index in range(8)]
+    svg = draw(Plot(name="a", title="a", x_label="x", y_label="y", series=series), "svg").decode()
+    starts = [float(x) for x in re.findall(r'<text [^>]*? x="(-?[\d.]+)"[^>]*>\dnnn', svg)]
+    assert len(starts) == 8
+    assert min(starts) > 0
 
 
 def test_strengths_span_their_range():
