@@ -120,6 +120,7 @@ def test_a_command_that_runs_out_of_memory_says_what_to_lower(monkeypatch, capsy
 
     monkeypatch.setattr(sys, "argv", ["fedsim"])
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     with pytest.raises(SystemExit, match="1"):
         run_command(app)
     assert "Lower batch_size" in "".join(capsys.readouterr())
