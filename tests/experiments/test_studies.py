@@ -27,7 +27,7 @@ class Half_Mine(Defense):
 def test_a_defense_of_ones_own_goes_from_its_file_to_a_latex_table_and_a_pdf_plot(tmp_path):
     (tmp_path / "mine.py").write_text(MINE)
     flags = ["--scale", "smoke", "--set", "defenses=[mine.py:Half_Mine]", "--out", "study"]
-    done = command(tmp_path, "fedsim", "study", "defenses", *flags, real=True)
+    done = command(tmp_path, "fedsim", "study", "defenses", *flags)
     assert done.returncode == 0, done.stderr
     assert done.stderr.index("6 federations") < done.stderr.index("training")
     assert list(dict.fromkeys(row["defense"] for row in table(tmp_path / "study")))[::5] == [
@@ -78,7 +78,8 @@ def test_a_study_behind_a_verdict_has_three_seeds_ten_batches_and_full_budgets(n
             assert all(getattr(attack, option) in (None, full) for option, full in budget.items())
 
 
-def test_the_paper_scale_says_its_cost_first_attacks_on_ray_and_resumes_elsewhere(tmp_path):
+def test_the_paper_scale_says_its_cost_first_runs_on_ray_and_resumes_elsewhere(tmp_path):
+    (tmp_path / "mine.py").write_text(MINE)
     small = {
         "model": DEFAULTS["model"],
         "seeds": [0],
@@ -87,13 +88,15 @@ def test_the_paper_scale_says_its_cost_first_attacks_on_ray_and_resumes_elsewher
         "rounds": 1,
         "capture.rounds": [1],
         "attacks": ["token_set"],
+        "defenses": ["mine.py:Half_Mine"],
     }
     flags = [part for key, value in small.items() for part in ("--set", f"{key}={json.dumps(value)}")]
     start = ["fedsim", "study", "claims-untangle", "--scale", "paper", "--out", "study", "--resume", *flags]
-    done = command(tmp_path, *start, "--set", "ray.attack_workers=2")
+    done = command(tmp_path, *start, "--set", "ray.attack_workers=2", real=True)
     assert done.returncode == 0, done.stderr
     assert done.stderr.index("very roughly") < done.stderr.index("attacks as 3 Ray tasks")
     first = table(tmp_path / "study")
+    assert [(row["defense"], row["batches"]) for row in first] == [("none", "3"), ("Half_Mine", "3")]
     again = command(tmp_path, *start, "--set", "ray.attack_workers=3")
     assert again.returncode == 0, again.stderr
     assert ("training" in again.stderr, table(tmp_path / "study")) == (False, first)
