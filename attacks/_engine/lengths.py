@@ -1,9 +1,9 @@
 """Inferring the records' lengths, special tokens included, from the update."""
 
 import numpy as np
-import torch
 
 from attacks._engine.occurrences import fit_links
+from attacks._engine.spectra import gram_eigh
 from attacks._engine.tokens import LAPLACE_KURTOSIS, table_gradient, used_rows
 from fedsim import View
 
@@ -53,7 +53,7 @@ def token_count(view: View) -> int | None:
         return None
     gradient = view.update[name].double()
     # LayerNorm takes two dimensions away, and that gap says nothing about tokens.
-    values = torch.linalg.eigvalsh(gradient @ gradient.T).flip(0)[:-2].clamp_min(0).sqrt()
+    values = gram_eigh(gradient.T).values.flip(0)[:-2].sqrt()
     floor = max(view.noise.get(name, 0.0) * gradient.shape[1] ** 0.5, 1e-7 * float(values[0]), 1e-30)
     values = values.clamp_min(floor)
     gaps = (values[:-1] / values[1:])[SHORTEST - 1 :]

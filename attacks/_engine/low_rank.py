@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from attacks._engine.spectra import gram_eigh
+
 _PROBES = 16
 # About ten times what float32 rounding leaves outside the true range.
 _LEFT_OUT = 5e-6
@@ -42,6 +44,6 @@ def factorise(matrix: torch.Tensor) -> LowRank | None:
 
 def _trimmed(basis: torch.Tensor, weights: torch.Tensor) -> LowRank:
     """Without the spare probes' directions, which hold only rounding errors."""
-    squares, turn = torch.linalg.eigh(weights.double() @ weights.double().T)
+    squares, turn = gram_eigh(weights.T.double())
     turn = turn[:, squares.cumsum(0) >= _TRIMMED**2 * squares.sum()].to(weights)
     return LowRank(basis @ turn, turn.T @ weights)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from attacks._engine.spectra import gram_eigh
+
 _ITERATIONS = 40
 # For as many rows as they are wide.
 _WHITENING_SHRINKAGE = 0.5
@@ -59,9 +61,7 @@ def fit_links(
 def _whitened(rows: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
     """Damps the directions that all occurrences share, which would pass for links."""
     unit = torch.nn.functional.normalize(sample, dim=1)
-    moments = unit.T @ unit
-    values, directions = torch.linalg.eigh(moments / (moments.diag().mean() + 1e-30))
-    rows = rows @ (
-        directions / (values.clamp_min(0) + _WHITENING_SHRINKAGE * len(values) / len(sample)).sqrt()
-    )
+    values, directions = gram_eigh(unit)
+    values = values / (values.mean() + 1e-30)
+    rows = rows @ (directions / (values + _WHITENING_SHRINKAGE * len(values) / len(sample)).sqrt())
     return rows / rows.norm(dim=1).mean()

@@ -9,6 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 
+from attacks._engine.spectra import gram_eigh
 from fedsim import View
 from fedsim.data.tasks import find_task
 
@@ -36,7 +37,7 @@ def input_rows(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
     order = sizes.argsort(descending=True)[: int(sizes.count_nonzero())]
     first, last = (round(share * len(order)) for share in _SAMPLED_RANKS)
     sample = table[order[first : last : max(1, (last - first) // _SAMPLE)]].double()
-    variances, directions = torch.linalg.eigh(sample.T @ sample)
+    variances, directions = gram_eigh(sample)
     free = directions[:, variances <= _WEAK * variances[len(variances) // 4]].to(table)
     for _ in range(_PASSES):
         outside = table @ free
@@ -45,9 +46,7 @@ def input_rows(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:
         if len(found) < free.shape[1] // 2:
             break
         odd = F.normalize(outside[found], eps=1e-30)
-        free = (
-            free @ torch.linalg.eigh(odd.T @ odd).eigenvectors[:, : -math.ceil(_COMMON_SHARE * free.shape[1])]
-        )
+        free = free @ gram_eigh(odd).vectors[:, : -math.ceil(_COMMON_SHARE * free.shape[1])]
     clear = excess > _CLEAR_EXCESS
     # Where the inputs stand far clear, the rows in between are the model's surest guesses.
     complete = bool(clear.any()) and not ((excess > _CLEAR_EXCESS * 0.75) & ~clear).any()

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from attacks._engine.spectra import eigh, gram_eigh
 from attacks._tensor.network import Activation
 from fedsim import NotApplicable
 
@@ -60,7 +61,7 @@ def tensor_attack(
     if span is None:
         if 2 not in present:
             raise NotApplicable("this activation has no second moment. Give the span of the inner gradient.")
-        values, vectors = torch.linalg.eigh(weights.T @ (residual[:, None] * weights))
+        values, vectors = eigh(weights.T @ (residual[:, None] * weights))
         span = vectors[:, values.abs().topk(count).indices].T
     if present == [2]:
         return Recovery("span", span)
@@ -71,7 +72,7 @@ def tensor_attack(
 
 def row_span(inner_gradient: torch.Tensor, count: int) -> torch.Tensor:
     """Each row of the inner layer's gradient is a mix of the inputs."""
-    return torch.linalg.eigh(inner_gradient.T @ inner_gradient).eigenvectors[:, -count:].flip(1).T
+    return gram_eigh(inner_gradient).vectors[:, -count:].flip(1).T
 
 
 def hermite_moment(points: torch.Tensor, values: torch.Tensor, order: int) -> torch.Tensor:
@@ -120,4 +121,7 @@ def _with_signs(
 
 
 def _fit(design: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.pinv(design.T @ design, hermitian=True) @ (design.T @ values)
+    """Least squares, of the least norm where the design has low rank."""
+    squares, vectors = gram_eigh(design)
+    kept = squares > torch.finfo(design.dtype).eps * len(squares) * squares[-1]
+    return (vectors[:, kept] / squares[kept]) @ (vectors[:, kept].T @ (design.T @ values))

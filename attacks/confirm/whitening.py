@@ -8,6 +8,7 @@ import torch
 from torch.linalg import solve_triangular
 
 from attacks._engine.matmul import product
+from attacks._engine.spectra import gram_eigh
 from attacks.confirm.gradients import TINY, Factors, batches, factors
 from attacks.confirm.path import Path, unit
 from fedsim import Candidate, View
@@ -130,8 +131,8 @@ def _flattened(matrix: torch.Tensor, damping: float) -> torch.Tensor:
     """With its singular values evened out, so that loud steps and records do not drown the others."""
     if len(matrix) < matrix.shape[1]:
         return _flattened(matrix.T, damping).T
-    values, vectors = torch.linalg.eigh(matrix.T @ matrix)
-    return matrix @ ((vectors * (values.clamp_min(0) + damping * values.mean()).rsqrt()) @ vectors.T)
+    values, vectors = gram_eigh(matrix)
+    return matrix @ ((vectors * (values + damping * values.mean()).rsqrt()) @ vectors.T)
 
 
 def _sketch(factor: torch.Tensor, other_side: int) -> torch.Tensor:

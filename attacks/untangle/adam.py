@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from attacks._engine.spectra import gram_eigh
 from fedsim import Observation, Tensors, View
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY
 
@@ -110,7 +111,7 @@ def _completed(matrix: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> t
     matrix = previous = matrix / scale
     for _ in range(_ITERATIONS):
         ahead, previous = matrix + _MOMENTUM * (matrix - previous), matrix
-        squares, vectors = torch.linalg.eigh(ahead @ ahead.T)
+        squares, vectors = gram_eigh(ahead.T)
         squares = squares.clamp_min(1e-9 * squares[-1])
         kept = squares / (squares + _SHRINKAGE * squares[weak])
         matrix = ((vectors * kept) @ vectors.T @ ahead).clamp_(low, high)

@@ -8,6 +8,7 @@ import torch
 from torch.linalg import solve_triangular
 
 from attacks._engine.occurrences import Links
+from attacks._engine.spectra import gram_eigh
 from attacks.untangle.gradients import Gradients
 
 _WARM_UP, _ITERATIONS = 4, 25
@@ -52,8 +53,8 @@ def _fitted(
             rows, white_rows = rows / sizes, white_rows / sizes
         if iteration == _WARM_UP:
             # Damps what the rows share, which would pass for occurrences.
-            values, directions = torch.linalg.eigh(white_rows @ white_rows.T)
-            white_rows = directions * (values / (values + _SHRINKAGE * values.mean())).clamp_min(0).sqrt()
+            values, directions = gram_eigh(white_rows.T)
+            white_rows = directions * (values / (values + _SHRINKAGE * values.mean())).sqrt()
             rows = root @ white_rows
         expected = along_pairs(white_atoms)
         variances = variances * along_pairs(white_rows.T @ white_atoms).clamp_min(0) / expected

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from attacks._engine.spectra import gram_eigh
 from attacks.untangle.encoder import Encoder
 from fedsim import Tensors, View
 from fedsim.models.adapters import adapter_has_trained
@@ -133,8 +134,8 @@ class Gradients:
 
 def row_space(matrix: torch.Tensor, noise: float) -> RowSpace:
     wide = matrix.shape[0] < matrix.shape[1]
-    squares, vectors = torch.linalg.eigh(matrix @ matrix.T if wide else matrix.T @ matrix)
-    values, vectors = squares.flip(0).clamp_min(0).sqrt(), vectors.flip(1)
+    squares, vectors = gram_eigh(matrix.T if wide else matrix)
+    values, vectors = squares.flip(0).sqrt(), vectors.flip(1)
     # The largest singular value of noise alone (Marchenko and Pastur, 1967).
     edge = _EDGE_MARGIN * noise * sum(side**0.5 for side in matrix.shape)
     rank = int((values > max(edge, _SMALLEST_SINGULAR_VALUE * float(values[0]))).sum())

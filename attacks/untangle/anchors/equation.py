@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from attacks._engine.spectra import gram_eigh
 from attacks.untangle.encoder import Encoder
 
 _SHRINKAGE = 0.1
@@ -107,8 +108,8 @@ def fitted(
 
 def whitener(*samples: torch.Tensor) -> torch.Tensor:
     """For each head, with equal weight on each of `samples`."""
-    moments = [each.mT @ each / (each.square().sum((1, 2), keepdim=True) + 1e-30) for each in samples]
-    values, directions = torch.linalg.eigh(torch.stack(moments).mean(0))
+    scaled = [each / (each.square().sum((1, 2), keepdim=True) + 1e-30).sqrt() for each in samples]
+    values, directions = gram_eigh(torch.cat(scaled, 1) / len(samples) ** 0.5)
     return directions / (values + _SHRINKAGE * values.mean(1, keepdim=True) + 1e-12).sqrt()[:, None]
 
 

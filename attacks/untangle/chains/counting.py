@@ -6,6 +6,7 @@ activations vary from context to context.
 
 import torch
 
+from attacks._engine.spectra import gram_eigh
 from attacks.untangle.draft import SpecialTokens
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.spans import Span
@@ -51,6 +52,6 @@ class Counts:
     def leverage(self, units: torch.Tensor, directions: int) -> torch.Tensor:
         """Each token's share of the directions of the span that `units` explain least."""
         explained = torch.linalg.qr(units.T).Q.T @ self.span.basis.T
-        left = self._varied @ torch.linalg.eigh(explained.T @ explained).eigenvectors[:, : max(1, directions)]
+        left = self._varied @ gram_eigh(explained).vectors[:, : max(1, directions)]
         whitened = torch.linalg.qr(left.flatten(0, 1)).Q
         return whitened.square().sum(1).view(len(self.words), -1).sum(1)
