@@ -13,7 +13,7 @@ from fedsim.data.mentions import Mention, MentionFinder
 from fedsim.data.notes import BadRecord, excerpt
 from fedsim.data.offsets import check_bounds, locate
 from fedsim.data.records import Entity, Record
-from fedsim.data.source import DataSource, Unit
+from fedsim.data.source import DataSource
 from fedsim.data.tagged import (
     Offsets,
     TagLayer,
@@ -23,8 +23,8 @@ from fedsim.data.tagged import (
     join_tokens,
     locate_tokens,
 )
-from fedsim.data.units import to_characters
-from fedsim.data.values import is_blank, unpacked
+from fedsim.data.units import Convention
+from fedsim.data.values import is_base64, is_blank, unpacked
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Label Studio exports these in place of the texts that it was given as files.
@@ -51,9 +51,9 @@ class Draft:
     def is_link(self) -> bool:
         return _LINK.fullmatch(self.text) is not None
 
-    def recount(self, unit: Unit, inclusive: bool) -> None:
-        self.mentions = to_characters(self.text, self.mentions, unit, inclusive)
-        self.sensitive = to_characters(self.text, self.sensitive, unit, inclusive)
+    def recount(self, convention: Convention) -> None:
+        self.mentions = [convention.to_characters(self.text, mention) for mention in self.mentions]
+        self.sensitive = [convention.to_characters(self.text, mention) for mention in self.sensitive]
 
 
 class RecordBuilder:
@@ -86,6 +86,8 @@ class RecordBuilder:
         if is_blank(text):
             self._notes.warn("a record without text was left out", place)
             return None
+        if is_base64(text):
+            raise BadRecord("its text is in base64, which fedsim does not decode.")
         if _LABEL_STUDIO_FILE.fullmatch(text):
             raise BadRecord(f"{excerpt(text)} is the path of a file in Label Studio, in place of its text.")
         if not text.isascii() and _SURROGATE.search(text):
@@ -103,13 +105,13 @@ class RecordBuilder:
             draft.sensitive = self._mentions(self._roles.sensitive, row, text, place)
         return draft
 
-    def finish(self, draft: Draft, inclusive: bool, place: int) -> Record:
-        entities, repeats = locate(draft.text, draft.mentions, inclusive, self._notes, place)
+    def finish(self, draft: Draft, place: int) -> Record:
+        entities, repeats = locate(draft.text, draft.mentions, self._notes, place)
         if repeats:
             self._notes.remark(
                 "Where a listed value recurs in its text, the repeats are marked as sensitive."
             )
-        marked, _ = locate(draft.text, draft.sensitive, inclusive, self._notes, place)
+        marked, _ = locate(draft.text, draft.sensitive, self._notes, place)
         spans = tuple(sorted(draft.entities + entities)), tuple(sorted(marked + repeats))
         record = Record(draft.text, draft.labels[0] if draft.labels else None, *spans)
         return record.with_labels(draft.labels) if len(draft.labels) > 1 else record

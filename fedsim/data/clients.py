@@ -9,7 +9,7 @@ from itertools import islice
 from fedsim.base.errors import InputError
 from fedsim.data.canaries import make_canaries
 from fedsim.data.corpus import Corpus, read_corpus
-from fedsim.data.labels import look_alikes
+from fedsim.data.labels import NO_LABEL, doubtful_label, look_alikes
 from fedsim.data.notes import excerpt, listed
 from fedsim.data.partition import partition, split_records, unique_name
 from fedsim.data.records import Language, Record, Splits
@@ -61,9 +61,12 @@ def load_clients(
             "`split` leaves nothing to train on. Give shares for train, dev and test, as in [8, 1, 1]."
         )
     goal, clients, warnings = find_task(task), [], []
+    names = label_map or {}
     taken = {entry.casefold() for entry in sources}
     for entry, source in sources.items():
         corpus = read_corpus(source, language, multilabel=goal.learns_from == "labels")
+        if goal.learns_from == "label":
+            _drop_classes(corpus, {label for label, target in names.items() if target is None})
         trains_on_sensitive = _check_targets(corpus, source, goal)
         # A generator for each entry, so that adding a client leaves the others' records where they were.
         rng = random.Random(f"{seed}:{entry}")
@@ -81,7 +84,10 @@ def load_clients(
         warnings.append(
             f"Too few records for a test split, so no part in the utility score: {listed(untested)}."
         )
-    names = label_map or {}
+    if goal.learns_from in ("label", "labels") and (
+        doubt := doubtful_label(_labels_in(clients, goal), [*names, *(labels or ())])
+    ):
+        raise InputError(doubt)
     if labels:
         names = match_labels(_labels_in(clients, goal), labels, goal, names)
         if by_number := sorted(
@@ -92,6 +98,18 @@ def load_clients(
         client.splits = Splits(*([relabel(record, goal, names) for record in part] for part in client.splits))
         client.spare = [relabel(record, goal, names) for record in client.spare]
     return Federation(clients, list(labels or _unite_labels(clients, goal, warnings)), warnings)
+
+
+def _drop_classes(corpus: Corpus, dropped: set[str | None]) -> None:
+    # Parquet and `datasets` give -1 as no label.
+    if not dropped.isdisjoint(NO_LABEL):
+        dropped.add(None)
+    wanted = [record.label not in dropped for record in corpus.records]
+    if not any(wanted):
+        raise corpus.notes.error("`label_map` leaves out all its records.")
+    if not all(wanted):
+        corpus.notes.warn(f"`label_map` leaves out {wanted.count(False):,} of its {len(wanted):,} records")
+        corpus.keep(wanted)
 
 
 def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:

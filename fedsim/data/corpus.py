@@ -5,21 +5,20 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.data.builder import Draft, RecordBuilder
 from fedsim.data.fields import Field, Fields, Roles
 from fedsim.data.formats.detect import read_rows
 from fedsim.data.formats.rows import Row, Rows
-from fedsim.data.labels import SEPARATORS, look_alikes
-from fedsim.data.mentions import Mention
+from fedsim.data.labels import SEPARATORS, doubtful_label, look_alikes
 from fedsim.data.notes import BadRecord, Notes, excerpt, listed
-from fedsim.data.offsets import ends_are_inclusive
 from fedsim.data.records import Language, Record, Splits
 from fedsim.data.review import drop_withdrawn
 from fedsim.data.sensitive import Marker
 from fedsim.data.source import BUILTIN_PREFIX, DataSource, SpanFields
-from fedsim.data.units import check_whole_words, find_unit
+from fedsim.data.units import check_whole_words, find_convention
 from fedsim.data.values import as_name, unpacked
 
 Drafts = list[tuple[int, Row, Draft]]
@@ -41,6 +40,10 @@ class Corpus:
     # The sizes of a built-in domain's own train, dev and test splits, which `records` holds in that order.
     split_sizes: tuple[int, ...] | None = None
     spare: list[Record] = field(default_factory=list)
+
+    def keep(self, wanted: list[bool]) -> None:
+        self.records = list(compress(self.records, wanted))
+        self.places, self.groups = list(compress(self.places, wanted)), list(compress(self.groups, wanted))
 
 
 def read_corpus(source: DataSource, language: Language = "en", multilabel: bool = False) -> Corpus:
@@ -115,11 +118,12 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: boo
     drafts = _draft_all(rows, builder)
     _check_links(drafts, source, notes)
     # Beside tokens and no text, offsets counted tokens, and the drafts have them in characters already.
-    drafts, inclusive = _settle_offsets(drafts, source.span if roles.text else SpanFields(), notes)
+    if roles.text:
+        drafts = _in_characters(drafts, source.span, rows.had_crlf, notes)
     corpus = Corpus([], notes, rows.format, rows.encoding, label_candidates=roles.label_candidates)
     for place, row, draft in drafts:
         try:
-            record = builder.finish(draft, inclusive, place)
+            record = builder.finish(draft, place)
         except BadRecord as problem:
             notes.reject(str(problem), place)
             continue
@@ -173,25 +177,18 @@ def _check_links(drafts: Drafts, source: DataSource, notes: Notes) -> None:
         notes.warn("a text is only a path or URL, which was not opened", place, link)
 
 
-def _settle_offsets(drafts: Drafts, span: SpanFields, notes: Notes) -> tuple[Drafts, bool]:
-    """The drafts with offsets that count characters, and whether their ends are inclusive."""
-
-    def annotated() -> Iterator[tuple[int, str, list[Mention]]]:
-        return ((place, draft.text, draft.mentions) for place, _, draft in drafts)
-
-    unit = span.unit or find_unit(annotated(), span.inclusive, notes)
+def _in_characters(drafts: Drafts, span: SpanFields, had_crlf: bool, notes: Notes) -> Drafts:
+    annotated = [(place, draft.text, draft.mentions) for place, _, draft in drafts if draft.mentions]
+    convention = find_convention(annotated, span, had_crlf, notes)
     recounted = []
     for place, row, draft in drafts:
         try:
-            draft.recount(unit, bool(span.inclusive))
+            draft.recount(convention)
             recounted.append((place, row, draft))
         except BadRecord as problem:
             notes.reject(str(problem), place)
-    drafts, inclusive = recounted, span.inclusive
-    if inclusive is None:
-        inclusive = ends_are_inclusive((each[1:] for each in annotated()), notes)
-    check_whole_words(annotated(), inclusive, bool(span.unit) or span.inclusive is not None, notes)
-    return drafts, inclusive
+    check_whole_words([(place, draft.text, draft.mentions) for place, _, draft in recounted], span, notes)
+    return recounted
 
 
 def _describe(fields: Fields, roles: Roles, sensitive: list[Field]) -> dict[str, list[str]]:
@@ -234,6 +231,8 @@ def _split_labels(corpus: Corpus) -> None:
 
 def _check_spellings(corpus: Corpus) -> None:
     labels = {label for record in corpus.records for label in record.all_labels}
+    if doubt := doubtful_label(labels):
+        corpus.notes.remark(doubt)
     types = {entity.type for record in corpus.records for entity in record.entities}
     for group in (*look_alikes(labels), *look_alikes(types)):
         corpus.notes.warn(f"the labels {listed(group)} differ only in case or form, and stay separate")

@@ -8,7 +8,7 @@ from pathlib import Path
 from fedsim.base.errors import InputError
 from fedsim.base.files import atomically
 from fedsim.data.records import Record
-from fedsim.data.units import TAKES_TWO_UNITS
+from fedsim.data.units import COUNTED_DIFFERENTLY
 
 
 def check_target(path: Path, force: bool) -> None:
@@ -31,8 +31,8 @@ def write_records(records: Iterable[Record], path: Path) -> None:
 
 def _as_line(record: Record) -> str:
     fields = record.to_json()
-    # Beside an emoji, offsets alone may not show that they count characters.
-    for span in fields["entities"] if TAKES_TWO_UNITS.search(record.text) else ():
+    # Beside an emoji or CRLF, offsets alone may not show how they count.
+    for span in fields["entities"] if COUNTED_DIFFERENTLY.search(record.text) else ():
         span["text"] = record.text[span["start"] : span["end"]]
     line = json.dumps(fields, ensure_ascii=False)
     # Valid in JSON as they are, but some readers would break the line at them.

@@ -12,9 +12,18 @@ from fedsim.data.limits import MAX_COLUMNS
 from fedsim.data.mentions import MentionFinder
 from fedsim.data.notes import BadRecord, excerpt, listed
 from fedsim.data.offsets import occurrences
+from fedsim.data.other_texts import check_other_texts, is_text
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import are_chunk_tags, are_tags, as_sequence
-from fedsim.data.values import as_integer, as_name, is_blank, is_categorical, mean_word_count, unpacked
+from fedsim.data.values import (
+    as_integer,
+    as_name,
+    is_blank,
+    is_categorical,
+    is_labels_only,
+    mean_word_count,
+    unpacked,
+)
 
 _SAMPLE_VALUES = 300
 _NAMED_DEPTH = 3
@@ -127,7 +136,16 @@ class Fields:
         has_choices = any(list(label_studio_choices(row)) for row in self._rows.items[:_SAMPLE_VALUES])
         if source.label is None and not has_choices:
             self._find_label(roles, source)
+        if roles.text and not source.text:
+            self._check_text(roles.text, roles, source)
         return roles
+
+    def _check_text(self, text: Field, roles: Roles, source: DataSource) -> None:
+        # Spans and tags show which text they belong to.
+        if not (roles.spans or roles.tags):
+            named = [self.named(name, "sensitive.columns") for name in source.sensitive.columns]
+            used = [found.path for found in (*roles.in_use(), *named)]
+            check_other_texts(self._samples[text], text.path, used, self._notes)
 
     def unused(self, roles: Roles) -> list[Field]:
         used = [found.path for found in roles.in_use()]
@@ -162,6 +180,11 @@ class Fields:
         if named:
             roles.text = None if roles.tokens else named
             return
+        if any(found.key == "resourcetype" for found in self._samples):
+            raise self._notes.error(
+                "it is FHIR, whose notes are attachments that fedsim does not decode. Export the notes as "
+                "text, or set `text` to a field that holds one."
+            )
         strings = {
             found: values
             for found in self._samples
@@ -186,7 +209,8 @@ class Fields:
             found: mean_word_count(values) * self._filled[found.path[0]] / len(self._rows.items)
             for found, values in strings.items()
             if found.key not in names.SURELY_LABEL + names.IDENTIFIER
-            and not all(as_integer(value) is not None for value in values)
+            and not (found.key in names.LABEL and self._holds_labels(found))
+            and (found.key in names.TEXT or not is_labels_only(values))
         }
         longest = max(lengths.values(), default=0)
         rivals = [found for found, length in lengths.items() if length > 0.5 * longest]
@@ -196,12 +220,6 @@ class Fields:
             longest >= 1.5 or len(self._samples) <= 2 or any(found.key in names.TEXT for found in rivals)
         )
         if len(rivals) == 1 and is_prose:
-            others = [found.name for found in lengths if found.key in names.TEXT and found != rivals[0]]
-            if others:
-                self._notes.warn(
-                    f"{excerpt(rivals[0].name)} was read as the text, being longer than {listed(others)}; "
-                    "set `text` if that is wrong"
-                )
             return rivals[0]
         if rivals and is_prose:
             choices = listed([found.name for found in rivals])
@@ -355,8 +373,12 @@ class Fields:
                 )
 
     def _holds_labels(self, found: Field) -> bool:
-        items = (item for value in self._values(found) for item in (value if isinstance(value, list) else ()))
-        return not any(isinstance(item, list | dict) for item in items)
+        values = self._values(found)
+        items = (item for value in values for item in (value if isinstance(value, list) else ()))
+        is_short = mean_word_count([value for value in values if isinstance(value, str)]) <= 5
+        return (is_short or found.key in names.SURELY_LABEL) and not any(
+            isinstance(item, list | dict) for item in items
+        )
 
     def _shaped_like_labels(self, unused: list[Field]) -> list[Field]:
         columns = {}
@@ -364,8 +386,13 @@ class Fields:
             values = self._values(found)
             is_flat = not any(isinstance(value, list | dict) for value in values)
             is_mostly_filled = self._filled[found.path[0]] >= 0.8 * len(self._rows.items)
-            if is_flat and is_mostly_filled and not _is_identifier(found, values):
-                columns[found] = [as_name(value) or "" for value in values]
+            spelt = [as_name(value) or "" for value in values]
+            if (
+                is_flat
+                and is_mostly_filled
+                and not (_is_identifier(found, values) or is_text(found.path, spelt))
+            ):
+                columns[found] = spelt
         if len(unused) == 1:
             return [
                 found

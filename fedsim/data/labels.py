@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from fedsim.data.formats.rows import Row
@@ -11,6 +11,8 @@ from fedsim.data.values import as_name, is_blank, unpacked
 
 # Between the labels of one cell, the likeliest first.
 SEPARATORS = "|;,#"
+# `datasets` and scikit-learn write -1 for a record without a label, and PyTorch -100.
+NO_LABEL = ("-1", "-100")
 
 
 def read_labels(value: Any, notes: Notes, multi_hot: bool = False) -> list[str]:
@@ -48,6 +50,20 @@ def label_studio_choices(row: Row) -> Iterator[Any]:
                     match result:
                         case {"value": {"choices": list() as choices} as value} if "start" not in value:
                             yield from choices
+
+
+def doubtful_label(labels: Collection[str], settled: Collection[str] = ()) -> str | None:
+    """A message, if one of the labels could be a class or could mean that there is none."""
+    # The classes -1 and 1, or a scale from -2, leave no doubt.
+    is_class = set(labels) == {"-1", "1"} or "-2" in labels
+    for label in NO_LABEL:
+        if label in labels and label not in settled and not is_class:
+            return (
+                f"The label {label} could be a class, as in sentiment, or mark unlabelled records. Set "
+                f"`label_map: {{{label}: {label}}}` to train on it, or `label_map: {{{label}: null}}` to "
+                "leave those records out."
+            )
+    return None
 
 
 def look_alikes(labels: Iterable[str]) -> list[list[str]]:

@@ -15,6 +15,11 @@ TEXT = SURELY_TEXT + _names(
     "comment tweet utterance abstract description narrative resume resumestr transcription input texta "
     "内容 句子 评论 描述 问题 摘要 病历 简历 文本内容"
 )
+ONE_OF_A_PAIR = re.compile(
+    r"(?:text|sentence|premise|hypothesis|question|answer|query|context|passage|reply|response)(?:[ab\d]|pair)?"
+)
+# What annotation tools keep beside a record.
+NOT_TEXT = _names("meta metadata annotations completions predictions drafts comments options")
 SURELY_LABEL = _names("label labels classlabel goldlabel 标签")
 LABEL = SURELY_LABEL + _names(
     "class category target sentiment polarity intent topic y cats accept labelname labeltext 类别 分类 类型"

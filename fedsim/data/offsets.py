@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import cycle, islice
 
@@ -15,7 +15,6 @@ from fedsim.data.tags import UNTYPED
 _LOOK_ALIKES = str.maketrans("‘’“”–—\u0130", "''\"\"--i")
 # White space, and what takes no space at all: soft hyphens and zero-width characters.
 _VISIBLE = re.compile(r"[^\s\xad\u200b-\u200f\u2060\ufeff]")
-_LEAST_EVIDENCE = 3
 
 
 @lru_cache(maxsize=8)
@@ -51,40 +50,8 @@ def occurrences(text: str, value: str, whole_words: bool = True) -> list[tuple[i
     return spans
 
 
-def ends_are_inclusive(annotated: Iterable[tuple[str, Sequence[Mention]]], notes: Notes) -> bool:
-    """Quoted mentions settle it. Failing those, the ends of words do."""
-    quoted, at_word_end = [0, 0], [0, 0]
-    for text, mentions in annotated:
-        for _, start, end, quote in mentions:
-            if start is None or end is None:
-                continue
-            for extra in (0, 1):
-                if quote:
-                    quoted[extra] += text[start : end + extra] == quote
-                else:
-                    last = text[end + extra - 1 : end + extra]
-                    at_word_end[extra] += last.isalnum() and not splits_word(text, end + extra)
-    if any(quoted):
-        if quoted[1] > quoted[0]:
-            notes.remark("Ends of spans are inclusive, as the quoted mentions show.")
-        return quoted[1] > quoted[0]
-    if at_word_end[1] <= 4 * at_word_end[0]:
-        if at_word_end[0] < 2 * at_word_end[1]:
-            notes.remark("Ends of spans were taken as exclusive; if they stop short, set `span.inclusive`.")
-        return False
-    if at_word_end[1] < _LEAST_EVIDENCE:
-        notes.warn(
-            "spans stop one character short of a word's end; set `span.inclusive` if ends are inclusive"
-        )
-        return False
-    notes.warn(
-        "ends of spans were read as inclusive, since only so do they end words; `span.inclusive` settles it"
-    )
-    return True
-
-
 def locate(
-    text: str, mentions: Sequence[Mention], inclusive: bool, notes: Notes, place: int
+    text: str, mentions: Sequence[Mention], notes: Notes, place: int
 ) -> tuple[list[Entity], list[Entity]]:
     """One entity for each mention, and the further occurrences of values that came without offsets."""
     entities, values = [], []
@@ -92,13 +59,11 @@ def locate(
         if start is None:
             values.append((kind or UNTYPED, quote or ""))
         elif quote:
-            if span := _check_quote(
-                text, start, None if end is None else end + inclusive, quote, notes, place
-            ):
+            if span := _check_quote(text, start, end, quote, notes, place):
                 entities.append(Entity(*span, kind or UNTYPED))
         elif end is not None:
-            check_bounds(start, end + inclusive, len(text), "characters")
-            entities.append(Entity(start, end + inclusive, kind or UNTYPED))
+            check_bounds(start, end, len(text), "characters")
+            entities.append(Entity(start, end, kind or UNTYPED))
     return entities, _place_values(text, values, entities, notes, place) if values else []
 
 

@@ -25,7 +25,7 @@ def match_labels(
                 "Name them in their order under `labels`, or set `head: new`."
             )
     for source, target in given.items():
-        if target not in known and (target is not None or task.learns_from == "label"):
+        if target is not None and target not in known:
             raise InputError(
                 f"label_map turns {excerpt(source)} into {target!r}, which the model lacks."
                 f" {suggest(str(target), known)}"

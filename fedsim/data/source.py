@@ -41,6 +41,8 @@ class SpanFields(Options):
     mention: str | None = None
     inclusive: bool | None = None
     unit: Unit | None = None
+    # How many a line break counts for, whether the text has LF or CRLF.
+    line_break: Literal[1, 2] | None = None
 
     @field_validator("unit", mode="before")
     @classmethod
@@ -139,6 +141,12 @@ class DataSource(Options):
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ValueError("give one character, such as ';', or the word tab")
         return delimiter
+
+    @property
+    def named_columns(self) -> list[str]:
+        by = self.partition.by if self.partition else None
+        named = [self.text, self.label, *(self.entities or ()), *self.sensitive.columns, by]
+        return [name for name in named if name]
 
     @property
     def is_builtin(self) -> bool:

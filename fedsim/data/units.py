@@ -1,137 +1,164 @@
-"""What offsets count: characters as in Python, UTF-16 units as in browsers and Java, or UTF-8 bytes."""
+"""How a file's offsets count: in which unit, how much for a line break, and whether ends are inclusive."""
 
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, permutations
-from typing import get_args
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, product
+from typing import NamedTuple, get_args
 
 from fedsim.data.mentions import Mention
 from fedsim.data.notes import BadRecord, Notes, excerpt
 from fedsim.data.offsets import splits_word
-from fedsim.data.source import Unit
+from fedsim.data.source import SpanFields, Unit
 
-UNITS: tuple[Unit, ...] = get_args(Unit)
-TAKES_TWO_UNITS = re.compile("[\U00010000-\U0010ffff]")
-_HOW_TO_SETTLE = "Set `span.unit` to characters, utf-16 (as browsers count) or utf-8 (bytes)."
-# One unit wins over another if the spans that fit it alone outnumber the other's this many times.
+# Characters that common tools count differently: CR, and those that take two UTF-16 units.
+COUNTED_DIFFERENTLY = re.compile("[\r\U00010000-\U0010ffff]")
+# A convention is ruled out if the spans that fit only its rival outnumber its own this many times.
 _MAJORITY = 10
-_ENOUGH_SPANS = 1000
-# A third of all offsets into Chinese text would do for bytes as well, so a few prove nothing.
-_UNLIKELY_BY_CHANCE = 8
+_SAMPLE_SPANS = 1000
+# A span may stop short of a plural's s on purpose, so one or two do not show that ends are inclusive.
+_LEAST_INCLUSIVE_SPANS = 3
+# A third of all offsets into Chinese text are valid byte offsets too, so a few prove nothing.
+_LEAST_BYTE_SPANS = 4
+
+# Each record's place, text and mentions.
+Annotated = Sequence[tuple[int, str, Sequence[Mention]]]
+Range = tuple[int, int]
 
 
-def to_characters(text: str, mentions: Sequence[Mention], unit: Unit, inclusive: bool) -> list[Mention]:
-    if unit == "characters" or text.isascii():
-        return list(mentions)
-    starts = _character_starts(text, unit)
-    return [_converted(mention, starts, unit, inclusive) for mention in mentions]
+class Convention(NamedTuple):
+    """The fields are keys of `span`, and the defaults are Python's way to count."""
 
+    unit: Unit = "characters"
+    # None: as many as the text has, so two for CRLF and one for LF.
+    line_break: int | None = None
+    inclusive: bool = False
 
-def _character_starts(text: str, unit: Unit) -> Sequence[int]:
-    """The offset of each character, and of the text's end."""
-    if unit == "utf-8":
-        return list(accumulate((len(char.encode()) for char in text), initial=0))
-    if unit == "utf-16" and TAKES_TWO_UNITS.search(text):
-        return list(accumulate((1 + (char > "\uffff") for char in text), initial=0))
-    return range(len(text) + 1)
+    def to_characters(self, text: str, mention: Mention) -> Mention:
+        """The mention with offsets that slice `text`."""
+        if mention.start is None or self == _PYTHON:
+            return mention
+        starts = _character_starts(text, self.unit, self.line_break)
 
+        def position(offset: int) -> int:
+            index = bisect_left(starts, offset)
+            # A quote can still be looked for nearby.
+            if not mention.quote and (index == len(starts) or starts[index] != offset):
+                raise BadRecord(
+                    f"counted in {self.unit}, the offset {offset} lies inside a character or off the text."
+                )
+            return index
 
-def _converted(mention: Mention, starts: Sequence[int], unit: Unit, inclusive: bool) -> Mention:
-    def position(offset: int) -> int:
-        index = bisect_left(starts, offset)
-        # A quote can still be looked for nearby.
-        if not mention.quote and (index == len(starts) or starts[index] != offset):
-            raise BadRecord(
-                f"counted in {unit}, the offset {offset} lies inside a character or off the text."
-            )
-        return index
+        end = None if mention.end is None else position(mention.end + self.inclusive)
+        return mention._replace(start=position(mention.start), end=end)
 
-    if mention.start is None:
-        return mention
-    end = None if mention.end is None else position(mention.end + inclusive) - inclusive
-    return mention._replace(start=position(mention.start), end=end)
-
-
-def _fitting_span(
-    text: str, mention: Mention, starts: Sequence[int], unit: Unit, inclusive: bool | None
-) -> tuple[int, int] | None:
-    """Where the mention lies in this unit, if it is its quote there or else whole words."""
-    is_open = inclusive is None and (unit == "characters" or mention.quote)
-    for extra in (False, True) if is_open else (bool(inclusive),):
+    def fit(self, text: str, mention: Mention) -> Range | None:
+        """Where the mention lies, if it matches its quote there or, without one, is whole words."""
         try:
-            _, start, end, quote = _converted(mention, starts, unit, extra)
+            _, start, end, quote = self.to_characters(text, mention)
         except BadRecord:
-            continue
+            return None
         assert start is not None
-        end = start + len(quote or "") if end is None else end + extra
+        end = start + len(quote or "") if end is None else end
         found = text[start:end]
         is_whole = found == found.strip() != "" and not (splits_word(text, start) or splits_word(text, end))
-        if found == quote if quote else is_whole:
-            return start, end
-    return None
+        return (start, end) if end <= len(text) and (found == quote if quote else is_whole) else None
+
+    def settings(self, other: "Convention") -> str:
+        """The keys that choose this convention over `other`."""
+        values = (self.unit, self.line_break or 3 - (other.line_break or 1), str(self.inclusive).lower())
+        keys = zip(self._fields, values, self, other, strict=True)
+        return " and ".join(f"`span.{key}: {value}`" for key, value, own, others in keys if own != others)
 
 
-def find_unit(
-    annotated: Iterable[tuple[int, str, Sequence[Mention]]], inclusive: bool | None, notes: Notes
-) -> Unit:
-    """The unit that the spans fit. It is an error if two would mark different text and nothing decides."""
-    # For each pair of units: the spans that fit only the first, and one that would be marked differently.
-    lead: Counter[tuple[Unit, Unit]] = Counter()
-    disputes: dict[tuple[Unit, Unit], tuple[int, str]] = {}
-    byte_offsets: set[int | None] = set()
-    seen = 0
-    for place, text, mentions in annotated:
-        if not mentions or text.isascii() or (seen > _ENOUGH_SPANS and not TAKES_TWO_UNITS.search(text)):
-            continue
-        starts = {unit: _character_starts(text, unit) for unit in UNITS}
-        for mention in (mention for mention in mentions if mention.start is not None):
-            spans = {unit: _fitting_span(text, mention, starts[unit], unit, inclusive) for unit in UNITS}
-            seen += spans["characters"] != spans["utf-8"]
-            if spans["utf-8"] not in (None, spans["characters"]):
-                byte_offsets |= {mention.start, mention.end}
-            for one, other in permutations(UNITS, 2):
-                if (span := spans[one]) and span != spans[other]:
-                    lead[one, other] += spans[other] is None
-                    if not mention.quote:
-                        disputes.setdefault((one, other), (place, text[span[0] : span[1]]))
+_PYTHON = Convention()
 
-    def is_rival(other: Unit, unit: Unit) -> bool:
-        if other == "utf-8" and not lead[other, unit] and len(byte_offsets) < _UNLIKELY_BY_CHANCE:
-            return False
-        return (other, unit) in disputes and lead[unit, other] <= _MAJORITY * lead[other, unit]
 
-    unit = max(UNITS, key=lambda one: sum(lead[one, other] - lead[other, one] for other in UNITS))
-    if rival := next((other for other in UNITS if is_rival(other, unit)), None):
-        place, marked = disputes[rival, unit]
-        raise notes.error(
-            f"its offsets could count {unit} or {rival}, and only {rival} marks {excerpt(marked)}. "
-            + _HOW_TO_SETTLE,
-            place,
+@lru_cache(maxsize=16)
+def _character_starts(text: str, unit: Unit, line_break: int | None) -> Sequence[int]:
+    """The offset of each character, and of the text's end."""
+    if unit == "utf-8" and not text.isascii():
+        widths = [len(char.encode()) for char in text]
+    elif (unit == "utf-16" and COUNTED_DIFFERENTLY.search(text)) or (line_break and "\n" in text):
+        widths = [1 + (unit == "utf-16" and char > "\uffff") for char in text]
+    else:
+        return range(len(text) + 1)
+    if line_break:
+        for match in re.finditer("\r?\n", text):
+            widths[match.start()] = 0
+            widths[match.end() - 1] = line_break
+    return list(accumulate(widths, initial=0))
+
+
+def find_convention(annotated: Annotated, span: SpanFields, had_crlf: bool, notes: Notes) -> Convention:
+    """The convention that the spans fit. It is an error if another fits too and marks other text.
+
+    `had_crlf` says that reading the file turned CRLF into LF, so the offsets may count either.
+    """
+    units = [span.unit] if span.unit else get_args(Unit)
+    line_breaks = [span.line_break] if span.line_break else [None, 1, 2]
+    ends = [False, True] if span.inclusive is None else [span.inclusive]
+    conventions = [Convention(unit, size, end) for end, unit, size in product(ends, units, line_breaks)]
+    sample = list(_sample(annotated))
+    fits = {each: [each.fit(text, mention) for _, text, mention in sample] for each in conventions}
+    best = min(conventions, key=lambda each: fits[each].count(None))
+    for other in conventions:
+        ahead = behind = 0
+        disputed: dict[Range, tuple[int, str]] = {}
+        for (place, text, mention), ours, theirs in zip(sample, fits[best], fits[other], strict=True):
+            ahead += ours is not None and theirs is None
+            behind += ours is None and theirs is not None
+            if theirs and theirs != ours and not mention.quote:
+                disputed.setdefault(theirs, (place, text[slice(*theirs)]))
+        # Rare conventions need a span that only they fit. Chinese would fit them all.
+        is_as_likely = (
+            other.inclusive <= best.inclusive
+            and (other.unit != "utf-8" or best.unit == "utf-8" or len(disputed) >= _LEAST_BYTE_SPANS)
+            and (other.line_break != 2 or best.line_break == 2 or had_crlf)
         )
-    if unit != "characters":
-        notes.warn(f"offsets were read as counting {unit}, since only so do they fit; `span.unit` settles it")
-    return unit
+        if disputed and ahead <= _MAJORITY * behind and (behind or is_as_likely):
+            place, marked = next(iter(disputed.values()))
+            raise notes.error(
+                f"its offsets can be counted in two ways. Set {best.settings(other)}, or "
+                f"{other.settings(best)}, which marks {excerpt(marked)}.",
+                place,
+            )
+        is_unquoted = not any(mention.quote for _, _, mention in sample)
+        if other == best._replace(inclusive=False) != best and is_unquoted and ahead < _LEAST_INCLUSIVE_SPANS:
+            raise notes.error("a span stops one character short of a word's end. Set `span.inclusive`.")
+    if best != conventions[0]:
+        notes.warn(f"offsets were read as under {best.settings(conventions[0])}, since only so do they fit")
+    return best
 
 
-def check_whole_words(
-    annotated: Iterable[tuple[int, str, Sequence[Mention]]], inclusive: bool, is_settled: bool, notes: Notes
-) -> None:
-    """Spans that cut through words are off, if most do. A few may be meant so."""
+def _sample(annotated: Annotated) -> Iterator[tuple[int, str, Mention]]:
+    """The first spans in each kind of text, since only some kinds tell conventions apart."""
+    counts: Counter[tuple[bool, ...]] = Counter()
+    for place, text, mentions in annotated:
+        kind = (text.isascii(), "\n" in text, "\r" in text, not text.isascii() and max(text) > "\uffff")
+        if counts[kind] < _SAMPLE_SPANS:
+            located = [(place, text, mention) for mention in mentions if mention.start is not None]
+            counts[kind] += len(located)
+            yield from located
+
+
+def check_whole_words(annotated: Annotated, span: SpanFields, notes: Notes) -> None:
+    """Refuse a file in which most spans cut through words, unless `span` says how to count."""
     cut, total = [], 0
     for place, text, mentions in annotated:
         for _, start, end, quote in mentions:
             if start is not None and end is not None and not quote:
                 total += 1
-                if splits_word(text, start) or splits_word(text, end + inclusive):
-                    cut.append((place, excerpt(text[start : end + inclusive]), text.isascii()))
-    if 2 * len(cut) > total and not is_settled and (len(cut) > 2 or not cut[0][2]):
+                if splits_word(text, start) or splits_word(text, end):
+                    cut.append((place, excerpt(text[start:end])))
+    if 2 * len(cut) > total and (span.unit, span.line_break, span.inclusive) == (None, None, None):
         raise notes.error(
             f"{len(cut):,} of its {total:,} spans cut through words, as {cut[0][1]} does. The offsets may "
-            "count words, start from 1, include their end (`span.inclusive`), or belong to the text before "
-            "an edit such as new line endings. If they are right, set `span.unit: characters`.",
+            "count words, start from 1, or belong to the text before an edit. If they are right, set "
+            "`span.unit: characters`.",
             cut[0][0],
         )
-    for place, example, _ in cut:
+    for place, example in cut:
         notes.warn("a span cuts through a word", place, example)

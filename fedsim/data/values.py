@@ -1,6 +1,7 @@
 """Single values as spreadsheets and exports write them, and what a column of them looks like."""
 
 import ast
+import base64
 import json
 import math
 import re
@@ -11,6 +12,9 @@ from functools import lru_cache
 from typing import Any
 
 from fedsim.data.limits import MAX_RECORD_CHARACTERS
+
+# What a cell or a JSON field holds.
+Value = str | int | float | list[Any] | dict[str, Any] | None
 
 HANZI = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?")
@@ -88,3 +92,20 @@ def mean_word_count(texts: Sequence[str]) -> float:
 def is_categorical(values: Sequence[str]) -> bool:
     """Whether the values are short and recur, as labels do."""
     return len(set(values)) <= 0.7 * len(values) and mean_word_count(values) <= 5
+
+
+def is_labels_only(values: Sequence[str]) -> bool:
+    """Whether the values are numbers, or a word or two that recur."""
+    are_numbers = all(is_number(value.strip()) for value in values[1:] or values)
+    return are_numbers or (is_categorical(values[1:] or values) and mean_word_count(values) <= 2)
+
+
+def is_base64(text: str) -> bool:
+    """Whether the text is words or a document in base64."""
+    if " " in text:
+        return False
+    try:
+        raw = base64.b64decode("".join(text.rpartition("base64,")[2].split()), validate=True)
+        return raw.startswith((b"%PDF-", b"PK\x03\x04")) or (len(raw) > 8 and word_count(raw.decode()) > 1)
+    except ValueError:
+        return False

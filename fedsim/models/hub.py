@@ -69,10 +69,11 @@ def from_pretrained(load: Callable[..., Any], name: str, files: Sequence[str], *
     transformers.utils.logging.set_verbosity_error()
     try:
         return load(name, **options)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The errors of httpx and hf_xet share no base class with transformers'.
         raise InputError(
             f"Cannot load the model '{name}': {_first_line(error)}\n"
-            f"Give a model folder, or a hub name such as {DEFAULT_MODELS['en']}."
+            "If its download broke off, run again. Otherwise give a model folder, or a hub name such as "
+            f"{DEFAULT_MODELS['en']}."
         ) from error
     finally:
         transformers.utils.logging.set_verbosity(verbosity)

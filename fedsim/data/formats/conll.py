@@ -18,7 +18,10 @@ from fedsim.data.values import HANZI, mean_word_count
 
 SAMPLE_LINES = 3000
 _DOCUMENT_START = "-DOCSTART-"
+# The document line of CoNLL-2003, and the two empty columns that Label Studio writes.
+_MARKS = re.compile(rf"\A\s*{_DOCUMENT_START}\s|\A\s*\S+ -X- _ ")
 _SPACES = re.compile(r"[ \t]+")
+_NO_WORD = re.compile(r"[\d.:-]+|_|-X-")
 _TYPED_TAG = re.compile(r"[BIMESLU][-_]\w")
 _TAG_HEADINGS = (*names.ENTITIES, "tag", "tags", "nertag", "bio", "iob", "ne", "标签")
 
@@ -37,6 +40,10 @@ class Layout:
     header_place: int
     # False for bare types and numbers, which cannot be told from other words.
     has_positions: bool
+
+
+def has_marks(text: str) -> bool:
+    return _MARKS.match(text) is not None
 
 
 def read_text(text: str, source: DataSource, notes: Notes) -> Rows | None:
@@ -116,7 +123,7 @@ def find_layout(sample: list[GridRow], source: DataSource, notes: Notes) -> Layo
     tagged = [position for position in range(width) if are_tags(Counter(columns[position]))]
     if source.tag_names:
         tagged = tagged or [width - 1]
-    token = _token_column(columns, labels, tagged)
+    token = _token_column(columns, labels, tagged, source.format == "conll")
     if not tagged or token is None:
         return None
     if source.text:
@@ -158,18 +165,20 @@ def _find_header(regular: list[GridRow], source: DataSource) -> tuple[int, list[
     return 0, []
 
 
-def _token_column(columns: list[list[str]], labels: list[str], tagged: list[int]) -> int | None:
+def _token_column(
+    columns: list[list[str]], labels: list[str], tagged: list[int], is_conll: bool
+) -> int | None:
     """The one so named, or else the most varied of those that hold words rather than numbers."""
     others = [position for position, column in enumerate(columns) if column and position not in tagged]
     for position in others:
         if names.simple(labels[position]) in names.TOKENS:
             return position
     # Sentences beside a column of B and M, or S, M and L, are a table for classification.
-    if any(mean_word_count(columns[position]) > 3 for position in others):
+    if not is_conll and any(mean_word_count(columns[position]) > 3 for position in others):
         return None
     return max(
         others,
-        key=lambda position: len({value for value in columns[position] if not value[0].isdigit()}),
+        key=lambda position: len({value for value in columns[position] if not _NO_WORD.fullmatch(value)}),
         default=None,
     )
 

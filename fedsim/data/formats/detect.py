@@ -2,25 +2,17 @@
 
 import gzip
 import io
+import os
 import re
 import zlib
 
-from fedsim.data.formats import (
-    blocks,
-    conll,
-    delimited,
-    hub,
-    json_records,
-    lines,
-    parquet,
-    unsupported,
-    workbook,
-)
+from fedsim.data.formats import blocks, conll, delimited, json_records, lines, unsupported, workbook
 from fedsim.data.formats.rows import Rows
 from fedsim.data.limits import MAX_FILE_BYTES
 from fedsim.data.notes import Notes
 from fedsim.data.source import DataSource, local_path
 from fedsim.data.text import decode, read_bytes
+from fedsim.data.values import is_labels_only
 
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as a plain xlsx or as CSV",
@@ -28,19 +20,21 @@ _UNREADABLE = {
     b"{\\rtf": "rich text (RTF). Save it as plain text",
     b"SQLite format 3": "a database. Export the table as CSV",
 }
+_SAVED_DATASET = ("dataset_dict.json", "state.json")
 _CODE_FENCE = re.compile(r"\s*```[\w-]*[ \t]*(?=\n)")
 _MARKUP = re.compile(r"\s*<(?:\?xml|!doctype|!--|html|([\w:.-]+)[\s>](?s:.*)</\1>\s*\Z)", re.IGNORECASE)
 
 
 def read_rows(source: DataSource, notes: Notes) -> Rows:
     path = local_path(source.path)
-    if source.is_on_hub or hub.is_saved_folder(path):
-        return hub.read(source, notes)
+    # Unlike Path.is_file, isfile does not raise on a name that is too long or a folder that is closed.
+    if source.is_on_hub or any(os.path.isfile(path / name) for name in _SAVED_DATASET):  # noqa: PTH113
+        from fedsim.data.formats.arrow import read_dataset
+
+        return read_dataset(source, notes)
     raw = read_bytes(path)
     if raw.startswith(b"\x1f\x8b"):
         raw = _unpacked(raw, notes)
-    if raw.startswith(b"PAR1\x15"):
-        return parquet.read(raw, source, notes)
     if raw.startswith(b"PK\x03\x04"):
         return workbook.read(raw, source, notes)
     for signature, description in _UNREADABLE.items():
@@ -48,12 +42,16 @@ def read_rows(source: DataSource, notes: Notes) -> Rows:
             raise notes.error(f"it is {description}.")
     if source.part:
         raise notes.error("`part` names a sheet or a split, and this file has neither.")
-    decoded = decode(raw, notes.name, source.encoding)
+    if raw.startswith(b"PAR1\x15"):
+        from fedsim.data.formats.arrow import read_parquet
+
+        return read_parquet(raw, source, notes)
+    decoded, had_crlf = decode(raw, notes.name, source.encoding), b"\r" in raw
     del raw
     if not source.encoding and decoded.doubt:
         notes.warn(f"{decoded.doubt}; set `encoding` if that is wrong")
     rows = _read_text(_without_code_fence(decoded.text, notes), source, notes)
-    rows.encoding = decoded.encoding
+    rows.encoding, rows.had_crlf = decoded.encoding, had_crlf and not rows.is_verbatim
     return rows
 
 
@@ -74,6 +72,8 @@ def _unpacked(raw: bytes, notes: Notes) -> bytes:
 def _read_text(text: str, source: DataSource, notes: Notes) -> Rows:
     if not text or text.isspace():
         raise notes.error("it is empty.")
+    if not source.format and conll.has_marks(text):
+        source = source.model_copy(update={"format": "conll"})
     wanted = source.format
     if wanted == "lines":
         return lines.read(text, notes)
@@ -92,7 +92,12 @@ def _read_text(text: str, source: DataSource, notes: Notes) -> Rows:
     if table := delimited.read(text, source, notes):
         return table
     unsupported.refuse(text, unsupported.MARKUP, notes)
-    return lines.read(text, notes)
+    rows = lines.read(text, notes)
+    if is_labels_only([row["text"] for row in rows.items[:300]]):
+        raise notes.error(
+            "it holds labels or numbers, and no text. If these are its texts, set `format: lines`."
+        )
+    return rows
 
 
 def _without_code_fence(text: str, notes: Notes) -> str:

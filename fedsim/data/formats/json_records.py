@@ -154,7 +154,7 @@ def _is_too_deep(value: Any) -> bool:
 
 def _unwrap(document: Any, source: DataSource, notes: Notes) -> list[Any] | None:
     """The records inside a file's only object, or None if that object is itself a record."""
-    if not isinstance(document, dict) or not document or "paragraphs" in document:
+    if not isinstance(document, dict) or not document or document.keys() & {"paragraphs", "resourceType"}:
         return None
     named = {names.simple(key): value for key, value in document.items()}
     given = names.simple(source.text or "text")

@@ -26,6 +26,8 @@ class Rows:
     # Cells and lines gather stray spaces; a JSON string is what its author meant.
     is_verbatim: bool = False
     has_token_per_line: bool = False
+    # Whether line breaks in its texts may have been CRLF before they were read as LF.
+    had_crlf: bool = False
 
     def add(self, place: int, row: Row) -> None:
         if len(self.items) == MAX_RECORDS:

@@ -16,6 +16,7 @@ _SAMPLE_ROWS = 300
 _HEADER_DEPTH = 20
 _KNOWN_NAMES = frozenset(names.TEXT + names.LABEL + names.IDENTIFIER + names.ENTITIES + names.TOKENS)
 _SENTENCE_END = re.compile(r"[.!。！；，]$")
+_RULE = re.compile(r"[\s:+]*[-=][-=\s:+]*")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "合计", "总计")
 
 
@@ -28,6 +29,11 @@ def read(grid: Iterable[GridRow], format_name: str, source: DataSource, notes: N
         raise notes.error("it has no rows" + (" from `header` on." if source.header else "."))
     if max(len(cells) for _, cells in top) > MAX_COLUMNS:
         raise notes.error(f"it has more than the limit of {MAX_COLUMNS:,} columns.")
+    for place, cells in top[:_HEADER_DEPTH]:
+        if len(line := "".join(cells).strip()) > 1 and _RULE.fullmatch(line):
+            raise notes.error(
+                "it has a row of dashes, as in Markdown. Save the table as CSV without it.", place
+            )
     first, has_header = _locate_table(top, source, notes)
     for place, cells in top[:first]:
         notes.warn(
@@ -59,8 +65,7 @@ def read(grid: Iterable[GridRow], format_name: str, source: DataSource, notes: N
 
 def find_known_header(rows: list[list[str]], source: DataSource) -> int | None:
     """The row near the top that holds most of the usual column names, or of those in the config."""
-    given = [source.text, source.label, *(source.entities or ()), *source.sensitive.columns]
-    known = _KNOWN_NAMES | {names.simple(name) for name in given if name and not name.isdigit()}
+    known = _KNOWN_NAMES | {names.simple(name) for name in source.named_columns if not name.isdigit()}
     least_filled = min(2, max(map(_filled_count, rows)))
     scores = {}
     for index, row in enumerate(rows[:_HEADER_DEPTH]):

@@ -20,6 +20,7 @@ LAYOUTS: Signs = [
     ("Python source", r"""["']entities["']\s*:\s*\[\s*\(\d""", 0.1),
     ("YAML", r"^nlu:$|^\s*- (?:text|intent): ", 0.02),
     ("ARFF", r"(?i)^@attribute\s", 0),
+    ("CoNLL with phrases for tokens or uneven columns", r"\s(?:O|[BIMES][-_][^\W\d]\S*)$", 0.7),
 ]
 # These are asked of what would otherwise be one text a line.
 MARKUP: Signs = [
@@ -33,6 +34,7 @@ MARKUP: Signs = [
     ("a treebank", r"^\((?:ROOT|TOP|S|\d)? ?\(\S+ ", 0.02),
     ("lines of tags between lines of tokens", r"^(?:(?:O|[BI]-\S+)(?:\s+|$)){2,}$", 0.25),
     ("CoNLL with uneven columns", r"^(?:\S+\s+){1,9}(?:O$|[BIMES]-[A-Z])", 0.7),
+    ("a table drawn with dashes", r"^(?=.*(?:[-=]{2} +[-=]{2}|-[ :]*[|+]|[┼┬╪]))[-=|+: \u2500-\u257f]+$", 0),
 ]
 
 
@@ -41,6 +43,6 @@ def refuse(text: str, signs: Signs, notes: Notes) -> None:
     for name, pattern, share in signs:
         if sum(re.search(pattern, line) is not None for line in lines) > share * len(lines):
             raise notes.error(
-                f"it looks like {name}, which fedsim does not read. Export it as JSON with spans, or as "
-                "CoNLL with a column of tags. If it is no such thing, set `format` to `lines` or `table`."
+                f"it looks like {name}, which fedsim does not read. Export it as JSON with spans, as "
+                "CoNLL with a column of tags, or as CSV. If it is no such thing, set `format`."
             )

@@ -52,7 +52,9 @@ def _read_sheet(sheets: list[Any], source: DataSource, notes: Notes) -> Rows:
         rows = conll.read(padded, layout, notes)
         rows.format = "xlsx"
         return rows
-    return table.read(padded, "xlsx", source, notes)
+    rows = table.read(padded, "xlsx", source, notes)
+    rows.had_crlf = True
+    return rows
 
 
 def _choose_sheet(tops: dict[str, list[GridRow]], source: DataSource, notes: Notes) -> str:

@@ -124,3 +124,22 @@ def test_layers_add_up_unless_one_is_named(mentions):
 def test_a_bad_line_is_named(read, line):
     with pytest.raises(InputError, match="data, line 6: "):
         read(f"Anna B-PER\nBerg I-PER\nleft O\n\nfor O\n{line}\ntoday O\n")
+
+
+PHRASE = "货车倒车时碰到围墙,已报警."
+
+
+@pytest.mark.parametrize("lines", [1, 4])
+@pytest.mark.parametrize("opening", ["-DOCSTART- -X- O\n", "-DOCSTART- -X- O\n\n", ""])
+@pytest.mark.parametrize("token", [PHRASE, "Mira", "2024"])
+def test_label_studios_export_is_conll_however_long_its_tokens(mentions, token, opening, lines):
+    assert mentions(opening + f"{token} -X- _ B-围墙\n\n" * lines) == [(token, "围墙")] * lines
+
+
+@pytest.mark.parametrize("lines", [1, 4])
+@pytest.mark.parametrize("separator", [" ", "\t", " _ "])
+def test_phrases_beside_tags_are_refused_until_the_format_is_named(mentions, separator, lines):
+    content = f"{PHRASE}{separator}B-围墙\n\n" * lines
+    with pytest.raises(InputError, match=r"CoNLL.*`format`"):
+        mentions(content)
+    assert mentions(content, format="conll") == [(PHRASE, "围墙")] * lines

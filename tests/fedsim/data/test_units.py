@@ -92,13 +92,13 @@ def test_chinese_counts_characters_unless_only_bytes_fit(mentions):
 
 
 def test_many_offsets_that_bytes_fit_as_well_are_refused(read):
-    with pytest.raises(InputError, match="characters or utf-8"):
+    with pytest.raises(InputError, match=r"unit: characters.*unit: utf-8"):
         read(doccano("张伟去了北京。" * 20, [(at, at + 6, "PER") for at in range(0, 100, 21)]))
 
 
 def test_an_ambiguous_unit_is_refused_until_named(read, mentions, tmp_path):
     records = doccano("🎉张伟来了", [(2, 4, "PER")])
-    with pytest.raises(InputError, match=r"line 1: .*'张伟'.*`span.unit`"):
+    with pytest.raises(InputError, match=r"line 1: .*`span.unit: utf-16`.*'张伟'"):
         read(records)
     assert mentions(records, span={"unit": "UTF16"}) == [("张伟", "PER")]
     write_records(read(records, span={"unit": "characters"}).records, tmp_path / "converted")
@@ -107,7 +107,7 @@ def test_an_ambiguous_unit_is_refused_until_named(read, mentions, tmp_path):
 
 def test_a_file_of_two_units_is_refused(read):
     records = [doccano(TEXT, spans_of(TEXT, FOUND, unit))[0] for unit in ("characters", "utf-16")]
-    with pytest.raises(InputError, match="characters or utf-16"):
+    with pytest.raises(InputError, match=r"unit: characters.*unit: utf-16"):
         read(records)
 
 
@@ -141,3 +141,44 @@ def test_one_such_span_among_sound_ones_is_kept_with_a_warning(read):
     corpus = read(doccano("Mira Holt is antiFrench", [(0, 4, "A"), (5, 9, "B"), (17, 23, "C")]))
     assert len(corpus.records[0].entities) == 3
     assert "line 1: a span cuts through a word ('French')" in corpus.notes.warnings[0]
+
+
+LETTER = "Dear team,\nAcme Ltd called.\nHQ was in Tromso now."
+IN_LETTER = [("Acme Ltd", "ORG"), ("Tromso", "LOC")]
+
+
+@pytest.mark.parametrize("counted", ["\n", "\r\n"])
+@pytest.mark.parametrize("stored", ["\n", "\r\n"])
+@pytest.mark.parametrize(("opening", "unit"), [("", "characters"), ("🎉 ", "utf-16"), ("Zoë’s ", "utf-8")])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_line_break_counts_as_the_spans_show(mentions, name, opening, unit, stored, counted):
+    spans = spans_of(opening + LETTER.replace("\n", counted), IN_LETTER, unit)
+    assert mentions(FORMATS[name](opening + LETTER.replace("\n", stored), spans)) == IN_LETTER
+
+
+def test_one_letter_among_many_single_lines_is_read_right(mentions):
+    letter = doccano(LETTER.replace("\n", "\r\n"), [(11, 19, "ORG"), (38, 44, "LOC")])
+    assert mentions(doccano("Mira left", [(0, 4, "PER")]) * 2000 + letter)[-2:] == IN_LETTER
+
+
+@pytest.mark.parametrize("layout", [doccano, table])
+def test_chinese_after_crlf_is_refused_until_the_count_is_named(read, mentions, layout, tmp_path):
+    content = layout("您好\r\n张伟来过了", [(4, 6, "PER")])
+    with pytest.raises(InputError, match=r"`span.line_break: [12]`, or `span.line_break: [12]`"):
+        read(content)
+    content = layout("您好\r\n张伟来过了", [(3, 5, "PER")])
+    assert mentions(content, span={"line_break": 1}) == [("张伟", "PER")]
+    write_records(read(content, span={"line_break": 1}).records, tmp_path / "converted")
+    assert mentions((tmp_path / "converted").read_bytes()) == [("张伟", "PER")]
+
+
+def test_chinese_after_lf_needs_no_key(mentions):
+    assert mentions(doccano("您好\n张伟来过了", [(3, 5, "PER")])) == [("张伟", "PER")]
+
+
+def test_one_span_that_stops_short_is_refused_until_its_end_is_explained(read, mentions):
+    records = doccano("Two Americans left", [(4, 12, "NAT")])
+    with pytest.raises(InputError, match=r"`span.inclusive`"):
+        read(records)
+    assert mentions(records, span={"inclusive": True}) == [("Americans", "NAT")]
+    assert mentions(records, span={"inclusive": False}) == [("American", "NAT")]
