@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,7 @@ def check_rounds(rounds: Any) -> None:
 class RecordTruth:
     """Watches the batches that a transformers model is given, and writes those of `rounds` to `out`/truth.
 
+    A record counts as trained on once a backward pass has brought it a gradient.
     Without `out`, the run config's `audit-folder` names it. Messages pass through unchanged.
     `name` is what results call the client: a text, or a function of Flower's context. Without it, the node
     config's `name` or `client-name` is taken. `sensitive` is as for a data source, and is matched in the text
@@ -66,7 +67,7 @@ class RecordTruth:
         with torch.nn.modules.module.register_module_forward_hook(watcher.note, with_kwargs=True):
             reply = call_next(message, context)
         folder, name = RunFolder(Path(out).absolute()), node_name(context.node_id)
-        trained = [each.records() for each in watcher.passes if each.learns]
+        trained = [each.trained() for each in watcher.passes if each.reached]
         if trained and message.metadata.message_type.startswith("train"):
             if round_number is None:
                 raise ValueError(
@@ -92,7 +93,7 @@ def _note_seen(file: Path, passes: Sequence["_Pass"]) -> None:
     seen = Seen.load(file) if file.exists() else Seen(records=[])
     labels = dict(zip_longest(map(tuple, seen.records), seen.labels, fillvalue=()))
     for each in passes:
-        room = _MOST_SEEN // 2 if each.learns else _MOST_SEEN
+        room = _MOST_SEEN // 2 if each.reached else _MOST_SEEN
         for record in each.records() if len(labels) < room else ():
             labels[tuple(record.ids)] = record.own_labels or labels.get(tuple(record.ids), ())
     if passes:
@@ -111,10 +112,27 @@ class _Pass:
     ids: torch.Tensor
     mask: torch.Tensor
     tags: dict[int, str]
-    learns: bool
     labels: torch.Tensor | None = None
     # That of the model around the encoder, if it is one of transformers' own.
     task: Task | None = None
+    # The rows that a backward pass brought a gradient.
+    reached: set[int] = field(default_factory=set)
+
+    def watch(self, output: object) -> bool:
+        """False if no backward pass can come through `output`."""
+        own = [
+            each for each in _tensors(output) if each.requires_grad and each.shape[:1] == self.ids.shape[:1]
+        ]
+        for tensor in own:
+            tensor.register_hook(self._reach)
+        return bool(own)
+
+    def _reach(self, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self.reached.update(gradient.reshape(len(gradient), -1).any(1).nonzero()[:, 0].tolist())
+
+    def trained(self) -> list[TrueRecord]:
+        return [self._record(row) for row in sorted(self.reached)]
 
     def records(self) -> list[TrueRecord]:
         return [self._record(row) for row in range(len(self.ids))]
@@ -143,30 +161,40 @@ class _Pass:
         return [(places[start], max(ends[end - 1], places[end - 1] + 1), kind) for start, end, kind in spans]
 
 
+def _tensors(output: object) -> Iterator[torch.Tensor]:
+    if isinstance(output, torch.Tensor):
+        yield output
+    elif isinstance(output, Mapping | tuple | list):
+        for part in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors(part)
+
+
 class _Watcher:
     def __init__(self) -> None:
         self.passes: list[_Pass] = []
         self.model_name = ""
         self._thread = threading.get_ident()
+        # The encoder's latest pass, if it was given token ids.
+        self._current: _Pass | None = None
+        # Behind a frozen encoder, a backward pass goes no further than the first layer that trains.
+        self._awaits_trained_layer = False
 
     def note(self, module: Any, arguments: Any, options: dict[str, Any], output: Any) -> None:
         """The encoder shows the tokens. The model around it, which returns later, shows the labels."""
         if threading.get_ident() != self._thread:
             return
-        ids = options.get("input_ids", arguments[0] if arguments else None)
-        is_encoder = isinstance(module, transformers.PreTrainedModel) and module.base_model is module
-        if is_encoder and ids is not None:
-            self.model_name = module.config.name_or_path
-            given = options.get("attention_mask")
-            mask = ids != module.config.pad_token_id if given is None else given.bool()
-            self.passes.append(
-                _Pass(ids.cpu().clone(), mask.cpu(), module.config.id2label, torch.is_grad_enabled())
-            )
-        labels = options.get("labels")
-        if not self.passes or not isinstance(labels, torch.Tensor):
+        is_model = isinstance(module, transformers.PreTrainedModel)
+        if is_model and module.base_model is module:
+            ids = options.get("input_ids", arguments[0] if arguments else None)
+            self._begin(module.config, ids, options.get("attention_mask"))
+        if not (last := self._current):
             return
-        last = self.passes[-1]
-        if isinstance(module, transformers.PreTrainedModel):
+        if (is_model or self._awaits_trained_layer) and last.watch(output):
+            self._awaits_trained_layer = False
+        labels = options.get("labels")
+        if not isinstance(labels, torch.Tensor):
+            return
+        if is_model:
             with contextlib.suppress(InputError):
                 last.task = task_of(module)
         if last.task and last.task.learns_from == "labels":
@@ -174,3 +202,13 @@ class _Watcher:
             last.labels = labels.long().cpu() if torch.equal(labels, labels.round()) else None
         elif labels.shape in (last.ids.shape, last.ids.shape[:1]):
             last.labels = None if labels.is_floating_point() else labels.cpu().clone()
+
+    def _begin(
+        self, config: transformers.PretrainedConfig, ids: torch.Tensor | None, given: torch.Tensor | None
+    ) -> None:
+        self._current, self._awaits_trained_layer = None, torch.is_grad_enabled()
+        if ids is not None:
+            mask = ids != config.pad_token_id if given is None else given.bool()
+            self.model_name = config.name_or_path
+            self._current = _Pass(ids.cpu().clone(), mask.cpu(), config.id2label)
+            self.passes.append(self._current)

@@ -1,4 +1,4 @@
-"""What a user's own client tells RecordTruth: its name, and what is sensitive."""
+"""What RecordTruth makes of a user's own client: its name, what it trained on, and what is sensitive."""
 
 from types import SimpleNamespace
 
@@ -8,9 +8,10 @@ import torch
 from fedsim import InputError, RecordTruth
 from fedsim.data.records import Record
 from fedsim.models.hub import load_tokenizer
-from fedsim.store.truth import Truth
+from fedsim.store.folder import RunFolder
+from fedsim.store.truth import Seen, Truth
 from fedsim.workflow.audit import AttackSettings, attack_stored
-from tests.helpers import TINY, capture, entries, model_plan
+from tests.helpers import RECORDS, TINY, capture, entries, model_plan
 
 TEXT = "Call (555) 123-4567 or jo.berg@example.org about MRN: 88-123, seen on March 3, 2021"
 SENSITIVE = {"patterns": ["phone", "email", "date"], "regex": {"mrn": r"MRN: \d\d-\d+"}}
@@ -19,13 +20,93 @@ MESSAGE = SimpleNamespace(
 )
 
 
-def record(mod, node_config):
+def batch(*texts):
+    return {**load_tokenizer(TINY)(list(texts), padding=True, return_tensors="pt")}
+
+
+def loss(model, *texts):
+    return model(**batch(*texts), labels=torch.zeros(len(texts), dtype=torch.long)).loss
+
+
+def record(mod, node_config, train=lambda model: loss(model, TEXT).backward()):
     model, context = model_plan().build(), SimpleNamespace(node_id=7, node_config=node_config, run_config={})
-    mod(
-        MESSAGE,
-        context,
-        lambda *_: model(**load_tokenizer(TINY)(TEXT, return_tensors="pt"), labels=torch.tensor([0])),
-    )
+    mod(MESSAGE, context, lambda *_: train(model.train()))
+
+
+TRAINED, VALIDATED = [each.text for each in RECORDS[:2]], [each.text for each in RECORDS[2:]]
+
+
+def validating_after(model):
+    loss(model, *TRAINED).backward()
+    loss(model, *VALIDATED)
+
+
+def validating_before(model):
+    loss(model, *VALIDATED)
+    loss(model.eval(), *TRAINED).backward()
+
+
+def validating_before_the_backward_pass(model):
+    logits = model(**batch(*TRAINED)).logits
+    loss(model, *VALIDATED)
+    torch.nn.CrossEntropyLoss(reduction="none")(logits, torch.tensor([0, 1])).sum().backward()
+
+
+def validating_in_the_same_batch(model):
+    model(**batch(*VALIDATED, *TRAINED)).logits[2:, 0].sum().backward()
+
+
+def with_a_frozen_encoder(model):
+    model.bert.requires_grad_(False)
+    validating_before(model)
+
+
+def with_a_head_called_by_hand(model):
+    model.bert.requires_grad_(False)
+    _, logits = (model.classifier(model.bert(**batch(*each)).pooler_output) for each in (VALIDATED, TRAINED))
+    logits.sum().backward()
+
+
+def with_a_head_of_zeros(model):
+    torch.nn.init.zeros_(model.classifier.weight)
+    validating_after(model)
+
+
+def with_checkpointing(model):
+    model.activation_checkpointing_enable()
+    validating_after(model)
+
+
+def with_a_step_on_embeddings(model):
+    validating_after(model)
+    model(inputs_embeds=torch.randn(2, 5, model.config.hidden_size)).logits.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        validating_after,
+        validating_before,
+        validating_before_the_backward_pass,
+        validating_in_the_same_batch,
+        with_a_frozen_encoder,
+        with_a_head_called_by_hand,
+        with_a_head_of_zeros,
+        with_checkpointing,
+        with_a_step_on_embeddings,
+    ],
+)
+def test_only_records_that_a_backward_pass_reached_were_trained_on(tmp_path, train):
+    record(RecordTruth(tmp_path), {}, train)
+    (only,) = Truth.load(tmp_path / "truth/node-7-r1.json").batches
+    trained, validated = (load_tokenizer(TINY)(texts).input_ids for texts in (TRAINED, VALIDATED))
+    assert [each.ids for each in only] == trained
+    assert sorted(Seen.load(RunFolder(tmp_path).seen("node-7")).records) == sorted(trained + validated)
+
+
+def test_a_round_without_a_backward_pass_has_no_truth(tmp_path):
+    record(RecordTruth(tmp_path), {}, lambda model: loss(model, *VALIDATED))
+    assert not (tmp_path / "truth/node-7-r1.json").exists()
 
 
 def test_sensitive_spans_are_marked_though_the_tokenizer_drops_case_and_spaces(tmp_path):
