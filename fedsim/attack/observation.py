@@ -10,12 +10,13 @@ import torch
 import transformers
 
 from fedsim.attack.adaptation import adaptive_view, plain_view
+from fedsim.attack.unused_rows import unused_rows
 from fedsim.base.errors import InputError
 from fedsim.base.plugins import names_code, short_name
 from fedsim.base.tensors import Tensors, total_norm
 from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Language
-from fedsim.data.tasks import TaskName
+from fedsim.data.tasks import TaskName, find_task
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
@@ -197,6 +198,7 @@ class Observation:
     def view(self) -> View:
         """The update as a mean gradient, with the defenses allowed for if the attack adapts."""
         received = View(self.update(), self.training, model=self._folder.plan)
+        self._clear_unused_rows(received)
         if not self._adaptive:
             return plain_view(received, self._decay())
         defenses = [(short_name(entry.name), self._folder.load(entry)) for entry in self.defenses]
@@ -210,6 +212,17 @@ class Observation:
             energy = noise + (clipped_to * view.rescaled_by) ** 2 / self.records
         self._noise_share = min(1.0, noise / energy) if energy else 1.0
         return view
+
+    def _clear_unused_rows(self, received: View) -> None:
+        """For weights whose decay cannot be replayed: rounded ones, or those of someone else's optimizer."""
+        capture, family = self._capture, received.family
+        inexact = capture.half_precision or (capture.declared and not self.defenses)
+        if inexact and self.training.upload == "weights":
+            sent, reply = self.weights(), self.reply()
+            for name in filter(family.is_embedding_table, sent):
+                # A masked-LM head gives every word's row a gradient.
+                if name != family.word_table or not find_task(self.task).is_self_supervised:
+                    received.update[name][unused_rows(sent[name], reply[name])] = 0
 
     def _weaknesses(self) -> list[str]:
         """What hinders every attack, and no defense accounts for."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fedsim.attack.unused_rows import narrowest
 from fedsim.base import terminal
 from fedsim.base.errors import InputError
 from fedsim.base.files import read_tensors
@@ -55,7 +56,7 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
     own = recorder.naming.state
     for name in [name for name in sent if name not in own]:
         # Such as a pooler that the task does not use.
-        if not torch.equal(sent.pop(name), reply.pop(name)):
+        if not _same(sent.pop(name), reply.pop(name)):
             hint = " For LoRA, give the adapter's folder as --model." * is_adapter_tensor(name)
             raise InputError(f"{before} holds the trained tensor {name}, which '{model_name}' lacks.{hint}")
     random = load_encoder(plan.name, task, labels, plan.seed).random if not checkpoint.suits(task) else {}
@@ -75,11 +76,21 @@ def _read(path: Path) -> Tensors:
     return tensors
 
 
+def _same(before: torch.Tensor, after: torch.Tensor) -> bool:
+    """But for rounding, where the files differ in precision."""
+    before, after = narrowest(before), narrowest(after)
+    if before.dtype == after.dtype:
+        return torch.equal(before, after)
+    formats = [torch.finfo(each.dtype) for each in (before, after)]
+    error = sum(each.eps for each in formats) / 2
+    return torch.allclose(before.double(), after.double(), error, error * max(each.tiny for each in formats))
+
+
 def _check_pair(sent: Tensors, reply: Tensors, before: Path, after: Path) -> None:
     for name in sorted(sent.keys() | reply.keys()):
         if name not in sent or name not in reply or sent[name].shape != reply[name].shape:
             raise InputError(
                 f"{before} and {after} are not one model: {name} is missing from one, or has another shape."
             )
-    if all(torch.equal(sent[name], reply[name]) for name in sent):
+    if all(_same(sent[name], reply[name]) for name in sent):
         raise InputError(f"{before} and {after} hold the same weights, so there is no update to attack.")
