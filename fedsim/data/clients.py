@@ -12,7 +12,7 @@ from fedsim.data.corpus import Corpus, read_corpus
 from fedsim.data.labels import NO_LABEL, doubtful_label, look_alikes
 from fedsim.data.notes import excerpt, listed
 from fedsim.data.partition import partition, split_records, unique_name
-from fedsim.data.records import Language, Record, Splits
+from fedsim.data.records import Language, Record, Splits, with_ids
 from fedsim.data.relabel import LabelMap, match_labels, relabel
 from fedsim.data.source import DataSource
 from fedsim.data.tags import tag_set
@@ -72,7 +72,8 @@ def load_clients(
         rng = random.Random(f"{seed}:{entry}")
         for value, splits in _divide(corpus, source, goal, split, rng):
             classes = [label for record in splits.train for label in _labels_of(record, goal) or _NONE]
-            for canary in make_canaries(source.sensitive.canaries, language, classes, rng):
+            canaries = make_canaries(source.sensitive.canaries, language, classes, rng)
+            for canary in with_ids(canaries, "canary-"):
                 splits.train.insert(rng.randint(0, len(splits.train)), canary)
             if trains_on_sensitive:
                 splits = Splits(*([_sensitive_as_entities(record) for record in part] for part in splits))

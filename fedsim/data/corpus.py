@@ -2,6 +2,7 @@
 
 import gc
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from fedsim.data.formats.detect import read_rows
 from fedsim.data.formats.rows import Row, Rows
 from fedsim.data.labels import SEPARATORS, doubtful_label, look_alikes
 from fedsim.data.notes import BadRecord, Notes, excerpt, listed
-from fedsim.data.records import Language, Record, Splits
+from fedsim.data.records import Language, Record, Splits, with_ids
 from fedsim.data.review import drop_withdrawn
 from fedsim.data.sensitive import Marker
 from fedsim.data.source import BUILTIN_PREFIX, DataSource, SpanFields
@@ -79,7 +80,7 @@ def _read_builtin(source: DataSource, language: Language, marker: Marker, notes:
     if unusable:
         raise notes.error(f"`{unusable[0]}` is for files, and this is a built-in domain.")
     splits: Splits = generate(domain, language)
-    records = [marker.mark(record, {}) for split in splits for record in split]
+    records = with_ids([marker.mark(record, {}) for split in splits for record in split])
     groups = [record.label for record in records]
     return Corpus(
         records,
@@ -87,7 +88,7 @@ def _read_builtin(source: DataSource, language: Language, marker: Marker, notes:
         "synthetic",
         groups=groups,
         split_sizes=tuple(map(len, splits)),
-        spare=spare_records(domain, language),
+        spare=with_ids(spare_records(domain, language), "spare-"),
     )
 
 
@@ -135,6 +136,9 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: boo
             corpus.groups.append(as_name(group.get(row)) if group else record.label)
     if not corpus.records:
         raise _no_records(notes)
+    starts = rows.document_starts
+    documents = [bisect_right(starts, place) for place in corpus.places] if starts else []
+    corpus.records = with_ids(corpus.records, documents=documents)
     corpus.fields = _describe(fields, roles, list(sensitive.values()))
     if not multilabel:
         _check_classes(corpus)

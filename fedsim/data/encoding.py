@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from fedsim.data.pieces import tokenize
@@ -23,6 +23,9 @@ class Encoded:
     labels: list[int]
     # Ranges of `ids`, end exclusive, of every entity and sensitive span that truncation left whole.
     spans: list[tuple[int, int, str]]
+    # Those of its `Record`.
+    id: str = field(default="", compare=False)
+    person: str = field(default="", compare=False)
 
 
 @dataclass
@@ -59,7 +62,9 @@ def encode(
             for start, end, kind in pieces.ranges(record.entities + record.sensitive)
             if end <= room
         ]
-        encoded.append(Encoded(kept.prefix + kept.ids + kept.suffix, targets, spans))
+        encoded.append(
+            Encoded(kept.prefix + kept.ids + kept.suffix, targets, spans, record.id, record.person)
+        )
     return encoded
 
 
@@ -72,7 +77,7 @@ def as_given(
         return list(records)
     for record in records:
         ids, targets = goal.for_a_step(record.ids, tokenizer, rng)
-        given.append(Encoded(ids, [IGNORED if each is None else each for each in targets], record.spans))
+        given.append(replace(record, ids=ids, labels=[IGNORED if each is None else each for each in targets]))
     return given
 
 

@@ -30,7 +30,7 @@ def write_records(records: Iterable[Record], path: Path) -> None:
 
 
 def _as_line(record: Record) -> str:
-    fields = record.to_json()
+    fields = {key: value for key, value in record.to_json().items() if key not in ("id", "person")}
     # Beside an emoji or CRLF, offsets alone may not show how they count.
     for span in fields["entities"] if COUNTED_DIFFERENTLY.search(record.text) else ():
         span["text"] = record.text[span["start"] : span["end"]]

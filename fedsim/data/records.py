@@ -1,7 +1,7 @@
 """One piece of private text, and a client's collection of them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 Language = Literal["en", "zh"]
@@ -17,14 +17,27 @@ class Entity(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """One text with its annotations. Two records are equal if all but `id` and `person` are.
+
+    Args:
+        text: The private text.
+        label: Its class. Several labels are joined with `+`.
+        entities: Annotated spans, which may nest. NER trains on the outermost; all count for NERR.
+        sensitive: Spans marked for the audit. They count for NERR and are not trained on.
+        labels: Its labels, if it has several.
+        id: Unique within a client, and made of the record's position in its source, never of its text.
+            Empty for a record that was not read from a source.
+        person: Whose record it is: the `id` of the first record of its document or, where the source marks
+            no documents, of the first copy of its text.
+    """
+
     text: str
     label: str | None = None
-    # Annotated spans, which may nest. NER trains on the outermost; all of them count for NERR.
     entities: tuple[Entity, ...] = ()
-    # Spans that the user marked for the audit. They count for NERR and are not trained on.
     sensitive: tuple[Entity, ...] = ()
-    # Where it has several. `label` then joins them into one class.
     labels: tuple[str, ...] = ()
+    id: str = field(default="", compare=False, kw_only=True)
+    person: str = field(default="", compare=False, kw_only=True)
 
     @property
     def all_labels(self) -> tuple[str, ...]:
@@ -42,6 +55,8 @@ class Record:
         }
         if self.sensitive:
             fields["sensitive"] = [span._asdict() for span in self.sensitive]
+        if self.id:
+            fields |= {"id": self.id, "person": self.person}
         return fields
 
     @classmethod
@@ -53,8 +68,21 @@ class Record:
             None if isinstance(label, list) else label,
             tuple(Entity(**entity) for entity in fields["entities"]),
             tuple(Entity(**span) for span in fields.get("sensitive", ())),
+            id=fields.get("id", ""),
+            person=fields.get("person", ""),
         )
         return record.with_labels(label) if isinstance(label, list) else record
+
+
+def with_ids(records: Sequence[Record], prefix: str = "", documents: Sequence[Hashable] = ()) -> list[Record]:
+    """The records, numbered from 1. Those of one document, or else of one text, share a person."""
+    persons: dict[Hashable, str] = {}
+    numbered = []
+    for index, record in enumerate(records):
+        own = f"{prefix}{index + 1}"
+        person = persons.setdefault(documents[index] if documents else record.text, own)
+        numbered.append(replace(record, id=own, person=person))
+    return numbered
 
 
 class Splits(NamedTuple):

@@ -214,6 +214,9 @@ def read(grid: Iterable[GridRow], layout: Layout, notes: Notes) -> Rows:
                 notes.warn("what stands above the header was left out", place)
             continue
         if cells[0].startswith(_DOCUMENT_START) or not any(map(str.strip, cells)):
+            # A mark above the first token separates nothing: Label Studio writes one for a whole export.
+            if cells[0].startswith(_DOCUMENT_START) and rows.items:
+                rows.document_starts.append(place)
             tokens = None
             continue
         if len(cells) != layout.width or cells[0].startswith("#") or not rows.items:

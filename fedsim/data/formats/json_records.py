@@ -46,6 +46,8 @@ def read(text: str, source: DataSource, notes: Notes) -> Rows:
     elif rows.format == "json" and len(values) > 1 and values[0][0] == values[-1][0]:
         notes.unit, values = "record", [(number, value) for number, (_, value) in enumerate(values, 1)]
     for place, value in values:
+        if isinstance(value, dict) and "paragraphs" in value:
+            rows.document_starts.append(place)
         try:
             for row in _as_rows(value):
                 rows.add(place, row)

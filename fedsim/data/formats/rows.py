@@ -19,6 +19,8 @@ class Rows:
     items: list[Row] = field(default_factory=list)
     # Where each item starts, in the unit of `notes`.
     places: list[int] = field(default_factory=list)
+    # The places at which documents start, where the file marks them.
+    document_starts: list[int] = field(default_factory=list)
     encoding: str | None = None
     # A table's column names in order. Without a header they are "1", "2" and so on.
     columns: list[str] = field(default_factory=list)
