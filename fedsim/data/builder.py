@@ -1,9 +1,8 @@
-"""From one row of a file to one record, given which field plays which part."""
+"""From one row of a file to one record, once the roles of the fields are known."""
 
 import re
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Any
 
 from fedsim.data.fields import Field, Roles
 from fedsim.data.formats.rows import Row, Rows
@@ -24,7 +23,7 @@ from fedsim.data.tagged import (
     locate_tokens,
 )
 from fedsim.data.units import Convention
-from fedsim.data.values import is_base64, is_blank, unpacked
+from fedsim.data.values import Value, is_base64, is_blank, unpacked
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Label Studio exports these in place of the texts that it was given as files.
@@ -39,7 +38,7 @@ _LINK = re.compile(
 
 @dataclass(slots=True)
 class Draft:
-    """A record whose mentions wait for the whole file to show how their offsets count."""
+    """A record with its offsets as the file gives them. How they count is decided for the whole file."""
 
     text: str
     labels: list[str] = field(default_factory=list)
@@ -60,7 +59,7 @@ class RecordBuilder:
     def __init__(self, rows: Rows, roles: Roles, source: DataSource) -> None:
         self._roles, self._source, self._notes = roles, source, rows.notes
         self._finder = MentionFinder(source.span)
-        # Offsets count from the text as it stands.
+        # Trimming or normalising a text would shift its offsets.
         self._tidies = not (rows.is_verbatim or roles.spans or roles.tags or roles.sensitive)
         self._layers = {
             found: TagLayer(
@@ -128,11 +127,12 @@ class RecordBuilder:
         text = value if isinstance(value, str) else ""
         if tokens_field is None or (text_field and not self._layers):
             return text, None
-        tokens = as_sequence(unpacked(tokens_field.get(row)))
-        if not all(isinstance(token, str) and token for token in tokens):
-            if any(isinstance(token, list | dict) for token in tokens):
+        values = as_sequence(unpacked(tokens_field.get(row)))
+        tokens = [token for token in values if isinstance(token, str) and token]
+        if len(tokens) < len(values):
+            if any(isinstance(token, list | dict) for token in values):
                 raise BadRecord("its tokens are not all strings.")
-            tokens = [" " if is_blank(token) else str(token) for token in tokens]
+            tokens = [" " if is_blank(token) else str(token) for token in values]
         if text and (offsets := locate_tokens(text, tokens)):
             return text, offsets
         if text:
@@ -148,15 +148,15 @@ class RecordBuilder:
             self._notes.remark("Accents stored apart from their letters were joined to them (NFC).")
         return composed
 
-    def _label_value(self, row: Row) -> Any:
+    def _label_value(self, row: Row) -> Value:
         if self._roles.label:
             return self._roles.label.get(row)
         return None if self._source.label is False else list(label_studio_choices(row))
 
     def _labels(self, row: Row) -> list[str]:
         default = self._source.default_label
-        own = read_labels(self._label_value(row), self._notes, self._is_multi_hot)
-        return own or ([default] if default else [])
+        labels = read_labels(self._label_value(row), self._notes, self._is_multi_hot)
+        return labels or ([default] if default else [])
 
     def _mentions(self, found: Field, row: Row, text: str, place: int) -> list[Mention]:
         raw = found.get(row)

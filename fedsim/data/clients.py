@@ -9,7 +9,7 @@ from itertools import islice
 from fedsim.base.errors import InputError
 from fedsim.data.canaries import make_canaries
 from fedsim.data.corpus import Corpus, read_corpus
-from fedsim.data.labels import NO_LABEL, doubtful_label, look_alikes
+from fedsim.data.labels import NO_LABEL, ambiguous_label, look_alikes
 from fedsim.data.notes import excerpt, listed
 from fedsim.data.partition import partition, split_records, unique_name
 from fedsim.data.records import Language, Record, Splits, with_ids
@@ -20,7 +20,7 @@ from fedsim.data.tasks import Task, find_task
 
 # With a single class the loss is always zero, so the gradient would be too, and the client would look safe.
 SPARE_CLASS = "(other)"
-_NONE: Sequence[str | None] = (None,)
+_UNLABELLED: Sequence[str | None] = (None,)
 _BUILTIN_SHARES = (0.8, 0.1, 0.1)
 
 
@@ -60,18 +60,20 @@ def load_clients(
         raise InputError(
             "`split` leaves nothing to train on. Give shares for train, dev and test, as in [8, 1, 1]."
         )
-    goal, clients, warnings = find_task(task), [], []
+    objective, clients, warnings = find_task(task), [], []
     names = label_map or {}
     taken = {entry.casefold() for entry in sources}
     for entry, source in sources.items():
-        corpus = read_corpus(source, language, multilabel=goal.learns_from == "labels")
-        if goal.learns_from == "label":
+        corpus = read_corpus(source, language, multilabel=objective.learns_from == "labels")
+        if objective.learns_from == "label":
             _drop_classes(corpus, {label for label, target in names.items() if target is None})
-        trains_on_sensitive = _check_targets(corpus, source, goal)
+        trains_on_sensitive = _check_targets(corpus, source, objective)
         # A generator for each entry, so that adding a client leaves the others' records where they were.
         rng = random.Random(f"{seed}:{entry}")
-        for value, splits in _divide(corpus, source, goal, split, rng):
-            classes = [label for record in splits.train for label in _labels_of(record, goal) or _NONE]
+        for value, splits in _divide(corpus, source, objective, split, rng):
+            classes = [
+                label for record in splits.train for label in _labels_of(record, objective) or _UNLABELLED
+            ]
             canaries = make_canaries(source.sensitive.canaries, language, classes, rng)
             for canary in with_ids(canaries, "canary-"):
                 splits.train.insert(rng.randint(0, len(splits.train)), canary)
@@ -85,20 +87,22 @@ def load_clients(
         warnings.append(
             f"Too few records for a test split, so no part in the utility score: {listed(untested)}."
         )
-    if goal.learns_from in ("label", "labels") and (
-        doubt := doubtful_label(_labels_in(clients, goal), [*names, *(labels or ())])
+    if objective.learns_from in ("label", "labels") and (
+        message := ambiguous_label(_labels_in(clients, objective), [*names, *(labels or ())])
     ):
-        raise InputError(doubt)
+        raise InputError(message)
     if labels:
-        names = match_labels(_labels_in(clients, goal), labels, goal, names)
+        names = match_labels(_labels_in(clients, objective), labels, objective, names)
         if by_number := sorted(
             f"{name} as {names[name]}" for name in names if name.isdecimal() and name != names[name]
         ):
             warnings.append(f"The data's numbered labels are read as the model's: {listed(by_number)}.")
     for client in clients if names else ():
-        client.splits = Splits(*([relabel(record, goal, names) for record in part] for part in client.splits))
-        client.spare = [relabel(record, goal, names) for record in client.spare]
-    return Federation(clients, list(labels or _unite_labels(clients, goal, warnings)), warnings)
+        client.splits = Splits(
+            *([relabel(record, objective, names) for record in part] for part in client.splits)
+        )
+        client.spare = [relabel(record, objective, names) for record in client.spare]
+    return Federation(clients, list(labels or _unite_labels(clients, objective, warnings)), warnings)
 
 
 def _drop_classes(corpus: Corpus, dropped: set[str | None]) -> None:
@@ -133,7 +137,7 @@ def _check_targets(corpus: Corpus, source: DataSource, task: Task) -> bool:
             f"{other_way} `task: classification` would work too."
         )
     if not has_labels:
-        columns = corpus.label_candidates or corpus.fields["unused"]
+        columns = corpus.fields["unused"]
         raise notes.error(
             f"it has no labels for `task: {task.name}`. "
             + (f"Set `label` to one of its columns ({listed(columns)}), or give" if columns else "Give")

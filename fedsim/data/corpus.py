@@ -13,7 +13,7 @@ from fedsim.data.builder import Draft, RecordBuilder
 from fedsim.data.fields import Field, Fields, Roles
 from fedsim.data.formats.detect import read_rows
 from fedsim.data.formats.rows import Row, Rows
-from fedsim.data.labels import SEPARATORS, doubtful_label, look_alikes
+from fedsim.data.labels import SEPARATORS, ambiguous_label, look_alikes
 from fedsim.data.notes import BadRecord, Notes, excerpt, listed
 from fedsim.data.records import Language, Record, Splits, with_ids
 from fedsim.data.review import drop_withdrawn
@@ -37,7 +37,6 @@ class Corpus:
     groups: list[str | None] = field(default_factory=list)
     # The names of the fields that were read as text, label and entities, and of the unused ones.
     fields: dict[str, list[str]] = field(default_factory=dict)
-    label_candidates: list[str] = field(default_factory=list)
     # The sizes of a built-in domain's own train, dev and test splits, which `records` holds in that order.
     split_sizes: tuple[int, ...] | None = None
     spare: list[Record] = field(default_factory=list)
@@ -82,13 +81,9 @@ def _read_builtin(source: DataSource, language: Language, marker: Marker, notes:
     splits: Splits = generate(domain, language)
     records = with_ids([marker.mark(record, {}) for split in splits for record in split])
     groups = [record.label for record in records]
+    spare = with_ids(spare_records(domain, language), "spare-")
     return Corpus(
-        records,
-        notes,
-        "synthetic",
-        groups=groups,
-        split_sizes=tuple(map(len, splits)),
-        spare=with_ids(spare_records(domain, language), "spare-"),
+        records, notes, "synthetic", groups=groups, split_sizes=tuple(map(len, splits)), spare=spare
     )
 
 
@@ -121,7 +116,7 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: boo
     # Beside tokens and no text, offsets counted tokens, and the drafts have them in characters already.
     if roles.text:
         drafts = _in_characters(drafts, source.span, rows.had_crlf, notes)
-    corpus = Corpus([], notes, rows.format, rows.encoding, label_candidates=roles.label_candidates)
+    corpus = Corpus([], notes, rows.format, rows.encoding)
     for place, row, draft in drafts:
         try:
             record = builder.finish(draft, place)
@@ -147,10 +142,6 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: boo
     ):
         _split_labels(corpus)
     _check_spellings(corpus)
-    if not sensitive and (restated := [found.name for found in fields.restated_in_text(roles)]):
-        notes.remark(
-            f"The values of {listed(restated)} occur in the text; `sensitive.columns` would mark them."
-        )
     return corpus
 
 
@@ -165,7 +156,7 @@ def _draft_all(rows: Rows, builder: RecordBuilder) -> Drafts:
             if draft := builder.draft(row, place):
                 drafts.append((place, row, draft))
         except BadRecord as problem:
-            rows.notes.reject(str(problem), place + problem.token * rows.has_token_per_line)
+            rows.notes.reject(str(problem), place + problem.token if rows.has_token_per_line else place)
     return drafts
 
 
@@ -235,8 +226,8 @@ def _split_labels(corpus: Corpus) -> None:
 
 def _check_spellings(corpus: Corpus) -> None:
     labels = {label for record in corpus.records for label in record.all_labels}
-    if doubt := doubtful_label(labels):
-        corpus.notes.remark(doubt)
+    if message := ambiguous_label(labels):
+        corpus.notes.remark(message)
     types = {entity.type for record in corpus.records for entity in record.entities}
     for group in (*look_alikes(labels), *look_alikes(types)):
         corpus.notes.warn(f"the labels {listed(group)} differ only in case or form, and stay separate")

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 from fedsim.base.errors import suggest
 from fedsim.data import names
@@ -11,11 +10,11 @@ from fedsim.data.labels import label_studio_choices
 from fedsim.data.limits import MAX_COLUMNS
 from fedsim.data.mentions import MentionFinder
 from fedsim.data.notes import BadRecord, excerpt, listed
-from fedsim.data.offsets import occurrences
-from fedsim.data.other_texts import check_other_texts, is_text
+from fedsim.data.other_texts import check_other_texts, is_text, several_texts
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import are_chunk_tags, are_tags, as_sequence
 from fedsim.data.values import (
+    Value,
     as_integer,
     as_name,
     is_blank,
@@ -45,8 +44,8 @@ class Field:
     def key(self) -> str:
         return names.simple(self.path[-1])
 
-    def get(self, row: Row) -> Any:
-        value: Any = row
+    def get(self, row: Row) -> Value:
+        value: Value = row
         for step in self.path:
             if isinstance(value, dict):
                 value = value.get(step)
@@ -69,8 +68,6 @@ class Roles:
     # Those of `spans` in which a plain string is a mention.
     values: list[Field] = field(default_factory=list)
     sensitive: Field | None = None
-    # Fields that could each be the label, where none was chosen.
-    label_candidates: list[str] = field(default_factory=list)
 
     def in_use(self) -> list[Field]:
         single = [self.text, self.tokens, self.label, self.sensitive]
@@ -141,11 +138,16 @@ class Fields:
         return roles
 
     def _check_text(self, text: Field, roles: Roles, source: DataSource) -> None:
-        # Spans and tags show which text they belong to.
-        if not (roles.spans or roles.tags):
-            named = [self.named(name, "sensitive.columns") for name in source.sensitive.columns]
-            used = [found.path for found in (*roles.in_use(), *named)]
+        # Beside spans, another text is a masked copy or the like.
+        if not (roles.tags or (roles.spans and text.key in names.SURELY_TEXT)):
+            used = [found.path for found in (*roles.in_use(), *self._in_options(source))]
             check_other_texts(self._samples[text], text.path, used, self._notes)
+
+    def _in_options(self, source: DataSource) -> list[Field]:
+        named = [self.named(name, "sensitive.columns") for name in source.sensitive.columns]
+        if source.partition and source.partition.by and source.partition.by != "label":
+            named.append(self.named(source.partition.by, "partition.by"))
+        return named
 
     def unused(self, roles: Roles) -> list[Field]:
         used = [found.path for found in roles.in_use()]
@@ -157,19 +159,7 @@ class Fields:
             and not any(found.path[: len(path)] == path for path in used)
         ]
 
-    def restated_in_text(self, roles: Roles) -> list[Field]:
-        """Unused columns whose values mostly occur in the text, such as a name beside a note."""
-        if not (text := roles.text):
-            return []
-        restated = []
-        for found in self.unused(roles):
-            pairs = [(text.get(row), as_name(found.get(row)) or "") for row in self._samples[found][:30]]
-            hits = sum(len(value) > 1 and bool(occurrences(str(body), value)) for body, value in pairs)
-            if hits > 0.7 * len(pairs):
-                restated.append(found)
-        return restated
-
-    def _values(self, found: Field) -> list[Any]:
+    def _values(self, found: Field) -> list[Value]:
         return [unpacked(found.get(row)) for row in self._samples[found]]
 
     def _find_text(self, roles: Roles, source: DataSource) -> None:
@@ -202,9 +192,10 @@ class Fields:
         elif token_lists and any(map(self._holds_tags, self._samples)):
             roles.tokens = token_lists[0]
         else:
-            roles.text = self._longest_prose(strings)
+            roles.text = self._likeliest_text(strings)
 
-    def _longest_prose(self, strings: dict[Field, list[str]]) -> Field:
+    def _likeliest_text(self, strings: dict[Field, list[str]]) -> Field:
+        """The longest field with a name for text, or else the longest by far."""
         lengths = {
             found: mean_word_count(values) * self._filled[found.path[0]] / len(self._rows.items)
             for found, values in strings.items()
@@ -212,25 +203,17 @@ class Fields:
             and not (found.key in names.LABEL and self._holds_labels(found))
             and (found.key in names.TEXT or not is_labels_only(values))
         }
+        if named := [found for found in lengths if found.key in names.TEXT]:
+            return max(named, key=lengths.__getitem__)
         longest = max(lengths.values(), default=0)
+        if not lengths or (longest < 1.5 and len(self._samples) > 2):
+            choices = listed([found.name for found in self._samples])
+            raise self._notes.error(f"none of its columns ({choices}) holds text. If one does, set `text`.")
         rivals = [found for found, length in lengths.items() if length > 0.5 * longest]
         rivals = [found for found in rivals if not is_categorical(strings[found])] or rivals
-        rivals = [found for found in rivals if found.key in names.TEXT] or rivals
-        is_prose = (
-            longest >= 1.5 or len(self._samples) <= 2 or any(found.key in names.TEXT for found in rivals)
-        )
-        if len(rivals) == 1 and is_prose:
-            return rivals[0]
-        if rivals and is_prose:
-            choices = listed([found.name for found in rivals])
-            raise self._notes.error(f"the text could be in any of the columns {choices}. Set `text` to one.")
-        for found, sample in self._samples.items():
-            if found.key in names.TEXT and not sample:
-                raise self._notes.error(f"its column {excerpt(found.name)} is empty. Set `text` to another.")
-        choices = listed([found.name for found in self._samples])
-        raise self._notes.error(
-            f"none of its columns ({choices}) looks like text. Set `text` to the right one."
-        )
+        if len(rivals) > 1:
+            raise several_texts([found.path for found in rivals], self._notes)
+        return rivals[0]
 
     def _holds_tokens(self, found: Field) -> bool:
         values = self._values(found)
@@ -324,7 +307,7 @@ class Fields:
         for row in self._samples[found]:
             value, text = unpacked(found.get(row)), str(body.get(row) if body else "")
             is_nested = isinstance(value, list | dict)
-            # A damaged list counts too, so that it is reported and not passed over.
+            # Count a damaged list too, so that the builder reports it.
             if found.key in names.SURELY_ENTITIES and (is_nested or str(value).startswith(("[", "{"))):
                 return True
             if not is_nested:
@@ -352,11 +335,9 @@ class Fields:
         ]
         surely = [found for found in by_name if found.key in names.SURELY_LABEL]
         is_annotated = roles.tags or roles.spans
-        candidates = surely[:1] or by_name
+        candidates = surely or by_name
         if not candidates and not is_annotated and not source.default_label:
-            taken = [self.named(name, "sensitive.columns") for name in source.sensitive.columns]
-            if source.partition and source.partition.by not in (None, "label"):
-                taken.append(self.named(source.partition.by or "", "partition.by"))
+            taken = self._in_options(source)
             candidates = self._shaped_like_labels([found for found in unused if found not in taken])
             if len(candidates) == 1 and (self._rows.has_names or len(unused) > 1):
                 self._notes.warn(
@@ -364,13 +345,9 @@ class Fields:
                 )
         if len(candidates) == 1:
             roles.label = candidates[0]
-        elif candidates:
-            roles.label_candidates = [found.name for found in candidates]
-            if not is_annotated:
-                self._notes.warn(
-                    f"the label could be in any of the columns {listed(roles.label_candidates)}, "
-                    "so none was read; set `label` to one"
-                )
+        elif candidates and not is_annotated:
+            choices = listed([found.name for found in candidates])
+            self._notes.warn(f"the label could be any of {choices}, so none was read; set `label` to one")
 
     def _holds_labels(self, found: Field) -> bool:
         values = self._values(found)
@@ -410,7 +387,7 @@ class Fields:
         return numbered if len(numbered) == 1 and not self._rows.has_names else varied
 
 
-def _is_identifier(found: Field, values: list[Any]) -> bool:
+def _is_identifier(found: Field, values: list[Value]) -> bool:
     numbers = [number for value in values if (number := as_integer(value)) is not None]
     counts_up = len(numbers) == len(values) > 2 and numbers == sorted(set(numbers))
     return counts_up or found.key in names.IDENTIFIER or found.path[-1].lower().endswith(("_id", " id"))

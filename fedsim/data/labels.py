@@ -3,11 +3,10 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
 
 from fedsim.data.formats.rows import Row
 from fedsim.data.notes import BadRecord, Notes, excerpt
-from fedsim.data.values import as_name, is_blank, unpacked
+from fedsim.data.values import Value, as_name, is_blank, unpacked
 
 # Between the labels of one cell, the likeliest first.
 SEPARATORS = "|;,#"
@@ -15,7 +14,7 @@ SEPARATORS = "|;,#"
 NO_LABEL = ("-1", "-100")
 
 
-def read_labels(value: Any, notes: Notes, multi_hot: bool = False) -> list[str]:
+def read_labels(value: Value, notes: Notes, multi_hot: bool = False) -> list[str]:
     value = unpacked(value)
     if isinstance(value, dict):  # spaCy's `cats`
         if not all(isinstance(score, int | float) for score in value.values()):
@@ -31,7 +30,7 @@ def read_labels(value: Any, notes: Notes, multi_hot: bool = False) -> list[str]:
     return [name for item in value if (name := as_name(item))]
 
 
-def is_multi_hot(values: Iterable[Any]) -> bool:
+def is_multi_hot(values: Iterable[Value]) -> bool:
     """Whether a column holds a 0 or 1 for every label, in place of each record's own labels."""
     lengths = set()
     for value in (unpacked(each) for each in values if not is_blank(each)):
@@ -41,7 +40,7 @@ def is_multi_hot(values: Iterable[Any]) -> bool:
     return len(lengths) == 1 and min(lengths) > 1
 
 
-def label_studio_choices(row: Row) -> Iterator[Any]:
+def label_studio_choices(row: Row) -> Iterator[Value]:
     annotations = row.get("annotations") or row.get("completions")
     for annotation in annotations if isinstance(annotations, list) else ():
         match annotation:
@@ -52,7 +51,7 @@ def label_studio_choices(row: Row) -> Iterator[Any]:
                             yield from choices
 
 
-def doubtful_label(labels: Collection[str], settled: Collection[str] = ()) -> str | None:
+def ambiguous_label(labels: Collection[str], settled: Collection[str] = ()) -> str | None:
     """A message, if one of the labels could be a class or could mean that there is none."""
     # The classes -1 and 1, or a scale from -2, leave no doubt.
     is_class = set(labels) == {"-1", "1"} or "-2" in labels

@@ -6,14 +6,13 @@ a mention always ends up as some of: a start, an end, a type and the quoted text
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedsim.data import names
 from fedsim.data.limits import MAX_NESTING
-from fedsim.data.notes import BadRecord, excerpt
+from fedsim.data.notes import BadRecord, excerpt, listed
 from fedsim.data.source import SpanFields
-from fedsim.data.values import as_integer, as_name, is_blank
+from fedsim.data.values import Value, as_integer, as_name, is_blank
 
 _POSITION = "(?:offset|pos|position|idx|index|char)?"
 # For each part of a mention, patterns for the keys that play it, in order of preference.
@@ -26,7 +25,9 @@ _ROLES = {
     "mention": "mention (?:span|entity|mention)(?:text|value|name) text value word surface quote entity name",
 }
 # Label Studio keeps a model's suggestions inside the annotation that corrects them.
-_MACHINE_MADE = ("prediction", "meta")
+_PREDICTIONS = ("prediction", "meta")
+# Looked up by `_Keys`, where None stands for a key that the object lacks.
+_Object = dict[str | None, Value]
 _BRAT_ID = re.compile(r"T\d+")
 _RANGE = re.compile(r"\s*(\d+)\s*[;:,-]\s*(\d+)\s*")
 
@@ -49,8 +50,7 @@ class _Keys(NamedTuple):
     mention: str | None
 
 
-@lru_cache(maxsize=1024)
-def _assign_keys(keys: tuple[Any, ...], given: SpanFields) -> _Keys:
+def _assign_keys(keys: tuple[str | None, ...], given: SpanFields) -> _Keys:
     free = {names.simple(str(key)): key for key in keys}
     chosen = {role: free.pop(names.simple(name), None) for role, name in given if name and role in _ROLES}
     for role, patterns in _ROLES.items():
@@ -65,7 +65,7 @@ def _assign_keys(keys: tuple[Any, ...], given: SpanFields) -> _Keys:
 
 
 class _Context(NamedTuple):
-    """What the walk knows of a value from the way to it."""
+    """What the enclosing objects and lists say about a value."""
 
     text: str
     takes_bare_values: bool
@@ -84,13 +84,13 @@ class _Context(NamedTuple):
 class MentionFinder:
     def __init__(self, fields: SpanFields) -> None:
         self._fields = fields
-        self._keys: dict[tuple[Any, ...], _Keys] = {}
+        self._keys: dict[tuple[str | None, ...], _Keys] = {}
 
-    def find(self, value: Any, text: str, takes_bare_values: bool = False) -> list[Mention]:
+    def find(self, value: Value, text: str, takes_bare_values: bool = False) -> list[Mention]:
         """`takes_bare_values` lets a plain string, or `{type: string}`, count as a mention."""
         return list(self._walk(value, _Context(text, takes_bare_values)))
 
-    def _walk(self, value: Any, context: _Context) -> Iterator[Mention]:
+    def _walk(self, value: Value, context: _Context) -> Iterator[Mention]:
         if context.depth > MAX_NESTING:
             raise BadRecord(f"it nests deeper than the limit of {MAX_NESTING} levels.")
         if isinstance(value, dict):
@@ -105,7 +105,7 @@ class MentionFinder:
         elif context.takes_bare_values and not isinstance(value, bool) and (quote := _as_quote(value)):
             yield Mention(context.implied_type, quote=quote)
 
-    def _walk_object(self, value: dict[Any, Any], context: _Context) -> Iterator[Mention]:
+    def _walk_object(self, value: _Object, context: _Context) -> Iterator[Mention]:
         shape = tuple(value)
         if (keys := self._keys.get(shape)) is None:
             keys = self._keys[shape] = _assign_keys(shape, self._fields)
@@ -136,18 +136,18 @@ class MentionFinder:
                 value, context._replace(type=own_types[0] if own_types else context.type)
             )
 
-    def _walk_children(self, value: dict[Any, Any], context: _Context) -> Iterator[Mention]:
+    def _walk_children(self, value: _Object, context: _Context) -> Iterator[Mention]:
         # Strings beside nested objects are ids and time stamps, not mentions.
         is_bare = context.takes_bare_values and not _has_objects(value) and "result" not in value
         for key, item in value.items():
-            if is_bare or (isinstance(item, dict | list) and key not in _MACHINE_MADE):
+            if is_bare or (isinstance(item, dict | list) and key not in _PREDICTIONS):
                 keys = (*context.keys, str(key))
                 yield from self._walk(
                     item, _Context(context.text, is_bare, keys, context.type, False, context.depth + 1)
                 )
 
 
-def _is_unreadable_span(value: dict[Any, Any], must_be_span: bool) -> bool:
+def _is_unreadable_span(value: _Object, must_be_span: bool) -> bool:
     if any(isinstance(item, list | dict) for item in value.values()):
         return False
     numbers = [
@@ -156,7 +156,7 @@ def _is_unreadable_span(value: dict[Any, Any], must_be_span: bool) -> bool:
     return must_be_span or len(numbers) > 1
 
 
-def _as_objects(value: dict[Any, Any]) -> list[dict[Any, Any]]:
+def _as_objects(value: _Object) -> list[_Object]:
     """Arrow stores a list of objects as an object of lists."""
     lists = {key: items for key, items in value.items() if isinstance(items, list)}
     if len(set(map(len, lists.values()))) > 1:
@@ -164,26 +164,26 @@ def _as_objects(value: dict[Any, Any]) -> list[dict[Any, Any]]:
     return [dict(zip(lists, item, strict=True)) for item in zip(*lists.values(), strict=True)]
 
 
-def _own_ranges(value: dict[Any, Any], keys: _Keys) -> list[tuple[int, int]] | None:
+def _own_ranges(value: _Object, keys: _Keys) -> list[tuple[int, int]] | None:
     key = keys.start or keys.ranges
     return None if key is None else _as_ranges(value[key], key)
 
 
-def _has_objects(value: dict[Any, Any]) -> bool:
+def _has_objects(value: _Object) -> bool:
     return any(
         isinstance(item, dict) or (isinstance(item, list) and any(isinstance(inner, dict) for inner in item))
         for item in value.values()
     )
 
 
-def _as_types(value: Any) -> list[str | None]:
+def _as_types(value: Value) -> list[str | None]:
     if value is None:
         return []
     values = value if isinstance(value, list) else [value]
     return [name for item in values if isinstance(item, str | int | float) and (name := as_name(item))]
 
 
-def _as_quote(value: Any) -> str | None:
+def _as_quote(value: Value) -> str | None:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, str):
@@ -191,9 +191,7 @@ def _as_quote(value: Any) -> str | None:
     return as_name(value) if isinstance(value, int | float) else None
 
 
-def _from_offsets(
-    value: dict[Any, Any], keys: _Keys, kinds: list[str | None], quote: str | None
-) -> list[Mention]:
+def _from_offsets(value: _Object, keys: _Keys, kinds: list[str | None], quote: str | None) -> list[Mention]:
     start, end = as_integer(value[keys.start]), as_integer(value.get(keys.end))
     if quote and is_blank(value[keys.start]):
         return [Mention(kind, quote=quote) for kind in kinds]
@@ -207,7 +205,7 @@ def _from_offsets(
     return [Mention(kind, start, end, quote) for kind in kinds]
 
 
-def _as_ranges(value: Any, key: str | None) -> list[tuple[int, int]] | None:
+def _as_ranges(value: Value, key: str | None) -> list[tuple[int, int]] | None:
     """From "3;6", [3, 6], or a list of either. None if the value is something else."""
     if isinstance(value, str):
         match = _RANGE.fullmatch(value)
@@ -232,7 +230,7 @@ def _as_ranges(value: Any, key: str | None) -> list[tuple[int, int]] | None:
     return ranges
 
 
-def _from_tuple(items: list[Any] | tuple[Any, ...], context: _Context) -> Mention | None:
+def _from_tuple(items: list[Value] | tuple[Value, ...], context: _Context) -> Mention | None:
     """[start, end, type] in any order and with or without the text, or [text, type]."""
     if not 2 <= len(items) <= 5 or any(isinstance(item, list | tuple | dict) for item in items):
         return None
@@ -241,25 +239,29 @@ def _from_tuple(items: list[Any] | tuple[Any, ...], context: _Context) -> Mentio
         (at for at in range(len(items) - 1) if None not in map(as_integer, items[at : at + 2])), None
     )
     if offset is None:
-        if is_inner and len(items) == 2 and all(isinstance(item, str) for item in items):
-            quote, kind = items if items[0] in text or items[1] not in text else reversed(items)
-            return Mention(kind, quote=quote)
+        words = [item for item in items if isinstance(item, str)]
         if is_inner and any(type(item) in (int, float) for item in items):
             raise BadRecord(f"the span {excerpt(list(items))} lacks a whole number for its start or end.")
-        return None
+        return _quote_and_type(words, text) if is_inner and len(words) == len(items) == 2 else None
     if not is_inner and (context.takes_bare_values or not keys):
         return None
     start, end = map(as_integer, items[offset : offset + 2])
     words = [str(item) for item in (*items[:offset], *items[offset + 2 :]) if isinstance(item, str | int)]
     if len(words) > 1 and _BRAT_ID.fullmatch(words[0]):
         del words[0]
-    if not words:
-        return (
-            Mention(keys[-2], start, end, keys[-1])
-            if len(keys) > 1
-            else Mention(context.implied_type, start, end)
+    if len(words) > 1:
+        marked = text[start:end]
+        return _quote_and_type(words, marked if marked in words else text)._replace(start=start, end=end)
+    if not words and len(keys) > 1:
+        return Mention(keys[-2], start, end, keys[-1])
+    return Mention(as_name(words[0]) if words else context.implied_type, start, end)
+
+
+def _quote_and_type(words: list[str], text: str) -> Mention:
+    """The quote is the one that the text holds."""
+    quotes, kinds = [word for word in words if word in text], [word for word in words if word not in text]
+    if len(quotes) != 1 or len(kinds) != 1:
+        raise BadRecord(
+            f"of {listed(words)}, any could be the span's type. Write it as an object with `type` and `text`."
         )
-    if len(words) == 1:
-        return Mention(as_name(words[0]), start, end)
-    quote, kind = words[:2] if words[0] in text and words[1] not in text else reversed(words[:2])
-    return Mention(as_name(kind), start, end, quote if quote in text else None)
+    return Mention(as_name(kinds[0]), quote=quotes[0])

@@ -10,7 +10,7 @@ _EXAMPLE = re.compile(r""" \((?=[^)]*['"]).*\)(?=\.$)|, as in (['"]).*\1""", re.
 
 
 class BadRecord(Exception):
-    """One record cannot be read. Whoever knows its line hands the message to `Notes.reject`."""
+    """One record cannot be read. The caller adds its line through `Notes.reject`."""
 
     def __init__(self, message: str, token: int = 0) -> None:
         super().__init__(message)
@@ -29,7 +29,7 @@ class Notes:
         self.name = name
         # What a place is counted in: lines of text, rows of a sheet, or records where there are neither.
         self.unit = "line"
-        # How the file was understood, where no harm can come of it. A run does not repeat these.
+        # Information that `inspect` and `convert` show, and a run does not.
         self.remarks: list[str] = []
         self._skip_bad_records = skip_bad_records
         self._warnings: dict[str, _Warning] = {}
@@ -68,7 +68,7 @@ class Notes:
     def _where(self, places: list[int]) -> str:
         if not places:
             return self.name
-        return f"{self.name}, {self.unit}{'s' * (len(places) > 1)} {', '.join(map(str, places))}"
+        return f"{self.name}, {self.unit}{'s' if len(places) > 1 else ''} {', '.join(map(str, places))}"
 
 
 def without_examples(warning: str) -> str:

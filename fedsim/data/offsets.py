@@ -29,7 +29,7 @@ def _visible_positions(text: str) -> list[int]:
 
 
 def splits_word(text: str, position: int) -> bool:
-    """Only scripts that put spaces between their words can tell."""
+    """Always false in scripts without spaces between words, such as Chinese."""
     pair = text[position - 1 : position + 1] if position > 0 else ""
     if len(pair) < 2 or max(pair) >= "\u2e80":
         return False

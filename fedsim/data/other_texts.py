@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from fedsim.base.errors import InputError
 from fedsim.data import names
 from fedsim.data.formats.rows import Row
 from fedsim.data.notes import Notes, excerpt, listed
@@ -31,13 +32,17 @@ def check_other_texts(sample: Sequence[Row], text: Path, used: Sequence[Path], n
     if not others:
         return
     is_named_text = names.simple(text[-1]) in names.SURELY_TEXT and text[:-1] in ((), ("data",))
-    sums_up_the_row = 2 * len(unread) < len(fields)
+    restates_most_fields = 2 * len(unread) < len(fields)
     is_disputed = any(_names_a_text(path) or is_base64(unread[path][0]) for path in others)
-    if is_disputed or not (is_named_text or sums_up_the_row):
-        choices = listed([".".join(path) for path in (text, *others)])
-        raise notes.error(f"the text could be in any of the columns {choices}. Set `text` to one.")
+    if is_disputed or not (is_named_text or restates_most_fields):
+        raise several_texts([text, *others], notes)
     unaudited = listed([".".join(path) for path in others])
     notes.warn(f"only {excerpt('.'.join(text))} is audited, not the text in {unaudited}; `text` chooses")
+
+
+def several_texts(paths: Sequence[Path], notes: Notes) -> InputError:
+    choices = listed([".".join(path) for path in paths])
+    return notes.error(f"the text could be in any of the columns {choices}. Set `text` to one.")
 
 
 def _strings(value: Value, path: Path = ()) -> Iterator[tuple[Path, str]]:

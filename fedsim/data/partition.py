@@ -77,7 +77,7 @@ def _with_label_skew(
 
 
 def split_records(records: list[Record], shares: tuple[float, float, float], rng: random.Random) -> Splits:
-    """A random split that keeps the file's order within each part, and never starves training."""
+    """A random split in the file's order within each part. Training gets at least one record."""
     dev, test = (round(len(records) * share / sum(shares)) for share in shares[1:])
     room = len(records) - (shares[0] > 0)
     test = min(test, room)

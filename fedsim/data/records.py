@@ -44,8 +44,8 @@ class Record:
         return self.labels or (() if self.label is None else (self.label,))
 
     def with_labels(self, names: Iterable[str]) -> "Record":
-        own = tuple(sorted(set(names)))
-        return replace(self, label="+".join(own) or None, labels=own if len(own) > 1 else ())
+        labels = tuple(sorted(set(names)))
+        return replace(self, label="+".join(labels) or None, labels=labels if len(labels) > 1 else ())
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = {
@@ -79,9 +79,9 @@ def with_ids(records: Sequence[Record], prefix: str = "", documents: Sequence[Ha
     persons: dict[Hashable, str] = {}
     numbered = []
     for index, record in enumerate(records):
-        own = f"{prefix}{index + 1}"
-        person = persons.setdefault(documents[index] if documents else record.text, own)
-        numbered.append(replace(record, id=own, person=person))
+        record_id = f"{prefix}{index + 1}"
+        person = persons.setdefault(documents[index] if documents else record.text, record_id)
+        numbered.append(replace(record, id=record_id, person=person))
     return numbered
 
 

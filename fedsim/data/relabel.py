@@ -35,7 +35,7 @@ def match_labels(
         spellings = {str(index): label for index, label in enumerate(known)} | spellings
     guessed = {label: spellings.get(label) or spellings.get(label.casefold()) for label in found}
     if unmatched := sorted(label for label in found if not guessed[label] and label not in given):
-        untrained = " Map an entity type to null to score it without training on it." * of_entities
+        untrained = " Map an entity type to null to score it without training on it." if of_entities else ""
         raise InputError(
             f"The data has labels that the model lacks: {listed(unmatched)}. The model has {listed(known)}."
             f" Match them as in `label_map: {{{unmatched[0]}: {known[0]}}}`, or set `head: new` to train a"

@@ -1,11 +1,9 @@
 """Leaving out what annotators rejected, ignored or cancelled, which tools export with the rest."""
 
-from typing import Any
-
 from fedsim.data import names
 from fedsim.data.formats.rows import Rows
 from fedsim.data.source import DataSource
-from fedsim.data.values import as_name, unpacked
+from fedsim.data.values import Value, as_name, unpacked
 
 _PRODIGY_ANSWERS = ("accept", "reject", "ignore", None, "")
 
@@ -34,12 +32,12 @@ def drop_withdrawn(rows: Rows, source: DataSource) -> None:
     rows.places, rows.items = [place for place, _ in kept], [row for _, row in kept]
 
 
-def _is_rejected(item: Any) -> bool:
+def _is_rejected(item: Value) -> bool:
     """In Prodigy's words."""
     return isinstance(item, dict) and item.get("answer") in ("reject", "ignore")
 
 
-def _is_cancelled(item: Any) -> bool:
+def _is_cancelled(item: Value) -> bool:
     """In Label Studio's words."""
     return isinstance(item, dict) and (
         as_name(item.get("was_cancelled")) == "true" or item.get("last_action") in ("rejected", "skipped")

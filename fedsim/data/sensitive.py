@@ -4,14 +4,13 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 from fedsim.data.notes import Notes, excerpt
 from fedsim.data.offsets import occurrences
 from fedsim.data.patterns import READY_PATTERNS
 from fedsim.data.records import Entity, Record
 from fedsim.data.source import Sensitive
-from fedsim.data.values import as_name, unpacked
+from fedsim.data.values import Value, as_name, unpacked
 
 _LIST_SEPARATOR = re.compile("[、;；|，]")
 
@@ -29,7 +28,7 @@ class Marker:
         self._notes = notes
         self._found: Counter[str] = Counter()
 
-    def mark(self, record: Record, columns: Mapping[str, Any], place: int | None = None) -> Record:
+    def mark(self, record: Record, columns: Mapping[str, Value], place: int | None = None) -> Record:
         if not self._kinds:
             return record
         spans = [
@@ -56,7 +55,7 @@ class Marker:
             if not self._found[kind]:
                 self._notes.warn(f"nothing in the text matches {excerpt(kind)} of `sensitive`")
 
-    def _locate(self, text: str, name: str, value: Any, place: int | None) -> list[tuple[int, int]]:
+    def _locate(self, text: str, name: str, value: Value, place: int | None) -> list[tuple[int, int]]:
         spans = []
         for item in filter(None, map(as_name, value if isinstance(value, list) else [value])):
             found = occurrences(text, item) or [

@@ -2,25 +2,24 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedsim.base.errors import suggest
 from fedsim.base.options import Options
 from fedsim.data.limits import MAX_CANARIES, MAX_CLIENTS
-from fedsim.data.names import simple
 from fedsim.data.patterns import READY_PATTERNS
 
 BUILTIN_PREFIX = "builtin:"
 HUB_PREFIX = "hf:"
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str | int) else value
 
 
-def _as_string(value: Any) -> Any:
+def _as_string(value: object) -> object:
     return str(value) if type(value) in (int, float) else value
 
 
@@ -29,7 +28,6 @@ Column = Annotated[str, BeforeValidator(_as_string), Field(min_length=1)]
 Columns = Annotated[list[Column], BeforeValidator(_as_list)]
 # What the offsets of a span count.
 Unit = Literal["characters", "utf-16", "utf-8"]
-_UNIT_SPELLINGS = {"utf16": "utf-16", "utf8": "utf-8", "bytes": "utf-8", "codepoints": "characters"}
 
 
 class SpanFields(Options):
@@ -43,11 +41,6 @@ class SpanFields(Options):
     unit: Unit | None = None
     # How many a line break counts for, whether the text has LF or CRLF.
     line_break: Literal[1, 2] | None = None
-
-    @field_validator("unit", mode="before")
-    @classmethod
-    def _in_one_spelling(cls, unit: Any) -> Any:
-        return _UNIT_SPELLINGS.get(simple(str(unit)), unit)
 
 
 class Sensitive(Options):
@@ -90,7 +83,7 @@ class Partition(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_count(cls, value: Any) -> Any:
+    def _from_count(cls, value: object) -> object:
         return {"clients": value} if type(value) is int else value
 
     @model_validator(mode="after")
@@ -126,7 +119,7 @@ class DataSource(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_path(cls, value: Any) -> Any:
+    def _from_path(cls, value: object) -> object:
         if isinstance(value, str | Path):
             return {"path": str(value)}
         if isinstance(value, dict) and isinstance(value.get("path"), Path):
@@ -164,7 +157,7 @@ class DataSource(Options):
 
 
 def local_path(path: str) -> Path:
-    """The path with `~` spelt out. Word's lock files, such as `~$cases.xlsx`, name no user."""
+    """The path with `~` expanded, unless it names no user, as Office's `~$cases.xlsx` does not."""
     try:
         return Path(path).expanduser()
     except RuntimeError:

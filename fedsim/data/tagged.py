@@ -4,12 +4,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from fedsim.data.notes import BadRecord, excerpt
 from fedsim.data.records import Entity
 from fedsim.data.tags import OUTSIDE, UNTYPED, spans_from_tags, split_tag
-from fedsim.data.values import HANZI, as_integer, as_name
+from fedsim.data.values import HANZI, Value, as_integer, as_name
 
 Offsets = list[tuple[int, int]]
 
@@ -39,7 +38,7 @@ def are_chunk_tags(tags: Iterable[str]) -> bool:
     return 2 * sum(kind in _CHUNK_TYPES for kind in types) > len(types)
 
 
-def are_characters(sentences: Iterable[Sequence[Any]]) -> bool:
+def are_characters(sentences: Iterable[Sequence[Value]]) -> bool:
     """Whether the tokens are Chinese characters, in which case digits and letters come singly too."""
     tokens = [str(token) for sentence in sentences for token in sentence]
     single = sum(len(token) <= 1 for token in tokens)
@@ -87,7 +86,7 @@ def implied_tokens(text: str, count: int) -> Offsets:
 class TagLayer:
     """One field of tags, such as a CoNLL column."""
 
-    def __init__(self, name: str, values: Iterable[Any], tag_names: list[str] | None) -> None:
+    def __init__(self, name: str, values: Iterable[Value], tag_names: list[str] | None) -> None:
         self._tag_names = tag_names
         # Bare B and I tags take their type from a field such as `tags_skill`.
         words = _WORDS_FOR_TAGS.sub("", name).strip("_-. ")
@@ -98,7 +97,7 @@ class TagLayer:
         self._needs_positions = tag_names is None and has_positions(counts)
         self._malformed = {tag for tag in counts if not tag or (self._needs_positions and not split_tag(tag))}
 
-    def entities(self, value: Any, offsets: Offsets) -> list[Entity]:
+    def entities(self, value: Sequence[Value], offsets: Offsets) -> list[Entity]:
         tags = [self._name(tag) for tag in value] if self._tag_names else list(map(str, value))
         if len(tags) != len(offsets):
             raise BadRecord(f"it has {len(offsets)} tokens and {len(tags)} tags.")
@@ -112,7 +111,7 @@ class TagLayer:
             for start, end, kind in spans_from_tags(tags, self._untyped)
         ]
 
-    def _name(self, tag: Any) -> str:
+    def _name(self, tag: Value) -> str:
         number, known = as_integer(tag), self._tag_names or []
         if number is None:
             return str(tag)
@@ -121,7 +120,7 @@ class TagLayer:
         return known[number]
 
 
-def as_sequence(value: Any) -> list[Any]:
+def as_sequence(value: Value) -> Sequence[Value]:
     """Tokens or tags, whether they come as a list or separated by spaces."""
     if isinstance(value, list):
         return value

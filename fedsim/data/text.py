@@ -25,8 +25,8 @@ class Decoded(NamedTuple):
     encoding: str
 
     @property
-    def doubt(self) -> str | None:
-        """What to tell the user of an encoding that was detected, unless the bytes leave no other."""
+    def warning(self) -> str | None:
+        """For a legacy encoding that was detected, which may be the wrong one."""
         if self.encoding in ("utf-8", "utf-16", "utf-32"):
             return None
         at = found.start() if (found := _NON_ASCII.search(self.text)) else 0
@@ -38,8 +38,8 @@ class Decoded(NamedTuple):
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, without a byte-order mark and with LF for every line break."""
     decoded = decode(read_bytes(path), str(path), encoding)
-    if not encoding and decoded.doubt:
-        terminal.warn(f"{path}: {decoded.doubt}; save it as UTF-8 if that is wrong.")
+    if not encoding and decoded.warning:
+        terminal.warn(f"{path}: {decoded.warning}; save it as UTF-8 if that is wrong.")
     return decoded.text
 
 
@@ -102,19 +102,19 @@ def _unreadable(name: str) -> InputError:
 
 
 def _detect(raw: bytes, name: str) -> str:
-    """Left to choose among all, the library reads damaged UTF-8 as cp1252 and "Éric" as GB18030."""
-    # It looks at a few stretches only, and would miss a file's one accent.
+    """Narrow the candidates first: charset_normalizer reads damaged UTF-8 as cp1252, "Éric" as GB18030."""
+    # Give it the non-ASCII lines, since it samples its input and could miss a single accent.
     sample = b"".join(islice((line for line in io.BytesIO(raw) if not line.isascii()), _SAMPLE_LINES))
-    sound = sample.decode("utf-8", "ignore")
-    stray_bytes = len(sample) - len(sound.encode())
+    valid = sample.decode("utf-8", "ignore")
+    stray_bytes = len(sample) - len(valid.encode())
     if b"\0" in raw[:_SAMPLE_BYTES] or raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         sample, candidates, threshold = raw, ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"], 0.5
-    elif raw.startswith(codecs.BOM_UTF8) or stray_bytes <= len(sound) - len(sound.encode("ascii", "ignore")):
+    elif raw.startswith(codecs.BOM_UTF8) or stray_bytes <= len(valid) - len(valid.encode("ascii", "ignore")):
         return "utf-8"
     elif 4 * len(_GB_CHARACTER.findall(sample)) >= stray_bytes:
         candidates, threshold = ["cp1252", "gb18030"], 0.5
     else:
-        # A short line such as "37°C" is a mess by the library's measure.
+        # The library's threshold would reject a short line such as "37°C".
         candidates, threshold = ["cp1252"], 2.0
     best = from_bytes(sample, cp_isolation=candidates, threshold=threshold, preemptive_behaviour=False).best()
     if best is None:

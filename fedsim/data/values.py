@@ -14,7 +14,7 @@ from typing import Any
 from fedsim.data.limits import MAX_RECORD_CHARACTERS
 
 # What a cell or a JSON field holds.
-Value = str | int | float | list[Any] | dict[str, Any] | None
+Value = str | int | float | list[Any] | dict[Any, Any] | None
 
 HANZI = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?")
@@ -23,7 +23,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|NULL|NUM|REF|VALUE)!|NAME\?)"
 _NESTED_START = re.compile(r"""\s*(?:\[\s*[\[{("'\]\d]|\{\s*["'}])""")
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, float):
@@ -35,7 +35,7 @@ def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
 
 
-def as_integer(value: Any) -> int | None:
+def as_integer(value: object) -> int | None:
     """3, 3.0, "3" and "3.0" are all 3."""
     if type(value) is int:
         return value
@@ -45,7 +45,7 @@ def as_integer(value: Any) -> int | None:
     return int(match[1]) if match else None
 
 
-def as_name(value: Any) -> str | None:
+def as_name(value: object) -> str | None:
     """A label, type or other short value in one spelling, or None if there is no value."""
     return None if is_blank(value) else _spelling(str(value))
 
@@ -64,7 +64,7 @@ def _spelling(text: str) -> str | None:
     return str(number)
 
 
-def unpacked(value: Any) -> Any:
+def unpacked(value: Value) -> Value:
     """The list or object that a cell spells out in JSON or Python's notation, or else the value itself."""
     if not isinstance(value, str) or len(value) > MAX_RECORD_CHARACTERS or not _NESTED_START.match(value):
         return value

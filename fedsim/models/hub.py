@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import huggingface_hub
 import tokenizers
@@ -14,6 +14,8 @@ from fedsim.base.errors import InputError
 from fedsim.base.files import read_metadata
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.models import Tokenizer
+
+_Loaded = TypeVar("_Loaded")
 
 
 @contextmanager
@@ -41,7 +43,9 @@ def hub_access(offline: bool) -> Iterator[None]:
         huggingface_hub.constants.HF_HUB_OFFLINE = before
 
 
-def from_pretrained(load: Callable[..., Any], name: str, files: Sequence[str], **options: Any) -> Any:
+def from_pretrained(
+    load: Callable[..., _Loaded], name: str, files: Sequence[str], **options: object
+) -> _Loaded:
     """Call `load` on what is on disk, and turn to the hub only when something is missing.
 
     `files` are patterns for what it reads. On a damaged one, transformers raises errors of any kind.
@@ -109,7 +113,7 @@ def _folder_on_disk(name: str) -> str | None:
 
 
 def fingerprint(name: str) -> list[tuple[str, int, int]]:
-    """It changes when the weights under this name do."""
+    """The path, size and time of each file of weights, so that a cache can tell when they change."""
     folder = _folder_on_disk(name)
     files = (
         [file for file in Path(folder).iterdir() if file.suffix in (".safetensors", ".bin")] if folder else []
@@ -117,8 +121,8 @@ def fingerprint(name: str) -> list[tuple[str, int, int]]:
     return sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
 
 
-def load_model_config(name: str) -> Any:
-    def of_a_known_type(name: str, **options: Any) -> Any:
+def load_model_config(name: str) -> transformers.PreTrainedConfig:
+    def of_a_known_type(name: str, **options: object) -> transformers.PreTrainedConfig:
         kind = transformers.PreTrainedConfig.get_config_dict(name, **options)[0].get("model_type")
         if kind and kind not in transformers.CONFIG_MAPPING:
             raise ValueError(
@@ -131,7 +135,7 @@ def load_model_config(name: str) -> Any:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    def with_vocabulary(name: str, **options: Any) -> Tokenizer:
+    def with_vocabulary(name: str, **options: object) -> Tokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         # Without its files, transformers builds a tokenizer that turns all text into [UNK].
         if len(tokenizer) <= len(tokenizer.all_special_ids):

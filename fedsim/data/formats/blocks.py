@@ -4,7 +4,7 @@ import re
 
 from fedsim.data.formats.rows import Rows, numbered_lines
 from fedsim.data.notes import Notes, excerpt
-from fedsim.data.values import unpacked
+from fedsim.data.values import Value, unpacked
 
 _MARKER = re.compile(r"={3,} ?(\w[\w ]{0,40}?) ?={3,}[ \t]*$", re.MULTILINE)
 
@@ -16,7 +16,7 @@ def has_markers(text: str) -> bool:
 def read(text: str, notes: Notes) -> Rows:
     rows = Rows("blocks", notes)
     first_name = None
-    section: list[str] = []
+    section: list[Value] = []
     for number, line in numbered_lines(text):
         if marker := _MARKER.match(line.strip()):
             first_name = first_name or marker[1]

@@ -48,14 +48,11 @@ class CellSplitter:
                 yield number, line.split(self.delimiter)
                 continue
             cells, end = self._split_record(text, start)
-            if end >= position and self._are_rows_of_their_own(text[start:end], width):
+            if end >= position and self._are_separate_rows(text[start:end], width):
                 notes.warn(
                     "a quote that opens a cell and does not close on its line was kept as text", number
                 )
                 cells, end = self.split_line(line), start
-            elif len(cells) > width and (mended := self._with_inner_quotes(line, width)):
-                notes.warn("quotes inside a quoted cell are not doubled, and were kept as text", number)
-                cells, end = mended, start
             resume_at = end + 1
             yield number, cells
 
@@ -71,19 +68,10 @@ class CellSplitter:
                 return cells, position
             position += 1
 
-    def _are_rows_of_their_own(self, record: str, width: int) -> bool:
+    def _are_separate_rows(self, record: str, width: int) -> bool:
         lines = [line for line in record.split("\n") if line.strip()]
         return width > 1 and all(
             line.count(self.delimiter) == width - 1
             and (self.delimiter == "\t" or self.has_tight_delimiter(line))
             for line in lines
         )
-
-    def _with_inner_quotes(self, line: str, width: int) -> list[str] | None:
-        before, _, rest = line.partition('"')
-        inner, closing, after = rest.rpartition('"')
-        left, right = before.split(self.delimiter), after.split(self.delimiter)
-        if not closing or left[-1].strip() or right[0].strip() or f'"{self.delimiter}"' in inner:
-            return None
-        cells = [*left[:-1], inner.replace('\\"', '"'), *right[1:]]
-        return cells if len(cells) == width else None

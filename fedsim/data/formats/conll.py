@@ -22,7 +22,8 @@ _DOCUMENT_START = "-DOCSTART-"
 _MARKS = re.compile(rf"\A\s*{_DOCUMENT_START}\s|\A\s*\S+ -X- _ ")
 _SPACES = re.compile(r"[ \t]+")
 _NO_WORD = re.compile(r"[\d.:-]+|_|-X-")
-_TYPED_TAG = re.compile(r"[BIMESLU][-_]\w")
+# A tag whose type holds spaces, as in `B-Full Name`: all up to the next tag.
+_SPACED_TAG = re.compile(r"(?<=\S )[BIMESLU][-_]\w\S*(?: (?!O(?!\S)|[BIMESLU][-_]\w)\S+)+")
 _TAG_HEADINGS = (*names.ENTITIES, "tag", "tags", "nertag", "bio", "iob", "ne", "标签")
 
 Splitter = Callable[[str], list[str]]
@@ -38,7 +39,7 @@ class Layout:
     sentence_number: int | None
     # The header's line, or 0.
     header_place: int
-    # False for bare types and numbers, which cannot be told from other words.
+    # Whether tags have B- and I- or the like. Bare types and numbers cannot be told from other words.
     has_positions: bool
 
 
@@ -52,7 +53,7 @@ def read_text(text: str, source: DataSource, notes: Notes) -> Rows | None:
     for delimiter in source.delimiter or "\t ,;":
         split = _split_at_spaces if delimiter == " " else _line_splitter(delimiter)
         if delimiter in "\t " and any(line.split()[-1:] == [OUTSIDE] for _, line in sample):
-            split = max(split, _with_spaces_in_types(split), key=lambda each: _evenness(sample, each))
+            split = max(split, _keeping_spaces_in_types(split), key=lambda each: _evenness(sample, each))
         if layout := find_layout([(number, split(line)) for number, line in sample], source, notes):
             return read(((number, split(line)) for number, line in numbered_lines(text)), layout, notes)
     return None
@@ -60,29 +61,16 @@ def read_text(text: str, source: DataSource, notes: Notes) -> Rows | None:
 
 def _split_at_spaces(line: str) -> list[str]:
     cells = _SPACES.split(line.rstrip(" \t"))
-    # A line that starts with a space is either indented, or tags that space.
+    # A leading space is indentation, unless a tag follows it: then the space is the token.
     return cells[1:] if not cells[0] and len(cells) > 2 and not split_tag(cells[1]) else cells
 
 
-def _with_spaces_in_types(split: Splitter) -> Splitter:
-    """What follows a tag, and is none itself, is more of its type: `Mira B-Full Name`."""
+def _keeping_spaces_in_types(split: Splitter) -> Splitter:
+    def split_outside_tags(line: str) -> list[str]:
+        masked = _SPACED_TAG.sub(lambda tag: tag[0].replace(" ", "\0"), re.sub(r"(?<=\S) +", " ", line))
+        return [cell.replace("\0", " ") for cell in split(masked)]
 
-    def split_and_join(line: str) -> list[str]:
-        if "\t" in line:
-            return split(line)
-        cells: list[str] = []
-        for cell in split(line):
-            if (
-                len(cells) > 1
-                and _TYPED_TAG.match(cells[-1])
-                and not (cell == OUTSIDE or _TYPED_TAG.match(cell))
-            ):
-                cells[-1] += f" {cell}"
-            else:
-                cells.append(cell)
-        return cells
-
-    return split_and_join
+    return split_outside_tags
 
 
 def _evenness(sample: list[tuple[int, str]], split: Splitter) -> int:
@@ -168,7 +156,7 @@ def _find_header(regular: list[GridRow], source: DataSource) -> tuple[int, list[
 def _token_column(
     columns: list[list[str]], labels: list[str], tagged: list[int], is_conll: bool
 ) -> int | None:
-    """The one so named, or else the most varied of those that hold words rather than numbers."""
+    """The column with a name for tokens, or else the one with the most distinct words."""
     others = [position for position, column in enumerate(columns) if column and position not in tagged]
     for position in others:
         if names.simple(labels[position]) in names.TOKENS:

@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin, and how to tell them from sentences that merely hold commas."""
+"""CSV, TSV and the like, and how to tell them from sentences with commas."""
 
 import re
 from collections import Counter
@@ -15,7 +15,6 @@ from fedsim.data.source import DataSource
 from fedsim.data.values import HANZI, is_categorical, is_number, mean_word_count
 
 DELIMITERS = "\t;|,"
-_FORMAT_NAMES = {"\t": "tsv"}
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 _SAMPLE_CHARACTERS = 2**20
 _SAMPLE_ROWS = 300
@@ -39,7 +38,7 @@ class _Trial:
 
     @property
     def is_tight(self) -> bool:
-        """Whether the delimiter stands as in tables, with no space after it."""
+        """Whether most delimiters have no space after them, unlike the commas of prose."""
         tight = sum(map(self.splitter.has_tight_delimiter, self.lines))
         return self.splitter.delimiter == "\t" or tight >= 0.5 * len(self.rows)
 
@@ -58,7 +57,7 @@ class _Trial:
         columns = list(zip(*regular, strict=True))
         if self.is_tight:
             return any(is_categorical(column) or _are_codes(column) for column in columns)
-        # The middle columns do not count here: prose has ", 2023," in it.
+        # Only the outer columns count, since prose has numbers between commas: "May 1, 2023, at home".
         return any(
             all(map(is_number, column[1:] or column))
             or (self.regularity >= 0.9 and len(column) >= 10 and _are_labels(column, 1.5))
@@ -84,8 +83,9 @@ def read(text: str, source: DataSource, notes: Notes) -> Rows | None:
     if tables:
         best = max(tables, key=lambda trial: (trial.has_known_header, round(trial.regularity, 1)))
         if not (delimiter or source.format or best.has_known_header or best.is_tight):
-            notes.warn(
-                f"it was split at '{best.splitter.delimiter}'; set `format: lines` if it is plain text"
+            raise notes.error(
+                f"it could be a table with a space after each '{best.splitter.delimiter}', or plain text. "
+                "Set `delimiter`, or `format: lines`."
             )
     elif _is_single_column(trials[0].lines, source):
         best = _try(text[:_SAMPLE_CHARACTERS], _NO_DELIMITER, source)
@@ -99,7 +99,7 @@ def read(text: str, source: DataSource, notes: Notes) -> Rows | None:
         return None
     splitter = best.splitter
     grid = splitter.split_text(text, best.width, notes, splitter.uses_quotes(best.lines))
-    return table.read(grid, _FORMAT_NAMES.get(splitter.delimiter, "csv"), source, notes)
+    return table.read(grid, "tsv" if splitter.delimiter == "\t" else "csv", source, notes)
 
 
 def _try(sample: str, delimiter: str, source: DataSource) -> _Trial:

@@ -48,8 +48,8 @@ def read_rows(source: DataSource, notes: Notes) -> Rows:
         return read_parquet(raw, source, notes)
     decoded, had_crlf = decode(raw, notes.name, source.encoding), b"\r" in raw
     del raw
-    if not source.encoding and decoded.doubt:
-        notes.warn(f"{decoded.doubt}; set `encoding` if that is wrong")
+    if not source.encoding and decoded.warning:
+        notes.warn(f"{decoded.warning}; set `encoding` if that is wrong")
     rows = _read_text(_without_code_fence(decoded.text, notes), source, notes)
     rows.encoding, rows.had_crlf = decoded.encoding, had_crlf and not rows.is_verbatim
     return rows

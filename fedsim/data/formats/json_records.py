@@ -3,17 +3,17 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
 
+from fedsim.base.errors import InputError
 from fedsim.data import names
 from fedsim.data.formats.rows import Row, Rows, numbered_lines
 from fedsim.data.limits import MAX_NESTING
 from fedsim.data.notes import BadRecord, Notes, excerpt, listed
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import are_tags
-from fedsim.data.values import word_count
+from fedsim.data.values import Value, word_count
 
 _COMMENTS = re.compile(r"(?:\s*(?://|#).*\n)*\s*")
 # Stricter than a first bracket, since lines of text may start with "[1]" or "{name}".
@@ -32,8 +32,7 @@ def is_json(text: str) -> bool:
 
 
 def read(text: str, source: DataSource, notes: Notes) -> Rows:
-    start = _skip(_COMMENTS, text, 0)
-    if text[:start].strip():
+    if text[: (start := _skip(_COMMENTS, text, 0))].strip():
         notes.remark("The comment at the top was ignored.")
         text = "\n" * text.count("\n", 0, start) + text[start:]
     parser = _Parser(text, notes)
@@ -72,14 +71,14 @@ class _Parser:
         self._line = 1
 
     def has_value_per_line(self) -> bool:
-        """Either of the first two lines will do, so that a damaged first line is reported as such."""
+        """Whether the first or second line is a whole value. The first may be damaged."""
         filled = (line.rstrip(", \t") for _, line in numbered_lines(self._text) if line.strip())
         first, second = next(filled, ""), next(filled, "")
         if not second:
             return first.lstrip().startswith("{") or _SPACY_PAIR.match(first) is not None
         return _is_whole(first) or (first[0] != "[" and second.startswith("{") and _is_whole(second))
 
-    def lines(self) -> Iterator[tuple[int, Any]]:
+    def lines(self) -> Iterator[tuple[int, Value]]:
         for number, line in numbered_lines(self._text):
             self._line, position = number, _skip(_GAP, line, 0)
             try:
@@ -90,7 +89,7 @@ class _Parser:
             except json.JSONDecodeError as error:
                 self._notes.reject(_describe(error), self._line)
 
-    def document(self) -> Iterator[tuple[int, Any]]:
+    def document(self) -> Iterator[tuple[int, Value]]:
         """The elements of each top-level array, and any top-level objects."""
         text, in_array = self._text, False
         position = counted = 0
@@ -109,12 +108,12 @@ class _Parser:
                 "the JSON array never closes. The file may have been cut short.", self._line
             )
 
-    def _value(self, text: str, start: int) -> tuple[Any, int]:
+    def _value(self, text: str, start: int) -> tuple[Value, int]:
         try:
             value, end = self._decoder.raw_decode(text, start)
         except RecursionError:
             raise self._notes.error(_TOO_DEEP, self._line) from None
-        except json.JSONDecodeError:
+        except (json.JSONDecodeError, InputError):
             raise
         except ValueError:
             raise self._notes.error("it holds a number of thousands of digits.", self._line) from None
@@ -122,10 +121,10 @@ class _Parser:
             raise self._notes.error(_TOO_DEEP, self._line)
         return value, end
 
-    def _object(self, pairs: list[tuple[str, Any]]) -> Row:
+    def _object(self, pairs: list[tuple[str, Value]]) -> Row:
         fields = dict(pairs)
-        if len(fields) < len(pairs):
-            self._notes.warn("an object has the same key twice, and only the last value was read", self._line)
+        if len(fields) < len(pairs) and any(fields[key] != value for key, value in pairs):
+            raise self._notes.error("an object has two values under one key.", self._line)
         return fields
 
 
@@ -141,7 +140,7 @@ def _describe(error: json.JSONDecodeError) -> str:
     return f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})."
 
 
-def _is_too_deep(value: Any) -> bool:
+def _is_too_deep(value: Value) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
         level = [
@@ -154,7 +153,7 @@ def _is_too_deep(value: Any) -> bool:
     return bool(level)
 
 
-def _unwrap(document: Any, source: DataSource, notes: Notes) -> list[Any] | None:
+def _unwrap(document: Value, source: DataSource, notes: Notes) -> Sequence[Value] | None:
     """The records inside a file's only object, or None if that object is itself a record."""
     if not isinstance(document, dict) or not document or document.keys() & {"paragraphs", "resourceType"}:
         return None
@@ -205,7 +204,7 @@ def _from_columns(document: Row) -> list[Row] | None:
     return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _could_be_record(item: Any) -> bool:
+def _could_be_record(item: Value) -> bool:
     if isinstance(item, dict):
         keys = {names.simple(key) for key in item}
         if not keys.isdisjoint((*names.TEXT, *names.TOKENS, "data", "paragraphs")):
@@ -216,11 +215,11 @@ def _could_be_record(item: Any) -> bool:
     return any(isinstance(part, dict) or (isinstance(part, str) and word_count(part) > 2) for part in item)
 
 
-def _shape(records: list[Any]) -> object:
+def _shape(records: list[Value]) -> object:
     return set(records[0]) if isinstance(records[0], dict) else type(records[0])
 
 
-def _as_rows(value: Any) -> Iterator[Row]:
+def _as_rows(value: Value) -> Iterator[Row]:
     match value:
         case {"paragraphs": [{"sentences": list()}, *_] as paragraphs}:
             yield from _spacy_sentences(paragraphs)
@@ -243,7 +242,7 @@ def _as_rows(value: Any) -> Iterator[Row]:
             raise BadRecord(f"{excerpt(value)} stands where a record should.")
 
 
-def _spacy_sentences(paragraphs: list[Any]) -> Iterator[Row]:
+def _spacy_sentences(paragraphs: list[Row]) -> Iterator[Row]:
     """spaCy's version 2 training format."""
     try:
         for paragraph in paragraphs:

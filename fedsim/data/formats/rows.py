@@ -1,4 +1,4 @@
-"""What every format is read into, before anyone asks which field means what."""
+"""What every format is read into, before the roles of its fields are known."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ class Rows:
     # A table's column names in order. Without a header they are "1", "2" and so on.
     columns: list[str] = field(default_factory=list)
     has_names: bool = True
-    # Cells and lines gather stray spaces; a JSON string is what its author meant.
+    # Whether texts stay exactly as they are, as in JSON. Cells and lines are trimmed.
     is_verbatim: bool = False
     has_token_per_line: bool = False
     # Whether line breaks in its texts may have been CRLF before they were read as LF.

@@ -51,8 +51,8 @@ def read(grid: Iterable[GridRow], format_name: str, source: DataSource, notes: N
             notes.warn("a repeat of the header was left out", place)
         elif _extent(cells) > width or (len(cells) == 1 and (heading_width or width) > 1):
             notes.reject(
-                f"it has {len(cells)} cell{'s' * (len(cells) > 1)} where the table has {width}. "
-                "A cell that holds the delimiter or a line break needs double quotes around it.",
+                f"it has {len(cells)} {'cells' if len(cells) > 1 else 'cell'} where the table has {width}. "
+                "Put double quotes around a cell with the delimiter or a line break, and double those in it.",
                 place,
             )
         else:
@@ -71,7 +71,7 @@ def find_known_header(rows: list[list[str]], source: DataSource) -> int | None:
     for index, row in enumerate(rows[:_HEADER_DEPTH]):
         if len(row) > MAX_COLUMNS or _filled_count(row) < least_filled or not _could_be_names(row):
             continue
-        # A label that happens to be "question" or "review" recurs below, among other neighbours.
+        # A cell that recurs in other rows is a label, such as "question", and not a column's name.
         hits = sum(
             names.simple(cell) in known
             and not any(other != row and other[position : position + 1] == [cell] for other in rows)
@@ -96,13 +96,10 @@ def _locate_table(top: list[GridRow], source: DataSource, notes: Notes) -> tuple
     first = _count_title_rows(top)
     if source.header:
         return first, True
-    if not _differs_like_header(rows[first], rows[first + 1 :]):
+    place, cells = top[first]
+    if not _is_header(cells, rows[first + 1 :], place, notes):
         return first, False
-    notes.warn(
-        "this was taken for the header; set `header: false` if it is a record",
-        top[first][0],
-        _show(rows[first]),
-    )
+    notes.warn("this was taken for the header; set `header: false` if it is a record", place, _show(cells))
     return first, True
 
 
@@ -119,7 +116,7 @@ def _count_title_rows(top: list[GridRow]) -> int:
     return titles
 
 
-def _differs_like_header(row: list[str], below: list[list[str]]) -> bool:
+def _is_header(row: list[str], below: list[list[str]], place: int, notes: Notes) -> bool:
     if not below or not _could_be_names(row):
         return False
     is_unlike_numbers = is_shorter = is_unlike_labels = False
@@ -133,7 +130,11 @@ def _differs_like_header(row: list[str], below: list[list[str]]) -> bool:
         is_unlike_numbers |= all(map(is_number, column))
         is_unlike_labels |= is_categorical(column)
         is_shorter |= 2 * word_count(cell) < mean_word_count(column)
-    return is_unlike_numbers or (is_shorter and (is_unlike_labels or len(below) < _HEADER_DEPTH))
+    if is_shorter and not (is_unlike_numbers or is_unlike_labels) and len(below) < _HEADER_DEPTH:
+        raise notes.error(
+            f"{_show(row)} could be a header or a record. Set `header` to true or false.", place
+        )
+    return is_unlike_numbers or (is_shorter and is_unlike_labels)
 
 
 def _could_be_names(row: list[str]) -> bool:
@@ -147,14 +148,13 @@ def _could_be_names(row: list[str]) -> bool:
 
 
 def _column_names(heading: list[str], notes: Notes) -> list[str]:
+    """A column without a name, or with that of an earlier one, goes by its position."""
     columns: dict[str, None] = {}
     for position, cell in enumerate(heading, 1):
         name = " ".join(cell.split()) or str(position)
         if name in columns:
-            notes.warn(
-                f"two columns are called {excerpt(name)}; the later one goes by its position, {position}"
-            )
-            name = f"{position}"
+            notes.warn(f"two columns are called {excerpt(name)}; the later one goes by its position")
+            name = str(position)
         while name in columns:
             name += "'"
         columns[name] = None

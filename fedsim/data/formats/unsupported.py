@@ -8,10 +8,10 @@ from fedsim.data.notes import Notes
 
 _SAMPLE_LINES = 200
 # What a file looks like, a pattern for its lines, and the share of them that must be exceeded.
-Signs = list[tuple[str, str, float]]
+Signatures = list[tuple[str, str, float]]
 
-# These could pass for tables.
-LAYOUTS: Signs = [
+# Checked before a file is tried as a table.
+LAYOUTS: Signatures = [
     ("a brat .ann file", r"^T\d+\s\S+ \d+ \d+(?:;\d+ \d+)*\s", 0.1),
     ("WebAnno TSV", r"^#FORMAT=WebAnno|^#Text=", 0),
     ("CoNLL-U", r"^# global\.columns|^\d+\t[^\t]+\t[^\t]+\t(?:[A-Z]+|_)(?:\t[^\t]+){2}\t(?:\d+|_)\t", 0.3),
@@ -22,8 +22,8 @@ LAYOUTS: Signs = [
     ("ARFF", r"(?i)^@attribute\s", 0),
     ("CoNLL with phrases for tokens or uneven columns", r"\s(?:O|[BIMES][-_][^\W\d]\S*)$", 0.7),
 ]
-# These are asked of what would otherwise be one text a line.
-MARKUP: Signs = [
+# Checked before a file is read as plain lines.
+MARKUP: Signatures = [
     ("text with inline tags", r"<(?!div|span|font|code|strong)(\w{3,})\b[^<>]*>[^<]+</\1>|<START:\w+>", 0.2),
     (
         "text with inline annotations",
@@ -38,9 +38,9 @@ MARKUP: Signs = [
 ]
 
 
-def refuse(text: str, signs: Signs, notes: Notes) -> None:
+def refuse(text: str, signatures: Signatures, notes: Notes) -> None:
     lines = list(islice((line[:1000] for _, line in numbered_lines(text) if line.strip()), _SAMPLE_LINES))
-    for name, pattern, share in signs:
+    for name, pattern, share in signatures:
         if sum(re.search(pattern, line) is not None for line in lines) > share * len(lines):
             raise notes.error(
                 f"it looks like {name}, which fedsim does not read. Export it as JSON with spans, as "

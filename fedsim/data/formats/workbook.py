@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.data import names
@@ -15,6 +15,9 @@ from fedsim.data.formats.rows import GridRow, Rows
 from fedsim.data.notes import Notes, excerpt, listed
 from fedsim.data.source import DataSource
 from fedsim.data.text import check_size
+
+if TYPE_CHECKING:
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 
 def read(raw: bytes, source: DataSource, notes: Notes) -> Rows:
@@ -40,7 +43,7 @@ def read(raw: bytes, source: DataSource, notes: Notes) -> Rows:
         ) from error
 
 
-def _read_sheet(sheets: list[Any], source: DataSource, notes: Notes) -> Rows:
+def _read_sheet(sheets: list["ReadOnlyWorksheet"], source: DataSource, notes: Notes) -> Rows:
     tops = {sheet.title: list(islice(_grid(sheet), conll.SAMPLE_LINES)) for sheet in sheets}
     title = _choose_sheet(tops, source, notes)
     grid = _grid(next(sheet for sheet in sheets if sheet.title == title))
@@ -68,21 +71,18 @@ def _choose_sheet(tops: dict[str, list[GridRow]], source: DataSource, notes: Not
     if len(titles) <= 1:
         return titles[0] if titles else next(iter(tops))
     sizes = {title: sum(len(cell) for cells in filled[title] for cell in cells) for title in titles}
-    likely = [title for title in titles if 5 * sizes[title] > max(sizes.values())]
-    headed = [
-        title
-        for title in titles
-        if max(map(len, filled[title])) > 1
-        and table.find_known_header(filled[title][:50], source) is not None
-    ]
-    chosen = headed if len(headed) == 1 else headed or likely
-    if len(chosen) > 1:
-        raise notes.error(f"several sheets hold data: {listed(chosen)}. Set `part` to the one to read.")
-    notes.warn(f"of the sheets {listed(titles)}, only {excerpt(chosen[0])} was read; set `part` for another")
-    return chosen[0]
+    large = [title for title in titles if 5 * sizes[title] > max(sizes.values())]
+    tables = [title for title in titles if max(map(len, filled[title])) > 1]
+    headed = [title for title in tables if table.find_known_header(filled[title][:50], source) is not None]
+    # Beside a table with a header, a single column is a sheet of notes.
+    with_data = [title for title in tables if title in headed or title in large] if headed else large
+    if len(with_data) > 1:
+        raise notes.error(f"several sheets could hold the data: {listed(with_data)}. Set `part` to one.")
+    notes.warn(f"of the sheets {listed(titles)}, only {excerpt(with_data[0])} was read; `part` chooses")
+    return with_data[0]
 
 
-def _grid(sheet: Any) -> Iterator[GridRow]:
+def _grid(sheet: "ReadOnlyWorksheet") -> Iterator[GridRow]:
     # The size that a sheet declares is often wrong, and openpyxl would cut or pad the rows to it.
     sheet.reset_dimensions()
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
@@ -92,7 +92,7 @@ def _grid(sheet: Any) -> Iterator[GridRow]:
         yield number, cells or [""]
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     if isinstance(value, str):
         return value.replace("_x000D_\n", "\n").replace("\r\n", "\n")
     if isinstance(value, float) and value.is_integer():

@@ -97,10 +97,9 @@ def test_stray_quotes_swallow_nothing(pairs, texts, delimiter):
     assert pairs(content) == [(text, "1") for text in texts]
 
 
-def test_undoubled_quotes_inside_a_quoted_cell(pairs):
-    assert pairs('text,label\n"She said "no" twice, then left",1\n') == [
-        ('She said "no" twice, then left', "1")
-    ]
+def test_undoubled_quotes_beside_a_delimiter_are_refused(read):
+    with pytest.raises(InputError, match=r"line 2: .*double those in it"):
+        read('text,label\n"She said "no" twice, then left",1\n')
 
 
 def test_line_numbers_allow_for_cells_of_several_lines(read):
@@ -195,7 +194,7 @@ def test_damaged_spans_in_a_cell(read):
 
 def test_sheets(pairs):
     cases = [HEADER, *RECORDS]
-    assert pairs(workbook(notes=[("Read me",), ("Made in March",)], cases=cases)) == RECORDS
+    assert pairs(workbook(notes=[("Read me",), ("Made in March by the team. " * 9,)], cases=cases)) == RECORDS
     with pytest.raises(InputError, match="Set `part`"):
         pairs(workbook(a=cases, b=cases[:3]))
     assert pairs(workbook(a=cases, b=cases[:3]), part="b") == RECORDS[:2]

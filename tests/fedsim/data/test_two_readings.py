@@ -178,3 +178,49 @@ def test_the_same_key_leaves_out_the_unlabelled_records_of_parquet(write):
 
 def test_inspect_names_both_readings_of_minus_one(read):
     assert "{-1: null}" in read(json.dumps(labelled([0, 1, -1]))).notes.remarks[0]
+
+
+def test_a_space_after_every_comma_needs_a_key(pairs):
+    records = [(f"The film number {number} was shown", "ab"[number % 2]) for number in range(12)]
+    lines = [", ".join(record) for record in records]
+    with pytest.raises(InputError, match="`delimiter`, or `format: lines`"):
+        pairs("\n".join(lines))
+    assert pairs("\n".join(lines), delimiter=",") == records
+    assert pairs("\n".join(lines), format="lines") == [(line, None) for line in lines]
+
+
+def test_a_short_first_row_needs_a_key(pairs):
+    records = [
+        ("Superb", "pos"),
+        ("A dull film from start to end", "neg"),
+        ("It was not bad at all", "mixed"),
+    ]
+    with pytest.raises(InputError, match="Set `header`"):
+        pairs(table(records))
+    assert pairs(table(records), header=False) == records
+    assert pairs(table(records), header=True) == records[1:]
+
+
+def test_a_sheet_without_a_header_may_hold_the_data(pairs):
+    content = workbook(key=[("label", "note"), ("1", "urgent")], cases=[(NOTE, 1), (NOTE, 0)] * 3)
+    with pytest.raises(InputError, match="Set `part`"):
+        pairs(content)
+    assert pairs(content, part="cases") == [(NOTE, "1"), (NOTE, "0")] * 3
+
+
+def test_two_columns_named_for_labels_need_a_choice(pairs):
+    content = table([("text", "label", "gold_label"), (NOTE, "a", "b")])
+    assert pairs(content) == [(NOTE, None)]
+    assert pairs(content, label="gold_label") == [(NOTE, "b")]
+
+
+def test_a_type_that_the_text_holds_too_is_told_from_the_quote_by_offsets_only(mentions):
+    text = "My name is Anna"
+    assert mentions([{"text": text, "entities": [[11, 15, "Anna", "name"]]}]) == [("Anna", "name")]
+    with pytest.raises(InputError, match="`type` and `text`"):
+        mentions([{"text": text, "entities": [["name", "Anna"]]}])
+
+
+def test_two_values_under_one_key_are_refused(read):
+    with pytest.raises(InputError, match="line 1: an object has two values under one key"):
+        read('{"text": "Anna left", "text": "Tom came"}')

@@ -100,7 +100,7 @@ def test_an_ambiguous_unit_is_refused_until_named(read, mentions, tmp_path):
     records = doccano("🎉张伟来了", [(2, 4, "PER")])
     with pytest.raises(InputError, match=r"line 1: .*`span.unit: utf-16`.*'张伟'"):
         read(records)
-    assert mentions(records, span={"unit": "UTF16"}) == [("张伟", "PER")]
+    assert mentions(records, span={"unit": "utf-16"}) == [("张伟", "PER")]
     write_records(read(records, span={"unit": "characters"}).records, tmp_path / "converted")
     assert mentions((tmp_path / "converted").read_bytes()) == [("伟来", "PER")]
 
