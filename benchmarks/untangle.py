@@ -1,6 +1,6 @@
 """The table of docs/untangle.md: untangle's scores on public text, one setting a row.
 
-python -m benchmarks.untangle DATA [ROW]... [--tuning] [--after SECONDS...]
+python -m benchmarks.untangle DATA [ROW]... [--tuning] [--batches N] [--without STAGE...] [--after SECONDS...]
 
 DATA holds the files that SOURCES names. Each file's first quarter is for tuning, and the rest for measuring.
 """
@@ -12,12 +12,23 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
+
+import torch
 
 from attacks.untangle import Untangle
+from attacks.untangle.draft import Draft
+from attacks.untangle.gains import Gains
+from attacks.untangle.linking import Linker
+from attacks.untangle.partition import partition
+from attacks.untangle.repair import Repair, repair
+from attacks.untangle.review import Review
 from fedsim import AttackContext, Observation, Reconstruction, Training
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
@@ -114,7 +125,67 @@ SETTINGS = {
     "1-lora-later": Setting(1, defenses=({"name": "lora"},), warm_up=4),
     "1-lora-later-dropout": Setting(1, defenses=({"name": "lora"},), warm_up=4, training=DROPOUT),
     "1-lora-embeddings": Setting(1, defenses=({"name": "lora", "train_embeddings": True},)),
+    "4-modernbert": Setting(4, model="answerdotai/ModernBERT-base"),
 }
+
+
+def unlinked(linker: Linker, draft: Draft, *others: Any) -> Draft:
+    """Repair still needs the gradients that linking computes."""
+    linker._gains(draft, *others[:2])
+    return draft
+
+
+def unrepaired(review: Review, *others: Any) -> Repair:
+    """Later stages still need the threshold that repair computes."""
+    return replace(repair(review, *others), draft=review.draft, merits=review.merits)
+
+
+# For each stage, the names in attacks.untangle that are replaced to turn it off.
+STAGES: dict[str, dict[str, object]] = {
+    "adam-inversion": {"without_adam": lambda *_: None},
+    "completion": {"adam._ITERATIONS": 0},
+    "pursuit": {"vocabulary.pursue_tokens": lambda gradient, *_: gradient.new_empty(0, dtype=torch.long)},
+    "orthogonality": {"placement._Rows.place_singletons": lambda *_: 0},
+    "equal-rows": {"placement._equal_rows": lambda tokens, positions: (tokens @ positions.T).bool() & False},
+    "correlation": {"placement.fit_links": lambda *_: None},
+    "attention-rows": {"placement.attention_views": lambda *_: []},
+    "dropout-masks": {"placement.unmasked": lambda *_: None},
+    "input-fit": {"placement.links_from_inputs": lambda *_: None},
+    "adam-steps": {"placement.steps_of": lambda view, tokens: torch.full_like(tokens, -1)},
+    "faint-adam": {"placement.by_steps": lambda links, linked, _: torch.zeros_like(linked)},
+    "faint-sgd": {"placement.by_orthogonality": lambda links, linked, _: torch.zeros_like(linked)},
+    "coverage": {"draft._each_once": lambda odds, *_: odds},
+    "anchors": {"find_anchors": lambda *_: None},
+    "drift": {"anchors.splitting._without_drift": lambda rows, *_: rows},
+    "value-evidence": {"anchors.sweeps.Sweeps._by_values": lambda _, total: total.new_zeros(())},
+    "ordering": {"anchors.records.ordered": lambda equation, anchors, beliefs, *_: beliefs},
+    "anchor-certificates": {"anchors.records.proves": lambda *_: False},
+    "filling": {"anchors.records.AnchoredRecords.completed": lambda records: records.found},
+    "gains": {"spans.learn_gains": lambda matrix, *_: Gains(matrix, torch.ones_like(matrix[0]))},
+    "refit-gains": {"search.Search._relearn": lambda _: None},
+    "linking": {"linking.Linker.step": unlinked},
+    "exchanges": {"linking.partition": lambda evidence, positions, _: partition(evidence, positions)},
+    "span-certificates": {"search.certified_records": lambda *_: []},
+    "repair": {"search.repair": unrepaired},
+    "shifts": {"search.Search._shifted": lambda _, review: review},
+    "ends": {
+        f"ends.Ends.{name}": lambda ends, draft, *_: (draft, torch.arange(draft.size).to(draft.tokens))
+        for name in ("move", "stretch")
+    },
+    "stretching": {"search.Search._stretched": property(lambda _: False, lambda *_: None)},
+    "counting": {
+        "chains.counting.Counts.leverage": lambda counts, *_: torch.rand_like(counts.words, dtype=torch.float)
+    },
+    "recounting": {"chains.search.ChainSearch._recount": lambda *_: None},
+}
+
+
+@contextmanager
+def without(stage: str | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, replacement in (STAGES[stage] if stage else {}).items():
+            stack.enter_context(mock.patch(f"attacks.untangle.{name}", replacement))
+        yield
 
 
 def load_pools(
@@ -196,11 +267,12 @@ class Traced(Untangle):
         return super()._search(search, replace(context, progress=keep), notes)
 
 
-def attack(path: Path) -> tuple[int, list[Trace]]:
-    """Returns the peak of memory, so it needs a process of its own."""
+def attack(path: Path, stage: str | None) -> tuple[int, list[Trace]]:
+    """With `stage` turned off. Returns the peak of memory, so it needs a process of its own."""
     folder = RunFolder(path)
     work = AttackRun("untangle", Traced(), folder, CaptureFolder(folder.captures), 0, choose_device("auto"))
-    work.run(untracked)
+    with without(stage):
+        work.run(untracked)
     return own_peak_bytes(), Traced.traces
 
 
@@ -248,17 +320,23 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(SETTINGS)}")
     parser.add_argument("--tuning", action="store_true")
+    parser.add_argument("--batches", type=int, default=Setting.batches)
+    parser.add_argument(
+        "--without", nargs="*", default=[], choices=STAGES, help="also score with each of these turned off"
+    )
     parser.add_argument("--after", type=float, nargs="*", default=[], help="also score at these times")
     args = parser.parse_args()
     for name in args.rows or SETTINGS:
         with tempfile.TemporaryDirectory() as scratch:
-            capture(SETTINGS[name], args.data, Path(scratch), args.tuning)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                peak, traces = pool.submit(attack, Path(scratch)).result()
-            print(f"{name}: {describe(RunFolder(Path(scratch)))}, {peak / 1e9:.1f} GB", flush=True)
-            for seconds in args.after:
-                score = score_after(RunFolder(Path(scratch)), traces, seconds)
-                print(f"  after {seconds:g} s: {score:.1f}", flush=True)
+            folder = RunFolder(Path(scratch))
+            capture(replace(SETTINGS[name], batches=args.batches), args.data, folder.path, args.tuning)
+            for stage in [None, *args.without]:
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    peak, traces = pool.submit(attack, folder.path, stage).result()
+                title = f"{name} without {stage}" if stage else name
+                print(f"{title}: {describe(folder)}, {peak / 1e9:.1f} GB", flush=True)
+                for seconds in args.after:
+                    print(f"  after {seconds:g} s: {score_after(folder, traces, seconds):.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ _RELEARN = (2, 6)
 
 
 class Search(Answer):
+    _stretched = False
+
     def __init__(
         self,
         encoder: Encoder,
@@ -48,7 +50,6 @@ class Search(Answer):
         self._encoder, self._spans, self.placement, self.draft = encoder, spans, placement, draft
         self.lengths_known, self._count = lengths_known, count
         self.linker = Linker(draft, special.end, count.is_exact)
-        self._stretched = False
         self._distorted = any(isinstance(span, DistortedSpan) for span in spans)
         starts_shallow = draft.size > encoder.width and not (self._distorted or encoder.outputs or anchored)
         self._read(_FIRST_LAYERS if starts_shallow else len(spans))

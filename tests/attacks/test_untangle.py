@@ -1,5 +1,6 @@
 """untangle as a whole, on the tiny BERT."""
 
+import pkgutil
 import random
 import time
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from attacks.untangle import Untangle
+from benchmarks.untangle import STAGES, without
 from fedsim import AttackContext, Training, check_attack
 from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.files import write_tensors
@@ -188,3 +190,14 @@ def test_it_claims_its_longer_reach_only_where_anchors_are_exact(tmp_path, setti
 
 def test_it_keeps_the_contract():
     check_attack(Untangle())
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_benchmark_can_turn_each_stage_off_and_on_again(stage):
+    def current():
+        return [pkgutil.resolve_name(f"attacks.untangle.{name}") for name in STAGES[stage]]
+
+    before = current()
+    with without(stage):
+        assert current() == list(STAGES[stage].values())
+    assert current() == before
