@@ -119,7 +119,7 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         found = torch.zeros_like(linked)
         if views and steps.max() > 0:
             found = by_steps(links, linked, steps[open_tokens])
-        elif views and gradients.view.training.steps > 1 and not gradients.view.imitate:
+        elif tables and gradients.view.training.steps > 1 and not gradients.view.imitate:
             found = by_orthogonality(links, linked, tokens.cosines(positions)[cells])
         links = links._replace(variances=links.variances + found * links.variances.sum(1, keepdim=True))
         linked = linked.maximum(found)

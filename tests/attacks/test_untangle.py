@@ -157,6 +157,22 @@ def test_lora_shows_its_text_from_the_second_round(tmp_path):
     assert attack(rehearsal.folder, "untangle")["exact"] == 100
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {},
+        {"upload": "weights"},
+        {"upload": "weights", "optimizer": "adamw", "lr": 1e-3},
+        {"upload": "weights", "defenses": [{"name": "lora", "train_embeddings": True}]},
+    ],
+    ids=str,
+)
+def test_several_local_steps_under_lora_are_attacked(tmp_path, setting):
+    folder = capture(tmp_path, batch_size=1, steps=2, max_length=16, **{"defenses": ["lora"], **setting})
+    row = attack(folder, "untangle", rounds=2)
+    assert row["status"] == "ok", row["reason"]
+
+
 def test_noise_gets_no_credit_for_loras_first_round(tmp_path):
     row = attack(capture(tmp_path, defenses=["lora", {"name": "noise", "sigma": 1e-12}]), "untangle")
     assert (row["status"], row["rougeL"]) == ("not_applicable", None)
