@@ -23,12 +23,16 @@ from unittest import mock
 import torch
 
 from attacks.untangle import Untangle
+from attacks.untangle.chains.search import ChainSearch
 from attacks.untangle.draft import Draft
+from attacks.untangle.encoder import Encoder
+from attacks.untangle.evaluation import Evaluation
 from attacks.untangle.gains import Gains
 from attacks.untangle.linking import Linker
 from attacks.untangle.partition import partition
 from attacks.untangle.repair import Repair, repair
-from attacks.untangle.review import Review
+from attacks.untangle.search import Search
+from attacks.untangle.spans import Span
 from fedsim import AttackContext, Observation, Reconstruction, Training
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
@@ -129,15 +133,15 @@ SETTINGS = {
 }
 
 
-def unlinked(linker: Linker, draft: Draft, *others: Any) -> Draft:
+def unlinked(linker: Linker, draft: Draft, encoder: Encoder, spans: list[Span], *_: torch.Tensor) -> Draft:
     """Repair still needs the gradients that linking computes."""
-    linker._gains(draft, *others[:2])
+    linker._gains(draft, encoder, spans)
     return draft
 
 
-def unrepaired(review: Review, *others: Any) -> Repair:
+def unrepaired(evaluation: Evaluation, *others: Any) -> Repair:
     """Later stages still need the threshold that repair computes."""
-    return replace(repair(review, *others), draft=review.draft, merits=review.merits)
+    return replace(repair(evaluation, *others), draft=evaluation.draft, scores=evaluation.scores)
 
 
 # For each stage, the names in attacks.untangle that are replaced to turn it off.
@@ -148,7 +152,7 @@ STAGES: dict[str, dict[str, object]] = {
     "orthogonality": {"placement._Rows.place_singletons": lambda *_: 0},
     "equal-rows": {"placement._equal_rows": lambda tokens, positions: (tokens @ positions.T).bool() & False},
     "correlation": {"placement.fit_links": lambda *_: None},
-    "attention-rows": {"placement.attention_views": lambda *_: []},
+    "attention-rows": {"placement.attention_rows": lambda *_: []},
     "dropout-masks": {"placement.unmasked": lambda *_: None},
     "input-fit": {"placement.links_from_inputs": lambda *_: None},
     "adam-steps": {"placement.steps_of": lambda view, tokens: torch.full_like(tokens, -1)},
@@ -162,12 +166,12 @@ STAGES: dict[str, dict[str, object]] = {
     "anchor-certificates": {"anchors.records.proves": lambda *_: False},
     "filling": {"anchors.records.AnchoredRecords.completed": lambda records: records.found},
     "gains": {"spans.learn_gains": lambda matrix, *_: Gains(matrix, torch.ones_like(matrix[0]))},
-    "refit-gains": {"search.Search._relearn": lambda _: None},
+    "refit-gains": {"search.Search._refit_gains": lambda _: None},
     "linking": {"linking.Linker.step": unlinked},
     "exchanges": {"linking.partition": lambda evidence, positions, _: partition(evidence, positions)},
     "span-certificates": {"search.certified_records": lambda *_: []},
     "repair": {"search.repair": unrepaired},
-    "shifts": {"search.Search._shifted": lambda _, review: review},
+    "shifts": {"search.Search._shifted": lambda _, evaluation: evaluation},
     "ends": {
         f"ends.Ends.{name}": lambda ends, draft, *_: (draft, torch.arange(draft.size).to(draft.tokens))
         for name in ("move", "stretch")
@@ -259,7 +263,9 @@ class Traced(Untangle):
         self.traces[-1].append((time.monotonic(), [list(ids) for ids in result.ids or ()]))
         return result
 
-    def _search(self, search: Any, context: AttackContext, notes: list[str]) -> Reconstruction:
+    def _search(
+        self, search: Search | ChainSearch, context: AttackContext, notes: list[str]
+    ) -> Reconstruction:
         def keep(*progress: float) -> None:
             self.traces[-1].append((time.monotonic(), [each.tokens for each in search.found]))
 

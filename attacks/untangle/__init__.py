@@ -10,32 +10,32 @@ from pydantic import Field
 from attacks.untangle.adam import without_adam
 from attacks.untangle.anchors.finding import find_anchors
 from attacks.untangle.anchors.records import AnchoredRecords
-from attacks.untangle.certify import Found, placed_records
-from attacks.untangle.chains.counting import made_up
+from attacks.untangle.certify import Recovered, placed_records
+from attacks.untangle.chains.counting import shuffled_activations
 from attacks.untangle.chains.search import ChainSearch
 from attacks.untangle.draft import SpecialTokens, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from attacks.untangle.lengths import likely_sizes, record_count
 from attacks.untangle.placement import embedding_rows, place
-from attacks.untangle.reading import TokenCount, from_placement, read_spans, token_count
+from attacks.untangle.reading import TokenCount, read_spans, sample_activations, token_count
 from attacks.untangle.search import Search
 from attacks.untangle.vocabulary import find_vocabulary
 from fedsim import Attack, AttackContext, NotApplicable, Observation, Reach, Reconstruction, View
 from fedsim.data.records import Language
 from fedsim.models.families import family_of
 
-# From distinct tokens to all, by Heaps' law.
+# Heaps' law: estimates the number of tokens from the number of distinct ones.
 _HEAPS_EXPONENT = 1.08
-# Chaining keeps some 300 tables of all pairs of tokens.
-_MOST_CHAINED = 1200
-_FEWEST_MADE_UP = 200
-# Adapters and distorted gradients say less in each layer, so more layers are read.
-_DEEPER = 2
-# Beyond this multiple of a layer's width, activations span everything, right or wrong.
-_MOST_LINKED = 1.25
-# Beyond this one, too little of the width is free to be worth a search after the anchors.
-_MOST_REPAIRED = 0.8
+# For memory: chaining keeps about 300 tables of all pairs of tokens.
+_MAX_CHAINED_TOKENS = 1200
+_MIN_SAMPLED_TOKENS = 200
+# Adapters and distorted gradients carry less information in each layer, so more layers are read.
+_DEPTH_FACTOR = 2
+# Tokens as a share of the feed-forward width. Above it, even a wrong draft's activations span the layer.
+_MAX_LINKED_SHARE = 1.25
+# The same. Above it, too few dimensions are free for the search to improve on the anchors.
+_MAX_REPAIRED_SHARE = 0.8
 _TOO_MANY, _UNREADABLE = "The update holds too many tokens", "No feed-forward gradient can be read"
 _UNSETTLED = "It stopped before it had settled. Raise `{}` for a stronger test."
 
@@ -46,9 +46,9 @@ class Untangle(Attack):
     decisive = True
     knows_no_records = True
     works_when = (
-        "An encoder with its first layers trained, and little noise. On BERT-base, up to about 1,000 tokens "
-        "in an update, and 2,500 with dropout off. One local step, or a few of SGD. Under random pruning, "
-        "a single record."
+        "An encoder with its first layers trained, and little noise. Up to a third as many tokens in an "
+        "update as a feed-forward layer is wide, or four fifths with dropout off. One local step, or a few "
+        "of SGD. Under random pruning, a single record."
     )
 
     layers: int = Field(3, ge=1)
@@ -65,15 +65,15 @@ class Untangle(Attack):
         is_projected = getattr(config, "embedding_size", config.hidden_size) != config.hidden_size
         is_exact = observation.training.dropout == 0 and not is_projected
         if is_exact and {family.word_table, family.position_table} <= observation.reply().keys():
-            return Reach(tokens=int(_MOST_REPAIRED * width))
+            return Reach(tokens=int(_MAX_REPAIRED_SHARE * width))
         return Reach(tokens=width // 3)
 
     def prepare(self, language: Language) -> list[str]:
         full = Untangle()
         short = [key for key in ("layers", "rounds", "patience") if getattr(self, key) < getattr(full, key)]
-        return [
-            f"It runs with fewer {' and '.join(short)} than by default, so it may understate the leak."
-        ] * bool(short)
+        if not short:
+            return []
+        return [f"It runs with fewer {' and '.join(short)} than by default, so it may understate the leak."]
 
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
         return self.read(observation, observation.view(), context)
@@ -87,13 +87,13 @@ class Untangle(Attack):
         sent = observation.weights() if observation.training.upload == "weights" else None
         gradients = Gradients(view, sent, encoder)
         weaknesses = _weaknesses(gradients)
-        read = [list(map(encoder.name_of, layers)) for layers in (encoder.readers, *encoder.watchers)]
+        read = [list(map(encoder.name_of, layers)) for layers in (encoder.readers, *encoder.span_layers)]
         if self.adaptive and (inverted := without_adam(observation, view, read)):
             gradients = Gradients(inverted, None, encoder)
         elif encoder.has_positions and not gradients.shows_activations():
-            gradients = Gradients(view, sent, Encoder(model, _DEEPER * self.layers, outputs=True))
+            gradients = Gradients(view, sent, Encoder(model, _DEPTH_FACTOR * self.layers, outputs=True))
         elif encoder.has_positions and gradients.is_distorted(encoder.layers[0].contract):
-            gradients = Gradients(view, sent, Encoder(model, _DEEPER * self.layers))
+            gradients = Gradients(view, sent, Encoder(model, _DEPTH_FACTOR * self.layers))
         return replace(self._rebuild(observation, gradients, context), weaknesses=weaknesses)
 
     def _rebuild(
@@ -126,31 +126,32 @@ class Untangle(Attack):
             )
         sizes = partial(likely_sizes, placement, special.end, records, lengths=lengths)
         draft, anchored = first_draft(placement, special, sizes(TokenCount())), None
-        width, tables = encoder.watchers[0][0].in_features, embedding_rows(gradients, vocabulary)
+        width = encoder.width if encoder.outputs else encoder.layers[0].contract.in_features
+        tables = embedding_rows(gradients, vocabulary)
         if not context.out_of_time() and (
             found := find_anchors(gradients, tables, placement, draft, special)
         ):
             guess = [len(slots) for slots in draft.records()]
             anchored = AnchoredRecords(*found, placement, special, guess, bool(lengths), context)
             draft = anchored.draft
-            if all(each.certified for each in anchored.found):
+            if all(record.certified for record in anchored.found):
                 return _reconstruction(anchored.found, special, 0, notes)
-            if draft.size > _MOST_REPAIRED * width:
+            if draft.size > _MAX_REPAIRED_SHARE * width:
                 return _unrepaired(anchored, special, notes, _TOO_MANY, context)
-            # The spans then favour wrong drafts.
+            # Without the gradient's magnitudes, the spans of several steps favour wrong drafts.
             if view.imitate and view.training.steps > 1:
                 return _unrepaired(anchored, special, notes, "Several steps have lost their sizes", context)
 
-        most = round(_MOST_LINKED * width)
-        make_up = partial(from_placement, encoder, placement, special)
+        max_linked = round(_MAX_LINKED_SHARE * width)
+        sample = partial(sample_activations, encoder, placement, special)
         guessed = round(len(tokens) ** _HEAPS_EXPONENT)
-        spans = read_spans(gradients, encoder, make_up, guessed) if len(tokens) < most else []
+        spans = read_spans(gradients, encoder, sample, guessed) if len(tokens) < max_linked else []
         count = token_count(spans, encoder, records)
         if anchored and not spans:
             return _unrepaired(anchored, special, notes, _UNREADABLE, context)
         draft = draft if anchored else first_draft(placement, special, sizes(count))
-        if not spans or draft.size > most:
-            cause = _TOO_MANY if draft.size > most else _UNREADABLE
+        if not spans or draft.size > max_linked:
+            cause = _TOO_MANY if draft.size > max_linked else _UNREADABLE
             note = (
                 f"{cause}, so tokens were placed but neither linked nor repaired. This understates the leak."
             )
@@ -168,13 +169,17 @@ class Untangle(Attack):
     ) -> Reconstruction:
         encoder, records = gradients.encoder, observation.records
         total = sum(observation.lengths or ()) or round(len(words) ** _HEAPS_EXPONENT) + 2 * records
-        readable = total <= min(_MOST_CHAINED, encoder.layers[0].contract.in_features)
-        sample = words.repeat(max(1, _FEWEST_MADE_UP // len(words)))
-        spans = read_spans(gradients, encoder, lambda: made_up(encoder, sample, special)) if readable else []
+        readable = total <= min(_MAX_CHAINED_TOKENS, encoder.layers[0].contract.in_features)
+        sample = words.repeat(max(1, _MIN_SAMPLED_TOKENS // len(words)))
+        spans = (
+            read_spans(gradients, encoder, lambda: shuffled_activations(encoder, sample, special))
+            if readable
+            else []
+        )
         if not spans:
             cause = _UNREADABLE if readable else _TOO_MANY
             note = f"{cause}, so the tokens come in no order. This understates the leak."
-            parts = [Found(part.tolist(), 0.0) for part in words.tensor_split(records)]
+            parts = [Recovered(part.tolist(), 0.0) for part in words.tensor_split(records)]
             return _reconstruction(parts, special, 0, [note])
         total = token_count(spans, encoder, records).total or total
         records = min(records, len(words))
@@ -219,20 +224,21 @@ def _unrepaired(
 
 
 def _unsearched(
-    found: Sequence[Found], special: SpecialTokens, notes: list[str], context: AttackContext
+    found: Sequence[Recovered], special: SpecialTokens, notes: list[str], context: AttackContext
 ) -> Reconstruction:
     cut_short = context.out_of_time()
-    notes = [*notes, *[_UNSETTLED.format("max_seconds")] * cut_short]
+    if cut_short:
+        notes = [*notes, _UNSETTLED.format("max_seconds")]
     return replace(_reconstruction(found, special, 0, notes), cut_short=cut_short)
 
 
 def _reconstruction(
-    found: Sequence[Found], special: SpecialTokens, rounds: int, notes: list[str]
+    found: Sequence[Recovered], special: SpecialTokens, rounds: int, notes: list[str]
 ) -> Reconstruction:
     return Reconstruction(
-        ids=[[token for token in each.tokens if token not in special] for each in found],
-        confidence=[each.confidence for each in found],
-        certified=[each.certified for each in found],
+        ids=[[token for token in record.tokens if token not in special] for record in found],
+        confidence=[record.confidence for record in found],
+        certified=[record.certified for record in found],
         steps_run=rounds,
         notes=notes,
     )

@@ -13,16 +13,16 @@ from attacks._engine.spectra import gram_eigh
 from fedsim import Observation, Tensors, View
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY
 
-# Of the step's own arithmetic.
+# The relative rounding error of the optimizer's float32 arithmetic.
 _ROUNDING = 2e-7
-# An entry that is only known to exceed a size is put at this multiple of it.
-_BEYOND = 1.7
-_MOST_EXCEPTIONS, _NEARLY_ONE = 1e-3, 1 - 1e-12
-# Sizes that differ by less than this share are those of one step.
-_EVEN = 5e-3
-_SAMPLE, _FULL_STEP, _ALIKE = 100_000, 0.99, 0.01
-# The weakest tenth of a matrix's directions holds errors only.
-_ITERATIONS, _MOMENTUM, _SPARE, _SHRINKAGE = 8, 0.8, 0.1, 10.0
+# An entry with only a lower bound is estimated at this multiple of that bound.
+_UNBOUNDED_FACTOR = 1.7
+_MAX_EXCEPTIONS, _NEARLY_ONE = 1e-3, 1 - 1e-12
+# Rows whose movements differ by less than this share belong to the same step.
+_SAME_STEP_TOLERANCE = 5e-3
+_SAMPLE_SIZE, _FULL_STEP, _MIN_STEP_RANGE = 100_000, 0.99, 0.01
+# For low-rank completion. The weakest `_NOISE_SHARE` of the singular directions is taken to be noise.
+_ITERATIONS, _MOMENTUM, _NOISE_SHARE, _SHRINKAGE = 8, 0.8, 0.1, 10.0
 
 
 def without_adam(observation: Observation, view: View, low_rank: Sequence[Sequence[str]]) -> View | None:
@@ -62,51 +62,53 @@ def without_adam(observation: Observation, view: View, low_rank: Sequence[Sequen
 def steps_of(view: View, tokens: torch.Tensor) -> torch.Tensor:
     """Numbers the tokens by the one step that held each, with -1 for the others.
 
-    Such a token's row moves equally far in every entry: the further, the more steps its momentum had left.
+    Such a token's row moves equally far in every entry. Momentum moves it further, the earlier the step.
     """
     steps, table = torch.full_like(tokens, -1), view.update.get(view.family.word_table)
     if table is None or view.training.optimizer == "sgd" or view.training.steps == 1:
         return steps
     low, high = table[tokens.cpu()].abs().quantile(table.new_tensor([0.3, 0.9]), dim=1).to(tokens.device)
-    even = (high - low < _EVEN * high).nonzero()[:, 0]
+    even = (high - low < _SAME_STEP_TOLERANCE * high).nonzero()[:, 0]
     sizes, order = high[even].sort()
-    steps[even[order]] = (sizes.diff(prepend=sizes[:1]) > _EVEN * sizes).cumsum(0)
+    steps[even[order]] = (sizes.diff(prepend=sizes[:1]) > _SAME_STEP_TOLERANCE * sizes).cumsum(0)
     return steps
 
 
 class _Bounds(NamedTuple):
-    """On each entry of the gradient, in units of eps."""
+    """Bounds on each entry of the gradient, in units of eps."""
 
     low: torch.Tensor
     high: torch.Tensor
 
     def likeliest(self) -> torch.Tensor:
         least, most = torch.stack([self.low, self.high]).abs().aminmax(dim=0)
-        return (self.low + self.high).sign() * torch.minimum((least + most) / 2, _BEYOND * least)
+        return (self.low + self.high).sign() * torch.minimum((least + most) / 2, _UNBOUNDED_FACTOR * least)
 
 
 def _bounds(before: torch.Tensor, after: torch.Tensor, lr: float) -> _Bounds | None:
     step = (before.double() - after) / lr
     error = (after.abs().nextafter(2 * after.abs()) - after.abs()).double() / (2 * lr) + _ROUNDING
-    if (step.abs() > 1 + error).float().mean() > _MOST_EXCEPTIONS:
+    if (step.abs() > 1 + error).float().mean() > _MAX_EXCEPTIONS:
         return None
-    low, high = ((step + each).clamp(-_NEARLY_ONE, _NEARLY_ONE) for each in (-error, error))
-    return _Bounds(*((each / (1 - each.abs())).float() for each in (low, high)))
+    low, high = ((step + offset).clamp(-_NEARLY_ONE, _NEARLY_ONE) for offset in (-error, error))
+    return _Bounds(*((bound / (1 - bound.abs())).float() for bound in (low, high)))
 
 
 def _is_coarse(steps: torch.Tensor, lr: float) -> bool:
-    """A defense that shrank or quantised the steps leaves them within Adam's bounds, but says no more."""
-    sizes = steps.flatten()[:_SAMPLE].abs() / lr
-    return len(sizes) < 2 or bool(sizes.quantile(0.9) < _FULL_STEP or sizes.max() - sizes.min() < _ALIKE)
+    """Whether a defense clipped or quantised the steps. They then fit Adam's bounds but hide |g|."""
+    sizes = steps.flatten()[:_SAMPLE_SIZE].abs() / lr
+    return len(sizes) < 2 or bool(
+        sizes.quantile(0.9) < _FULL_STEP or sizes.max() - sizes.min() < _MIN_STEP_RANGE
+    )
 
 
 def _completed(matrix: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> tuple[torch.Tensor, float]:
-    """Alternates between a matrix of low rank and the bounds. Also returns the error left on an entry."""
+    """Alternating projections onto low rank and onto the bounds. Also returns an entry's residual error."""
     if len(matrix) > matrix.shape[1]:
         matrix, error = _completed(matrix.T, low.T, high.T)
         return matrix.T, error
     rows, columns = (matrix.square().mean(axis, keepdim=True).sqrt() + 1e-12 for axis in (1, 0))
-    scale, weak = rows * columns, round(_SPARE * len(matrix))
+    scale, weak = rows * columns, round(_NOISE_SHARE * len(matrix))
     low, high = low / scale, high / scale
     matrix = previous = matrix / scale
     for _ in range(_ITERATIONS):

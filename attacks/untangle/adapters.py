@@ -9,30 +9,30 @@ import torch
 from attacks.untangle.encoder import Encoder
 
 _WORDS_AT_ONCE = 4
-# As shares of the gradient's size.
-_EXPLAINED, _UNUSED = 1e-5, 1e-3
-# A token must explain this many times what the average token would of the rest.
-_STANDS_OUT = 6.0
+# Relative sizes: the residual at which the pursuit stops, and the weight of a row that counts as unused.
+_TOLERANCE, _UNUSED = 1e-5, 1e-3
+# A token is added only if it explains this many times as much of the residual as the average token.
+_MIN_GAIN_RATIO = 6.0
 
 
 def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int) -> torch.Tensor:
-    """Add the words that explain most of what is left (orthogonal matching pursuit), then drop idle ones."""
+    """Orthogonal matching pursuit over the vocabulary. Words that end with no weight are dropped."""
     basis = torch.linalg.qr(_with_bias(encoder, encoder.position_rows[:positions]).T).Q
     words = encoder.as_inputs(encoder.words).float()
     words -= words @ basis.float() @ basis.T.float()
-    left, chosen = (
+    residual, chosen = (
         gradient - gradient @ basis @ basis.T,
         torch.empty(0, dtype=torch.long, device=words.device),
     )
-    while left.norm() > _EXPLAINED * gradient.norm() and 2 * len(chosen) < words.shape[1] - positions:
-        gains = (words @ left.T.float()).square().sum(1) / words.square().sum(1).clamp_min(1e-12)
+    while residual.norm() > _TOLERANCE * gradient.norm() and 2 * len(chosen) < words.shape[1] - positions:
+        gains = (words @ residual.T.float()).square().sum(1) / words.square().sum(1).clamp_min(1e-12)
         best = gains.index_fill_(0, chosen, 0).topk(_WORDS_AT_ONCE)
-        if best.values[0] < _STANDS_OUT * gains.mean():
+        if best.values[0] < _MIN_GAIN_RATIO * gains.mean():
             break
         chosen = torch.cat([chosen, best.indices])
         added = encoder.as_inputs(encoder.words[best.indices].double())
         added = torch.linalg.qr((added - added @ basis @ basis.T).T).Q
-        basis, left = torch.cat([basis, added], 1), left - left @ added @ added.T
+        basis, residual = torch.cat([basis, added], 1), residual - residual @ added @ added.T
         words -= words @ added.float() @ added.T.float()
     embeddings = torch.cat([encoder.words[chosen].double(), encoder.position_rows[:positions]])
     return chosen[used(split_rows(gradient, encoder, embeddings))[: len(chosen)]]

@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from attacks.untangle.placement import Placement
 
-_LARGEST_ASSIGNMENT = 10**7
+_MAX_ASSIGNMENT = 10**7
 
 
 class SpecialTokens(NamedTuple):
@@ -23,7 +23,9 @@ class Draft(NamedTuple):
 
     tokens: torch.Tensor
     positions: torch.Tensor
+    # The index of each slot's record.
     owners: torch.Tensor
+    # Whether the slot's token is known to stand at its position.
     exact: torch.Tensor
 
     @property
@@ -42,14 +44,14 @@ class Draft(NamedTuple):
         return (self.owners[:, None] == self.owners).float()
 
     def any_record(self) -> torch.Tensor:
-        """The affinity of slots whose records are unknown."""
+        """For each pair of slots, the probability of sharing a record if records are assigned at random."""
         counts = self.positions.bincount()
         affinity = 1 / counts[torch.minimum(self.positions[:, None], self.positions)]
         return affinity.masked_fill_(self.positions[:, None] == self.positions, 0).fill_diagonal_(1)
 
 
 def first_draft(placement: Placement, special: SpecialTokens, sizes: Sequence[int]) -> Draft:
-    """Each token once at its likeliest free position, then the likeliest others. Records are at random."""
+    """Each token once at its likeliest free position, then the likeliest repeats, in random records."""
     device, tokens = placement.tokens.device, placement.tokens
     rates = placement.rates / (1 + placement.rates)
     first = (
@@ -75,9 +77,9 @@ def first_draft(placement: Placement, special: SpecialTokens, sizes: Sequence[in
 
 
 def _each_once(odds: torch.Tensor, ordinary: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    """Every token stands somewhere, however faint it is. Its best free place goes before all others."""
+    """Every token occurs at least once, so an assignment gives each one position with top priority."""
     places = torch.repeat_interleave(torch.tensor([0, *sizes[2:]], device=odds.device))
-    if len(odds) * len(places) > _LARGEST_ASSIGNMENT:
+    if len(odds) * len(places) > _MAX_ASSIGNMENT:
         return odds
     rows, columns = linear_sum_assignment(odds[ordinary][:, places].log().cpu().numpy(), maximize=True)
     return odds.index_put((ordinary.nonzero()[rows, 0], places[columns]), odds.max() + 1)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +11,9 @@ from fedsim import NotApplicable
 from fedsim.models import Model
 from fedsim.models.adapters import embedding_table
 from fedsim.models.families import Block, family_of
+
+# Bounds the memory of one pass through the layers.
+TOKENS_AT_ONCE = 512
 
 # From a layer's depth and its input to its attention's output, with the axes (head, token, width).
 Attend = Callable[[int, torch.Tensor], torch.Tensor]
@@ -36,11 +38,11 @@ class Encoder:
             raise NotApplicable(
                 f"untangle does not know how the layers of this {config.model_type} model compute. Try lamp."
             )
-        # Only labelled tokens leave a trace in the last layer.
+        # The last layer is skipped: only labelled tokens have a gradient there.
         depth = max(1, min(depth, config.num_hidden_layers - 1, family.plain_layers(model)))
         self.layers: list[Block] = [family.block(family, model, index) for index in range(depth)]
-        # The linear layers that are given each layer's activations.
-        self.watchers: list[list[Any]] = [
+        # For each layer, the linear layers whose gradients span its activations.
+        self.span_layers: list[list[nn.Module]] = [
             family.block(family, model, index + 1).readers if outputs else [layer.contract]
             for index, layer in enumerate(self.layers)
         ]
@@ -103,9 +105,9 @@ class Encoder:
             found.keys.append(keys)
             found.values.append(values)
             output = torch.empty_like(values)
-            for own in records:
-                scores = layer.scores(queries[:, own], keys[:, own], positions[own], positions[own])
-                output[:, own] = scores.softmax(-1) @ values[:, own]
+            for slots in records:
+                scores = layer.scores(queries[:, slots], keys[:, slots], positions[slots], positions[slots])
+                output[:, slots] = scores.softmax(-1) @ values[:, slots]
             return output
 
         found.activations.extend(self.activations(self.embed(tokens, positions), attend))
@@ -130,8 +132,8 @@ class Encoder:
                 )
                 replaced = slots[rows, None] == others
                 weights = torch.where(replaced, own_scores[:, rows, None], scores).softmax(-1)
-                own = (weights * replaced).sum(-1, keepdim=True) * values[:, rows]
-                output[:, rows] = own + (weights * ~replaced) @ among.values[depth][:, others]
+                from_self = (weights * replaced).sum(-1, keepdim=True) * values[:, rows]
+                output[:, rows] = from_self + (weights * ~replaced) @ among.values[depth][:, others]
             return output
 
         return self.activations(self.embed(tokens, positions), attend)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 
 _ITERATIONS = 4
-_RIDGE, _LEAST_RIDGE = 0.5, 1e-20
-# As shares of the mean size.
+_RIDGE, _MIN_RIDGE = 0.5, 1e-20
+# Floors on a row's and a column's scale, as shares of the mean scale.
 _ROW_FLOOR, _COLUMN_FLOOR = 0.3, 0.2
-# The variance of a gain's relative change in one iteration, before the evidence.
-_PRIOR = 0.25
+# Of a gain's relative change in one iteration.
+_PRIOR_VARIANCE = 0.25
 
 
 class Gains(NamedTuple):
@@ -27,12 +27,12 @@ def learn_gains(distorted: torch.Tensor, activations: torch.Tensor, signs: bool)
     for _ in range(_ITERATIONS):
         inputs, seen = activations * (gains / noise), matrix / noise
         gram = inputs @ inputs.T
-        gram.diagonal().add_(_RIDGE * gram.diagonal().median() + _LEAST_RIDGE)
+        gram.diagonal().add_(_RIDGE * gram.diagonal().median() + _MIN_RIDGE)
         basis = torch.linalg.solve_triangular(torch.linalg.cholesky(gram), inputs, upper=False)
         predicted = seen - (seen - seen @ basis.T @ basis) / (1 - basis.square().sum(0)).clamp_min(0.01)
         agreement, energy = (seen * predicted).sum(0), predicted.square().sum(0)
         usual = agreement.sum() / energy.sum().clamp_min(1e-30)
-        change = ((agreement + usual / _PRIOR) / (energy + 1 / _PRIOR)).clamp_min(0)
+        change = ((agreement + usual / _PRIOR_VARIANCE) / (energy + 1 / _PRIOR_VARIANCE)).clamp_min(0)
         gains, noise = gains * change, _sizes((seen - change * predicted) * noise, _COLUMN_FLOOR)
     return Gains(matrix / noise, gains / noise)
 

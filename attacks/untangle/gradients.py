@@ -14,10 +14,11 @@ from fedsim.models.names import lora_a
 # The deviation of a float32's rounding error, as a share of its size.
 ROUNDING = 3e-8
 # Singular values this far below the largest are rounding errors of the client's matrix product.
-_SMALLEST_SINGULAR_VALUE = 3e-7
-_MOST_LOST = 0.99
+_MIN_SINGULAR_VALUE = 3e-7
+_MAX_LOST = 0.99
+# On the largest singular value that noise alone would have.
 _EDGE_MARGIN = 1.05
-_CLEAN = 1e-3
+_NEGLIGIBLE_NOISE = 1e-3
 # The share of a matrix of signs that is not explained by the matrix itself: 1 - 2 / pi.
 _LOST_IN_SIGNS = 0.36
 
@@ -28,8 +29,8 @@ class RowSpace:
 
     # Orthonormal, in float64.
     directions: torch.Tensor
-    # For each, the share of it that is signal.
-    purity: torch.Tensor
+    # For each direction.
+    signal_share: torch.Tensor
 
 
 class Gradients:
@@ -37,28 +38,31 @@ class Gradients:
         """`sent` is given where the update is a difference of weights, which rounded it."""
         self.view, self._sent, self.encoder = view, sent, encoder
         layer = encoder.layers[0]
-        key, query = (view.update.get(f"{encoder.name_of(each)}.bias") for each in (layer.key, layer.query))
+        key, query = (view.update.get(f"{encoder.name_of(part)}.bias") for part in (layer.key, layer.query))
         # Softmax ignores a key's bias, so that gradient is all noise, whether a defense declared it or not.
         self._measured = 0.0
-        silent = view.family.has_no_gradient(f"{encoder.name_of(layer.key)}.bias")
-        if silent and key is not None and query is not None and _size(key) > 1e-4 * _size(query):
-            self._measured = _size(key)
+        is_zero_without_noise = view.family.has_no_gradient(f"{encoder.name_of(layer.key)}.bias")
+        if is_zero_without_noise and key is not None and query is not None and _rms(key) > 1e-4 * _rms(query):
+            self._measured = _rms(key)
 
     @property
     def dropout_rate(self) -> float:
-        """Of the embeddings."""
+        """The rate of the dropout on the embeddings, or 0 if it was off."""
         return (self.view.training.dropout or self.encoder.dropout_rate) * self.view.dropout
 
     def has(self, layer: nn.Module) -> bool:
-        parts = ["weight", *["bias"] * (layer.bias is not None)]
+        parts = ["weight"] if layer.bias is None else ["weight", "bias"]
         return all(f"{self.encoder.name_of(layer)}.{part}" in self.view.update for part in parts)
 
     def shows_activations(self) -> bool:
-        return all(all(map(self.has, own)) or self.adapters(own) is not None for own in self.encoder.watchers)
+        return all(
+            all(map(self.has, layers)) or self.adapters(layers) is not None
+            for layers in self.encoder.span_layers
+        )
 
     def adapters(self, layers: list[nn.Module]) -> torch.Tensor | None:
         """The gradients of the layers' LoRA A matrices, whose rows are sums of the layers' inputs."""
-        # Behind a B of zeros, all that one step can send for A is a defense's noise.
+        # While B is zero, A's true gradient is zero, and a single step sends only a defense's noise.
         names = [
             lora_a(self.encoder.name_of(layer))
             for layer in layers
@@ -81,14 +85,14 @@ class Gradients:
         if self._sent is None:
             return added
         training = self.view.training
-        rounded = ROUNDING * _size(self._sent[name]) / (training.lr * training.steps**0.5)
+        rounded = ROUNDING * _rms(self._sent[name]) / (training.lr * training.steps**0.5)
         return (added**2 + (rounded * self.view.rescaled_by) ** 2) ** 0.5
 
-    def blur(self, layer: nn.Module) -> float:
-        """The energy of all that blurs the first layer's inputs, as a multiple of their own."""
+    def noise_ratio(self, layer: nn.Module) -> float:
+        """The energy of dropout, pruning and noise on the first layer's inputs, over the inputs' own."""
         name, rate = self._weight_name(layer), self.dropout_rate
-        size = max(_size(self.view.update[name]), 1e-30)
-        lost = min(_MOST_LOST, self._share_lost(name) + (self.noise(name) / size) ** 2)
+        size = max(_rms(self.view.update[name]), 1e-30)
+        lost = min(_MAX_LOST, self._share_lost(name) + (self.noise(name) / size) ** 2)
         return rate / (1 - rate) + lost / (1 - lost)
 
     def is_distorted(self, layer: nn.Module) -> bool:
@@ -96,7 +100,9 @@ class Gradients:
 
     def is_clean(self, layer: nn.Module) -> bool:
         name = self._weight_name(layer)
-        return not self.is_distorted(layer) and self.noise(name) <= _CLEAN * _size(self.view.update[name])
+        return not self.is_distorted(layer) and self.noise(name) <= _NEGLIGIBLE_NOISE * _rms(
+            self.view.update[name]
+        )
 
     def centred(self, layer: nn.Module, centre: torch.Tensor) -> torch.Tensor:
         """A linear layer's weight gradient, had `centre` been taken off its inputs.
@@ -110,9 +116,9 @@ class Gradients:
         return weight - self.view.update[f"{name}.bias"].to(centre)[:, None] * centre
 
     def inputs_of(self, layers: list[nn.Module], centre: torch.Tensor) -> RowSpace:
-        """The span of what linear layers with one input were given, less `centre`."""
+        """The span of the input that `layers` share, less `centre`."""
         variances = [
-            self.noise(name) ** 2 + self._share_lost(name) * _size(self.view.update[name]) ** 2
+            self.noise(name) ** 2 + self._share_lost(name) * _rms(self.view.update[name]) ** 2
             for name in map(self._weight_name, layers)
         ]
         matrix = torch.cat([self.centred(layer, centre) for layer in layers])
@@ -138,11 +144,11 @@ def row_space(matrix: torch.Tensor, noise: float) -> RowSpace:
     values, vectors = squares.flip(0).sqrt(), vectors.flip(1)
     # The largest singular value of noise alone (Marchenko and Pastur, 1967).
     edge = _EDGE_MARGIN * noise * sum(side**0.5 for side in matrix.shape)
-    rank = int((values > max(edge, _SMALLEST_SINGULAR_VALUE * float(values[0]))).sum())
+    rank = int((values > max(edge, _MIN_SINGULAR_VALUE * float(values[0]))).sum())
     values, vectors = values[:rank], vectors[:, :rank]
     directions = (vectors / values).T @ matrix if wide else vectors.T
     return RowSpace(directions, 1 - (edge / values) ** 2)
 
 
-def _size(tensor: torch.Tensor) -> float:
+def _rms(tensor: torch.Tensor) -> float:
     return float(tensor.norm(dim=-1).double().norm()) / tensor.numel() ** 0.5

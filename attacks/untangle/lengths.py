@@ -10,24 +10,24 @@ from attacks.untangle.reading import TokenCount
 from fedsim import Training
 
 # The variance of a position's expected number of distinct tokens, for each record that reaches it.
-_SCATTER = 0.25
-_ANOTHER_AT_THE_SAME_END = np.log(0.4)
+_VARIANCE_PER_RECORD = 0.25
+_SHARED_END_LOG_ODDS = np.log(0.4)
 _IMPOSSIBLE = -1e9
-# Records that share a token count once, so the fuller positions are nearer the truth.
-_FULL = 0.75
+# Records that share a token at a position count once there, so an upper quantile is nearer the truth.
+_COUNT_QUANTILE = 0.75
 _DEVIATIONS = 2.5
 
 
 def record_count(placement: Placement, nominal: int, training: Training) -> int:
-    """Where the batch's size is private: how many tokens the first positions hold.
+    """Estimates a private batch size from the number of tokens at the first positions.
 
-    A blurred placement shows too few of them. A count that the sampling rules out gives way to `nominal`.
+    A noisy placement shows too few, so an estimate that the sampling rules out gives way to `nominal`.
     """
     mass = placement.probs.sum(0)[1 : placement.longest // 3 + 2]
-    seen = round(float(mass.quantile(_FULL)))
-    slack = _DEVIATIONS * nominal**0.5 if training.sampling == "poisson" else training.batch_size - 1
+    seen = round(float(mass.quantile(_COUNT_QUANTILE)))
+    tolerance = _DEVIATIONS * nominal**0.5 if training.sampling == "poisson" else training.batch_size - 1
     has_room = seen * (placement.longest - 2) >= len(placement.tokens) - 2
-    return seen if has_room and seen >= nominal - slack else nominal
+    return seen if has_room and seen >= nominal - tolerance else nominal
 
 
 def likely_sizes(
@@ -36,17 +36,21 @@ def likely_sizes(
     if lengths:
         return [sum(length > position for length in lengths) for position in range(max(lengths))]
     sizes = column_sizes(placement, end_token, records, count.total)
-    return sizes if sum(sizes) >= count.fewest else column_sizes(placement, end_token, records, count.fewest)
+    return (
+        sizes if sum(sizes) >= count.minimum else column_sizes(placement, end_token, records, count.minimum)
+    )
 
 
 def column_sizes(placement: Placement, end_token: int, records: int, total: int | None) -> list[int]:
-    """Weighs each position's tokens against where the end token stands. `total` is the tokens' number."""
+    """The number of records at each position, from the placement. `total` is their sum, if known."""
     probs, is_end = placement.probs.cpu().numpy(), (placement.tokens == end_token).cpu().numpy()
     mass, counts = probs.sum(0), np.arange(records + 1)
     # Without a total, the first third of the positions is taken to be full.
     per_record = mass.sum() / total if total else np.median(mass[1 : len(mass) // 3 + 2]) / records
-    fits = -((mass[:, None] / max(per_record, 1e-6) - counts) ** 2) / (2 * _SCATTER * (counts + 1))
-    fits = fits.clip(min=-_SCATTER * (counts + 1) - 8) * min(1, per_record)
+    fits = -((mass[:, None] / max(per_record, 1e-6) - counts) ** 2) / (
+        2 * _VARIANCE_PER_RECORD * (counts + 1)
+    )
+    fits = fits.clip(min=-_VARIANCE_PER_RECORD * (counts + 1) - 8) * min(1, per_record)
     fits[counts < np.maximum(1, placement.exact.sum(0).cpu().numpy().clip(max=records))[:, None]] = (
         _IMPOSSIBLE
     )
@@ -55,7 +59,7 @@ def column_sizes(placement: Placement, end_token: int, records: int, total: int 
     ends = np.log(ends / (1 - ends))
     if not total:
         return _likeliest(fits, ends)
-    # A reward for each slot, raised until there are enough of them.
+    # Bisection on a Lagrange multiplier, until the sizes sum to the total.
     low, high = -5.0, 5.0
     for _ in range(16):
         middle = (low + high) / 2
@@ -71,11 +75,11 @@ def _likeliest(fits: np.ndarray, ends: np.ndarray) -> list[int]:
     ending = counts[:, None] - counts
     best, choices = fits[0], []
     for fit, end in zip(fits[1:], ends, strict=False):
-        repeats = (ending - 1) * min(_ANOTHER_AT_THE_SAME_END, end)
+        repeats = (ending - 1) * min(_SHARED_END_LOG_ODDS, end)
         scores = best[:, None] + np.where(ending < 0, -np.inf, (ending > 0) * (end + repeats))
         choices.append(scores.argmax(0))
         best = scores.max(0) + fit
-    sizes = [int((best + (counts - 1) * _ANOTHER_AT_THE_SAME_END).argmax())]
+    sizes = [int((best + (counts - 1) * _SHARED_END_LOG_ODDS).argmax())]
     for choice in reversed(choices):
         sizes.append(int(choice[sizes[-1]]))
     return sizes[::-1]

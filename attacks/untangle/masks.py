@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import torch
 
+from attacks.untangle.encoder import TOKENS_AT_ONCE
 from attacks.untangle.gradients import Gradients
 
-_ITERATIONS, _DAMPING, _BALANCING = 12, 0.2, 8
-# With less of the width outside the span, the masks cannot be told.
-_LEAST_OUTSIDE = 0.25
+_ITERATIONS, _DAMPING, _BALANCING_STEPS = 12, 0.2, 8
+# With a smaller share of the width outside the span, the masks are not identifiable.
+_MIN_OUTSIDE = 0.25
 # An input with its true mask lies within 1e-3 of the span, and one at a wrong position beyond 3e-2.
-_INSIDE = 3e-3
-_AT_ONCE = 512
+_SPAN_TOLERANCE = 3e-3
 
 
 class Occurrences(NamedTuple):
@@ -28,27 +28,27 @@ class Occurrences(NamedTuple):
 
 
 def unmasked(gradients: Gradients, tokens: torch.Tensor, longest: int) -> Occurrences | None:
-    """Most occurrences of rare tokens. The masks of a frequent one blend."""
+    """The occurrences whose masks can be found: most of a rare token's, and few of a frequent one's."""
     encoder, training = gradients.encoder, gradients.view.training
     readers, rate = list(filter(gradients.has, encoder.readers)), gradients.dropout_rate
     if not rate or training.steps > 1 or not gradients.is_clean(readers[0]):
         return None
     inside = gradients.inputs_of(readers, torch.zeros_like(encoder.norm_bias).double()).directions
-    if len(inside) > (1 - _LEAST_OUTSIDE) * inside.shape[1]:
+    if len(inside) > (1 - _MIN_OUTSIDE) * inside.shape[1]:
         return None
     outside = torch.linalg.qr(inside.T, mode="complete").Q[:, len(inside) :]
-    # The messages take every entry to show equally well.
+    # Message passing assumes that all entries have equal leverage, so they are rescaled until they do.
     scale = torch.ones_like(outside[:, 0])
-    for _ in range(_BALANCING):
+    for _ in range(_BALANCING_STEPS):
         shown = outside.norm(dim=1).clamp_min(1e-3)
         scale, outside = scale * shown, torch.linalg.qr(outside / shown[:, None]).Q
     scale, outside, found = (scale / scale.mean()).float(), outside.float(), []
-    for cells in torch.arange(len(tokens) * longest, device=tokens.device).split(_AT_ONCE):
+    for cells in torch.arange(len(tokens) * longest, device=tokens.device).split(TOKENS_AT_ONCE):
         rows, positions = cells // longest, cells % longest
         inputs = encoder.embed(tokens[rows], positions)
         kept = _dropped(inputs * scale, outside, rate) < 0.5
         left = inputs * kept * scale
-        fits = ((left @ outside).norm(dim=1) < _INSIDE * left.norm(dim=1)) & (
+        fits = ((left @ outside).norm(dim=1) < _SPAN_TOLERANCE * left.norm(dim=1)) & (
             kept.float().mean(1) > 1 - 2 * rate
         )
         found.append((rows[fits], positions[fits], (inputs * kept)[fits] / (1 - rate)))
@@ -63,6 +63,6 @@ def _dropped(inputs: torch.Tensor, outside: torch.Tensor, rate: float) -> torch.
         variance = residual.square().mean(1, keepdim=True) * (1 / share - 1) + 1e-8
         seen = lost + residual @ outside.T / share
         probs = ((seen * inputs - squares / 2) / variance + math.log(rate / (1 - rate))).sigmoid()
-        echo = ((probs * (1 - probs) * squares).mean(1, keepdim=True) / variance).clamp_max(0.9)
-        lost = ((probs * inputs - echo * seen) / (1 - echo)).lerp(lost, _DAMPING)
+        onsager = ((probs * (1 - probs) * squares).mean(1, keepdim=True) / variance).clamp_max(0.9)
+        lost = ((probs * inputs - onsager * seen) / (1 - onsager)).lerp(lost, _DAMPING)
     return probs

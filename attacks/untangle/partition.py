@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-_RUNS = (2, 3, 5, 8)
+_RUN_LENGTHS = (2, 3, 5, 8)
 
 
 def partition(evidence: np.ndarray, positions: np.ndarray, sweeps: int = 0) -> np.ndarray:
@@ -14,24 +14,24 @@ def partition(evidence: np.ndarray, positions: np.ndarray, sweeps: int = 0) -> n
     columns = [np.flatnonzero(positions == position) for position in range(positions.max() + 1)]
     owners, alive = np.zeros(len(positions), dtype=np.int64), np.arange(len(columns[0]))
     # For each record, its evidence on every slot.
-    pull = np.zeros((len(alive), len(positions)), dtype=evidence.dtype)
+    totals = np.zeros((len(alive), len(positions)), dtype=evidence.dtype)
     for column in columns:
-        alive = owners[column] = _best_owners(pull, alive, column)
-        pull[alive] += evidence[column]
+        alive = owners[column] = _best_owners(totals, alive, column)
+        totals[alive] += evidence[column]
     for sweep in range(sweeps):
         for column in columns[1:]:
-            pull[owners[column]] -= evidence[column]
-            owners[column] = _best_owners(pull, owners[column], column)
-            pull[owners[column]] += evidence[column]
-        for length in _RUNS:
+            totals[owners[column]] -= evidence[column]
+            owners[column] = _best_owners(totals, owners[column], column)
+            totals[owners[column]] += evidence[column]
+        for length in _RUN_LENGTHS:
             for start in range(1 + sweep % 2 * (length // 2), len(columns) - length, length):
                 _exchange_runs(evidence, positions, columns[start : start + length], owners)
-        pull = _exchange_tails(evidence, positions, columns, owners)
+        totals = _exchange_tails(evidence, positions, columns, owners)
     return owners
 
 
-def _best_owners(pull: np.ndarray, records: np.ndarray, column: np.ndarray) -> np.ndarray:
-    return records[linear_sum_assignment(pull[np.ix_(records, column)].T, maximize=True)[1]]
+def _best_owners(totals: np.ndarray, records: np.ndarray, column: np.ndarray) -> np.ndarray:
+    return records[linear_sum_assignment(totals[np.ix_(records, column)].T, maximize=True)[1]]
 
 
 def _exchange_runs(
@@ -39,7 +39,9 @@ def _exchange_runs(
 ) -> None:
     """Among the records that reach the last of `columns`."""
     alive = np.sort(owners[columns[-1]])
-    runs = np.stack([own[owners[own].argsort()][np.isin(np.sort(owners[own]), alive)] for own in columns])
+    runs = np.stack(
+        [column[owners[column].argsort()][np.isin(np.sort(owners[column]), alive)] for column in columns]
+    )
     outside = (positions < positions[columns[0][0]]) | (positions > positions[columns[-1][0]])
     gains = evidence[runs].sum(0) @ ((owners[:, None] == alive) & outside[:, None]).astype(evidence.dtype)
     owners[runs] = alive[linear_sum_assignment(gains, maximize=True)[1]]

@@ -1,4 +1,4 @@
-"""Stage 2: which tokens stand at each position, in whichever record."""
+"""Placement: which tokens stand at each position, in whichever record."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,29 +9,31 @@ import torch.nn.functional as F
 from attacks._engine.occurrences import Links, fit_links
 from attacks.untangle.adam import steps_of
 from attacks.untangle.adapters import split_rows
-from attacks.untangle.blurred import links_from_inputs
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.faint import by_orthogonality, by_steps
 from attacks.untangle.gradients import ROUNDING, Gradients
+from attacks.untangle.input_fit import links_from_inputs
 from attacks.untangle.masks import Occurrences, unmasked
 from attacks.untangle.vocabulary import Vocabulary
 
+# Caps a placement's probability, so that its odds stay finite.
+MAX_PROBABILITY = 0.995
 _DEVIATIONS = 4.0
 # Beyond this tolerance, as a share of a row's length, orthogonality would too often hold by chance.
-_LOOSEST = 1e-6
-_MOST_TOKENS_TO_LINK = 1500
-# A link's strength at even odds, times the root of the model's width, and how fast its odds rise.
+_MAX_TOLERANCE = 1e-6
+_MAX_TOKENS_TO_LINK = 1500
+# A logistic curve turns a link's log strength, scaled by the root of the width, into a probability.
 _EVEN_ODDS, _STEEPNESS = 3.0, 3.0
-# How much of a token's row of signs shows in that of its position.
+# The expected coefficient of a token's row in its position's row, where both are signs.
 _SHOWN_IN_SIGNS = 0.5
 # How much more frequent a token of several steps is than one of a single step.
-_IN_SEVERAL_STEPS = 9.0
-_RIDGE, _SAME = 1e-12, 1e-5
+_SEVERAL_STEPS_FREQUENCY = 9.0
+_RIDGE, _EQUALITY_TOLERANCE = 1e-12, 1e-5
 # Two rows with a smaller share of their entries left have too few in common to correlate.
-_FEWEST_KEPT = 0.25
-# Occurrences beyond those that `probs` shows: of any token, and of a frequent one with no link and for
-# each unit of a link's strength.
-_STRAY, _UNLINKED, _PER_STRENGTH = 0.04, 0.25, 0.25
+_MIN_KEPT = 0.25
+# Expected occurrences beyond `probs`: a base rate, and two terms that scale with a token's frequency,
+# one constant and one proportional to the link's strength.
+_BASE_RATE, _UNLINKED_RATE, _RATE_PER_STRENGTH = 0.04, 0.25, 0.25
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Placement:
     rates: torch.Tensor
     # The share of its row that comes from there.
     shares: torch.Tensor
-    # How often it stands there in records that are certain.
+    # How often it stands there in certified records.
     taken: torch.Tensor
     # For each token, the local step that alone held it, or -1.
     steps: torch.Tensor
@@ -61,7 +63,7 @@ class Placement:
     def rows_of(self, tokens: torch.Tensor) -> torch.Tensor:
         return (tokens[:, None] == self.tokens).int().argmax(1)
 
-    def apart(self, rows: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    def different_steps(self, rows: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
         """The pairs of tokens that belong to different local steps, and so to different records."""
         steps, other_steps = self.steps[rows, None], self.steps[others]
         return (steps != other_steps) & (steps >= 0) & (other_steps >= 0)
@@ -72,7 +74,7 @@ class Placement:
 
 
 def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Placement:
-    """Each occurrence adds one vector to its token's row and to its position's row, in every view."""
+    """Each occurrence adds one vector to its token's row and to its position's row, in every gradient."""
     words, position_rows = (
         encoder.words[vocabulary.tokens].double(),
         encoder.position_rows[: vocabulary.longest],
@@ -82,25 +84,25 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
     if tables and gradients.view.family.position_table in gradients.view.known:
         by_token, by_position = tables.rows.split(sizes)
         exact = _equal_rows(by_token, by_position)
-        tables = tables if by_position.count_nonzero() > _FEWEST_KEPT * by_position.numel() else None
-    views = attention_views(gradients, encoder, torch.cat([words, position_rows]), bool(tables))
-    views = [tables.rows, *views] if tables else views
+        tables = tables if by_position.count_nonzero() > _MIN_KEPT * by_position.numel() else None
+    row_sets = attention_rows(gradients, encoder, torch.cat([words, position_rows]), bool(tables))
+    row_sets = [tables.rows, *row_sets] if tables else row_sets
     open_tokens, open_positions, links = exact.new_ones(sizes[0]), exact.new_ones(sizes[1]), None
     known = None
-    if views:
-        both, noises = torch.cat(views, 1), tables.noises if tables else (0.0, 0.0)
+    if row_sets:
+        both, noises = torch.cat(row_sets, 1), tables.noises if tables else (0.0, 0.0)
         tokens, positions = map(_Rows, both.clone().split(sizes), noises, (words, position_rows))
         while tables and tokens.place_singletons(positions, exact) + positions.place_singletons(
             tokens, exact.T
         ):
             pass
         open_tokens, open_positions = tokens.is_open() | ~exact.any(1), positions.is_open()
-        open_tokens &= open_tokens.cumsum(0) <= _MOST_TOKENS_TO_LINK
+        open_tokens &= open_tokens.cumsum(0) <= _MAX_TOKENS_TO_LINK
         if open_tokens.any() and open_positions.any():
             links = fit_links(
-                tokens.left[open_tokens] * (_SHOWN_IN_SIGNS if gradients.view.imitate else 1),
-                positions.left[open_positions],
-                len(views),
+                tokens.remaining[open_tokens] * (_SHOWN_IN_SIGNS if gradients.view.imitate else 1),
+                positions.remaining[open_positions],
+                len(row_sets),
                 both,
             )
     elif any(gradients.has(layer) and gradients.stacked([layer]).any() for layer in encoder.readers):
@@ -108,7 +110,7 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         if known:
             exact[known.rows, known.positions] = True
         links = links_from_inputs(gradients, words, position_rows, known.inputs if known else words[:0])
-    probs, rates = exact.float(), torch.full_like(exact, _STRAY / sizes[1], dtype=torch.float32)
+    probs, rates = exact.float(), torch.full_like(exact, _BASE_RATE / sizes[1], dtype=torch.float32)
     steps = steps_of(gradients.view, vocabulary.tokens)
     shares = probs / probs.sum(1, keepdim=True).clamp_min(1)
     if links:
@@ -117,7 +119,7 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         odds = (strengths / _EVEN_ODDS) ** _STEEPNESS
         linked = odds / (1 + odds)
         found = torch.zeros_like(linked)
-        if views and steps.max() > 0:
+        if row_sets and steps.max() > 0:
             found = by_steps(links, linked, steps[open_tokens])
         elif tables and gradients.view.training.steps > 1 and not gradients.view.imitate:
             found = by_orthogonality(links, linked, tokens.cosines(positions)[cells])
@@ -130,9 +132,12 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         if steps.max() > 0:
             # Adam gives every row about the same energy.
             frequencies *= (
-                torch.where(steps[open_tokens, None] < 0, _IN_SEVERAL_STEPS, 1) / _IN_SEVERAL_STEPS**0.5
+                torch.where(steps[open_tokens, None] < 0, _SEVERAL_STEPS_FREQUENCY, 1)
+                / _SEVERAL_STEPS_FREQUENCY**0.5
             )
-        rates[cells] += frequencies * (_UNLINKED + _PER_STRENGTH * strengths.clamp_max(2 * _EVEN_ODDS))
+        rates[cells] += frequencies * (
+            _UNLINKED_RATE + _RATE_PER_STRENGTH * strengths.clamp_max(2 * _EVEN_ODDS)
+        )
     return Placement(
         vocabulary.tokens,
         probs.clamp_max(1),
@@ -165,7 +170,7 @@ def embedding_rows(gradients: Gradients, vocabulary: Vocabulary) -> EmbeddingRow
 
 def _equal_rows(by_token: torch.Tensor, by_position: torch.Tensor) -> torch.Tensor:
     """A token that has a position to itself shares every entry that pruning left in both their rows."""
-    agreeing = [((by_token - row).abs() < _SAME * row.abs()).sum(1) for row in by_position]
+    agreeing = [((by_token - row).abs() < _EQUALITY_TOLERANCE * row.abs()).sum(1) for row in by_position]
     shared = (by_token != 0).double() @ (by_position != 0).double().T
     equal = (torch.stack(agreeing, 1) == shared) & (shared > 0)
     # Quantised entries also agree by chance.
@@ -173,18 +178,18 @@ def _equal_rows(by_token: torch.Tensor, by_position: torch.Tensor) -> torch.Tens
 
 
 def _occurrences(links: Links, probs: torch.Tensor) -> torch.Tensor:
-    """Three rough counts, multiplied: from a row's energy, from how it spreads, and from its clear links."""
+    """Estimates each token's count from its row's energy, its spread over positions and its links."""
     energy = links.variances.sum(1) + 1e-30
     spread = energy.square() / (links.variances.square().sum(1) + 1e-60)
     return (energy / energy.median() * spread * (probs.sum(1) + 0.5)).sqrt().clamp_max(2 * probs.shape[1])
 
 
-def attention_views(
+def attention_rows(
     gradients: Gradients, encoder: Encoder, embeddings: torch.Tensor, has_tables: bool
 ) -> list[torch.Tensor]:
     """The first layer's query, key and value gradients, split into one row for each of `embeddings`.
 
-    That layer's input is a word plus a position, scaled. Any blur would spoil the split.
+    That layer's input is a word plus a position, scaled. The split is exact only without dropout or noise.
     """
     layers = list(filter(gradients.has, encoder.readers))
     if not layers and not has_tables and (adapters := gradients.adapters(encoder.readers)) is not None:
@@ -202,10 +207,13 @@ def attention_views(
 
 
 class _Rows:
-    """The rows of tokens or of positions, less the occurrences placed exactly. The first view decides."""
+    """The rows of tokens or of positions, less the occurrences placed exactly.
+
+    `first` is the embedding gradient's part of each row, on which orthogonality is tested.
+    """
 
     def __init__(self, rows: torch.Tensor, noise: float, embeddings: torch.Tensor) -> None:
-        self.embeddings, self.left = embeddings, rows
+        self.embeddings, self.remaining = embeddings, rows
         self.first = rows[:, : embeddings.shape[1]]
         # Of each row's error along a unit vector. The client's rounding errors do not average out.
         self.variance = noise**2 + (ROUNDING * self.first.norm(dim=1)) ** 2 / 2
@@ -226,15 +234,15 @@ class _Rows:
         """
         lengths = self.first.norm(dim=1)
         tolerance = _DEVIATIONS * self.variance.sqrt()
-        # The row must also show in its partner, unless it is too faint to.
+        # The row must also be a term of its partner's row, within the error of that regression.
         shares = self.first @ other.first.T / lengths[:, None] ** 2
-        doubt = other.first.norm(dim=1) / lengths[:, None] * 8 / self.first.shape[1] ** 0.5
-        matches = (self.cosines(other).abs() < (tolerance / lengths)[:, None]) & (shares > 0.6 - doubt)
+        error = other.first.norm(dim=1) / lengths[:, None] * 8 / self.first.shape[1] ** 0.5
+        matches = (self.cosines(other).abs() < (tolerance / lengths)[:, None]) & (shares > 0.6 - error)
         matches &= other.is_open() & ~exact
-        lone = (matches.sum(1) == 1) & (tolerance < _LOOSEST * lengths) & self.is_open()
+        lone = (matches.sum(1) == 1) & (tolerance < _MAX_TOLERANCE * lengths) & self.is_open()
         rows, partners = (matches & lone[:, None]).nonzero().T
         exact[rows, partners] = True
-        other.left.index_add_(0, partners, -self.left[rows])
+        other.remaining.index_add_(0, partners, -self.remaining[rows])
         other.variance.index_add_(0, partners, self.variance[rows])
-        self.left[rows] = 0
+        self.remaining[rows] = 0
         return len(rows)

@@ -1,9 +1,8 @@
 """Attention among slots whose records are uncertain, and what its gradient says about each pair."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
+from torch.autograd.function import FunctionCtx
 
 from fedsim.models.families import Block
 
@@ -15,7 +14,7 @@ _TINY = 1e-20
 class SoftAttention:
     """A record has one slot at each position, so a key competes with other positions, never with its own.
 
-    A plain softmax over all slots would let a position's few loudest keys hide the others.
+    A plain softmax over all slots would let a position's few largest logits suppress its other keys.
     """
 
     def __init__(self, layer: Block, positions: torch.Tensor, affinity: torch.Tensor) -> None:
@@ -25,8 +24,8 @@ class SoftAttention:
         # query's record, and the sum of those shares under the affinity.
         self._parts: list[tuple[slice, torch.Tensor, torch.Tensor]] = []
         # Set by the backward pass: how far the loss would fall with each pair joined, and the change of
-        # each slot's values that the others ask for.
-        self.gains = self.wanted = affinity[:0]
+        # each slot's values that would lower the other slots' loss.
+        self.gains = self.value_descent = affinity[:0]
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         keys, values = self._layer.keys_and_values(hidden)
@@ -54,23 +53,28 @@ class SoftAttention:
 
     def backward(self, grad: torch.Tensor, values: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         """The gradient of the values. That of the queries and keys is left out: it adds little."""
-        by_value, own = torch.zeros_like(values), torch.empty_like(values)
+        by_value, from_self = torch.zeros_like(values), torch.empty_like(values)
         present, gains = (grad * output).sum(-1, keepdim=True), []
         for rows, shares, total in self._parts:
             moved = torch.baddbmm(present[:, rows], grad[:, rows], values.mT, alpha=-1)
             gains.append(moved.mul_(shares).sum(0))
             weights, scaled = shares.mul_(self._affinity[rows]), grad[:, rows] / total
             by_value.baddbmm_(weights.mT, scaled)
-            own[:, rows] = weights[..., rows].diagonal(dim1=1, dim2=2)[..., None] * scaled
+            from_self[:, rows] = weights[..., rows].diagonal(dim1=1, dim2=2)[..., None] * scaled
         self._parts.clear()
-        self.gains, self.wanted = torch.cat(gains), (own - by_value).transpose(0, 1).flatten(1)
+        self.gains, self.value_descent = torch.cat(gains), (from_self - by_value).transpose(0, 1).flatten(1)
         return by_value
+
+
+class _Saved(FunctionCtx):
+    attention: SoftAttention
+    saved_tensors: tuple[torch.Tensor, torch.Tensor]
 
 
 class _Mix(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, values: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor, attention: SoftAttention
+        ctx: _Saved, values: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor, attention: SoftAttention
     ) -> torch.Tensor:
         values = values.contiguous()
         output = attention.forward(queries, keys, values)
@@ -79,5 +83,5 @@ class _Mix(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+    def backward(ctx: _Saved, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         return ctx.attention.backward(grad.contiguous(), *ctx.saved_tensors), None, None, None

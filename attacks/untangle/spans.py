@@ -1,4 +1,4 @@
-"""What a right answer looks like: its activations span the rows of a weight's gradient."""
+"""The row space of a weight's gradient, which the true batch's activations span."""
 
 import torch
 import torch.nn.functional as F
@@ -7,11 +7,12 @@ from torch import nn
 from attacks.untangle.gains import learn_gains
 from attacks.untangle.gradients import Gradients, row_space
 
-_MOST_DAMPED, _SAMPLES_PER_DAMPED = 256, 12
-_UNIT_FLOOR, _DIRECTION_FLOOR, _NOISY_DIRECTION_FLOOR = 0.02, 0.3, 2.0
+_MAX_DAMPED, _SAMPLES_PER_DAMPED = 256, 12
+# Floors on the deviation of a feature, and on the variance of a principal direction.
+FEATURE_FLOOR, _DIRECTION_FLOOR, _NOISY_DIRECTION_FLOOR = 0.02, 0.3, 2.0
 _MEAN_KEPT = 0.03
 # A direction of a distorted gradient counts half at this multiple of the mean energy.
-_FAINT = 3.0
+_HALF_WEIGHT_ENERGY = 3.0
 
 
 class Span:
@@ -24,8 +25,8 @@ class Span:
     holds_tokens = False
 
     def __init__(self, gradients: Gradients, layers: list[nn.Module], typical: torch.Tensor) -> None:
-        """`layers` were given the activations, and `typical` are those of made-up records."""
-        self._mean, self._scale = typical.mean(0), 1 / (typical.std(0) + _UNIT_FLOOR)
+        """`layers` take the activations as input, and `typical` are the activations of random records."""
+        self._mean, self._scale = typical.mean(0), 1 / (typical.std(0) + FEATURE_FLOOR)
         self._find_common(typical, _DIRECTION_FLOOR, all(map(gradients.can_centre, layers)))
         adapters = gradients.adapters(layers)
         space = (
@@ -34,8 +35,8 @@ class Span:
         # LayerNorm takes two directions away from a layer's outputs.
         self.holds_tokens = adapters is None and len(space.directions) < gradients.encoder.width - 2
         whitened = self._damped(space.directions * self._scale)
-        root = torch.linalg.cholesky(whitened @ whitened.T)
-        self._set(torch.linalg.solve_triangular(root, whitened, upper=False), space.purity)
+        factor = torch.linalg.cholesky(whitened @ whitened.T)
+        self._set(torch.linalg.solve_triangular(factor, whitened, upper=False), space.signal_share)
 
     def units(self, activations: torch.Tensor) -> torch.Tensor:
         return F.normalize(self._damped((activations - self._mean) * self._scale), dim=1)
@@ -43,15 +44,15 @@ class Span:
     def distance(self, units: torch.Tensor) -> torch.Tensor:
         return (units - units @ self.basis.T @ self.basis).norm(dim=1)
 
-    def _set(self, basis: torch.Tensor, purity: torch.Tensor) -> None:
-        self.basis, self.energy = basis.float(), float(purity.sum())
-        self.rows = self.basis * purity.sqrt().float()[:, None]
-        # The activations of records that are certain, and no longer part of the search.
-        self.peeled = self.rows[:0]
+    def _set(self, basis: torch.Tensor, signal_share: torch.Tensor) -> None:
+        self.basis, self.energy = basis.float(), float(signal_share.sum())
+        self.rows = self.basis * signal_share.sqrt().float()[:, None]
+        # The activations of certified records, which have left the search.
+        self.certified_units = self.rows[:0]
 
     def _find_common(self, typical: torch.Tensor, floor: float, centred: bool) -> None:
         mean = typical.mean(0)
-        count = min(_MOST_DAMPED, min(typical.shape) // _SAMPLES_PER_DAMPED + 1)
+        count = min(_MAX_DAMPED, min(typical.shape) // _SAMPLES_PER_DAMPED + 1)
         _, values, self._common = torch.svd_lowrank((typical - mean) * self._scale, count, niter=1)
         variances = values**2 / len(typical) + floor
         self._damping = 1 - (variances[-1] / variances).sqrt()
@@ -67,7 +68,7 @@ class Span:
 
 
 class DistortedSpan(Span):
-    """Of a gradient that was pruned or lost its sizes. No direction is left out, and none is pure."""
+    """The span of a pruned or sign-only gradient. Every direction is kept, weighted by its energy."""
 
     def __init__(self, gradients: Gradients, layers: list[nn.Module], typical: torch.Tensor) -> None:
         self._matrix, self._typical = gradients.stacked(layers), typical
@@ -82,4 +83,4 @@ class DistortedSpan(Span):
         whitened = self._damped(matrix).double()
         basis = row_space(whitened, 0).directions
         energies = (basis @ whitened.T).square().sum(1)
-        self._set(basis, energies / (energies + _FAINT * energies.mean()))
+        self._set(basis, energies / (energies + _HALF_WEIGHT_ENERGY * energies.mean()))

@@ -1,4 +1,4 @@
-"""Stage 1: which tokens the batch holds, and how long its longest record is."""
+"""Vocabulary: which tokens the batch holds, and how long its longest record is."""
 
 from dataclasses import dataclass
 
@@ -11,10 +11,10 @@ from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from fedsim import NotApplicable
 
-# Where the inputs fill all but a few dimensions, their weakest share stands in for the empty ones.
-_FEWEST_EMPTY, _WEAKEST_SHARE = 0.02, 0.125
-_CLEAR_GAP = 20.0
-_BLURRED, _CLEARLY_FARTHER = 0.85, 1.35
+# Where the inputs span nearly every dimension, the weakest directions stand in for the null space.
+_MIN_EMPTY, _WEAKEST_SHARE = 0.02, 0.125
+_MIN_GAP = 20.0
+_DROPOUT_TOLERANCE, _UNUSED_POSITION_RATIO = 0.85, 1.35
 _WORDS_AT_ONCE = 8192
 
 
@@ -22,7 +22,7 @@ _WORDS_AT_ONCE = 8192
 class Vocabulary:
     tokens: torch.Tensor
     longest: int
-    # As in `Rows`.
+    # Removes the softmax's part from the rows of a word table that is tied to the output layer.
     projector: torch.Tensor | None = None
 
 
@@ -50,7 +50,7 @@ def _from_first_layer(gradients: Gradients, encoder: Encoder, positions: int) ->
     width = inside.shape[1]
     if not len(inside):
         return Vocabulary(torch.empty(0, dtype=torch.long, device=encoder.device), SHORTEST)
-    if len(inside) > (1 - _FEWEST_EMPTY) * width:
+    if len(inside) > (1 - _MIN_EMPTY) * width:
         inside = inside[: round((1 - _WEAKEST_SHARE) * width)]
     outside = torch.linalg.qr(inside.T, mode="complete").Q[:, len(inside) :]
 
@@ -66,12 +66,12 @@ def _from_first_layer(gradients: Gradients, encoder: Encoder, positions: int) ->
     ).clamp_min(1e-14)
     nearest, tokens = (part[: len(inside) + 1] for part in distances.amin(1).sort())
     gap, last = (nearest[1:] / nearest[:-1]).max(0)
-    if gap > _CLEAR_GAP:
+    if gap > _MIN_GAP:
         used = (distances < (nearest[last] * nearest[last + 1]).sqrt()).any(0).nonzero()
         return Vocabulary(tokens[: last + 1], max(SHORTEST, int(used.max()) + 1))
     rate = gradients.view.training.dropout or encoder.dropout_rate
-    # Dropout moves this share of an input, and as much of that falls outside as of any direction.
-    tokens = tokens[nearest < _BLURRED * rate * outside.shape[1] / width]
+    # Dropout changes `rate` of an input's energy, of which the null space gets its proportional share.
+    tokens = tokens[nearest < _DROPOUT_TOLERANCE * rate * outside.shape[1] / width]
     return Vocabulary(tokens, _used_positions(distances[tokens]) if len(tokens) else SHORTEST)
 
 
@@ -98,7 +98,7 @@ def _used_positions(distances: torch.Tensor) -> int:
     """The batch's tokens lie closer to the span at the positions that are in use than at the others."""
     typical = distances.median(0).values
     near, far = typical[1:SHORTEST].mean(), typical.max()
-    if len(typical) < SHORTEST or far < _CLEARLY_FARTHER * near:
+    if len(typical) < SHORTEST or far < _UNUSED_POSITION_RATIO * near:
         return len(typical)
-    beyond = (typical > _CLEARLY_FARTHER * near).nonzero()
+    beyond = (typical > _UNUSED_POSITION_RATIO * near).nonzero()
     return max(SHORTEST, int(beyond[0]))

@@ -11,7 +11,7 @@ from attacks.untangle.anchors.finding import find_anchors
 from attacks.untangle.anchors.grouping import grouped
 from attacks.untangle.anchors.ordering import _linearised, ordered
 from attacks.untangle.anchors.proof import errors, proves
-from attacks.untangle.anchors.sweeps import _TRUST, _evidence, _Moments
+from attacks.untangle.anchors.sweeps import _LIKELIHOOD_WEIGHT, _evidence, _Moments
 from attacks.untangle.placement import embedding_rows
 from fedsim.base.seeds import seeded
 from fedsim.data.records import Record
@@ -116,28 +116,30 @@ def test_the_evidence_on_a_key_is_that_of_predicting_again_with_it(case):
         anchors, without, keys.select(torch.tensor(tried)), odds[..., tried], products[..., tried]
     )
     plain = torch.stack([left(present)[1] - left([*present, each])[1] for each in tried], 1)
-    torch.testing.assert_close(fast, plain * _TRUST * keys.plain.shape[2], atol=0.02, rtol=1e-3)
+    torch.testing.assert_close(fast, plain * _LIKELIHOOD_WEIGHT * keys.plain.shape[2], atol=0.02, rtol=1e-3)
 
 
 def test_the_normal_equations_are_those_of_the_jacobian(case):
     rows = case.records[1]
     anchors = case.anchors.within(rows)
     keys = case.equation.keys(rows, torch.arange(len(rows)))
-    odds, chances = case.equation.odds(anchors, keys), torch.rand(len(rows)) + 0.1
-    grads, prediction = fitted(anchors, odds * chances / (odds * chances).sum(2, keepdim=True), keys, 1e-3)
+    odds, posterior = case.equation.odds(anchors, keys), torch.rand(len(rows)) + 0.1
+    grads, prediction = fitted(
+        anchors, odds * posterior / (odds * posterior).sum(2, keepdim=True), keys, 1e-3
+    )
     jacobian = torch.autograd.functional.jacobian(
         lambda each: plain_prediction(odds * each, grads @ keys.values.mT, keys.whitened),
-        chances,
+        posterior,
         vectorize=True,
     )
     residual = anchors.query_grads - prediction
     left, sizes = (each.square().sum(2, keepdim=True) for each in (residual, anchors.query_grads))
     weights = (3 * (left + 0.1 * left.mean(0) * sizes / sizes.mean(0)) / residual.shape[2] + 1e-7).rsqrt()
     columns = (jacobian * weights[..., None]).flatten(0, 2)
-    precision, pull = _linearised(anchors, keys, odds, chances)
+    precision, rhs = _linearised(anchors, keys, odds, posterior)
     torch.testing.assert_close(precision, columns.T @ columns, atol=1e-3 * precision.max(), rtol=1e-3)
     torch.testing.assert_close(
-        pull, columns.T @ (residual * weights).flatten(), atol=1e-3 * pull.max(), rtol=1e-3
+        rhs, columns.T @ (residual * weights).flatten(), atol=1e-3 * rhs.max(), rtol=1e-3
     )
 
 
@@ -155,14 +157,14 @@ def test_grouping_finds_planted_records_and_keeps_a_position_to_one_anchor(seed)
 def test_shuffled_tokens_are_put_in_order(tmp_path):
     case = Case(tmp_path, templated(6, 5))
     every = torch.arange(len(case.placement.tokens))
-    anywhere = case.equation.keys(every, torch.full_like(every, 3))
+    all_keys = case.equation.keys(every, torch.full_like(every, 3))
     for rows in case.records:
         anchors, places = case.anchors.within(rows), torch.arange(len(rows))
         anchors = anchors.select((errors(case.equation, anchors, rows) < 1e-3).nonzero()[:, 0])
         free = places[1:-1][~torch.isin(places[1:-1], anchors.positions)]
         beliefs = torch.zeros_like(case.placement.probs)
         beliefs[rows.index_put((free,), rows[free.roll(1)]), places] = 1
-        found = ordered(case.equation, anchors, beliefs, case.placement, SPECIAL, anywhere)
+        found = ordered(case.equation, anchors, beliefs, case.placement, SPECIAL, all_keys)
         assert found.argmax(0)[: len(rows)].tolist() == rows.tolist()
 
 

@@ -12,14 +12,14 @@ from attacks.untangle.certify import certified_records
 from attacks.untangle.draft import Draft, SpecialTokens
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.ends import Ends
+from attacks.untangle.evaluation import Evaluation
 from attacks.untangle.fit import Fit
 from attacks.untangle.gradients import Gradients, row_space
 from attacks.untangle.lengths import column_sizes
 from attacks.untangle.partition import partition
 from attacks.untangle.placement import place
-from attacks.untangle.reading import TokenCount, from_placement, read_spans, token_count
-from attacks.untangle.repair import Yardstick, repair
-from attacks.untangle.review import Review
+from attacks.untangle.reading import TokenCount, read_spans, sample_activations, token_count
+from attacks.untangle.repair import Calibration, repair
 from attacks.untangle.shifts import realigned
 from attacks.untangle.soft_attention import SoftAttention
 from attacks.untangle.vocabulary import find_vocabulary
@@ -29,6 +29,7 @@ from fedsim.store.truth import read_truth
 from tests.helpers import RECORDS, capture, observe
 
 SPECIAL = SpecialTokens(101, 102)
+RIDGE = 0.05
 
 
 @pytest.fixture(autouse=True)
@@ -54,11 +55,11 @@ class Stages:
         self.vocabulary = find_vocabulary(gradients, self.encoder, True)
         self.placement = place(gradients, self.encoder, self.vocabulary)
         self.spans = read_spans(
-            gradients, self.encoder, lambda: from_placement(self.encoder, self.placement, SPECIAL)
+            gradients, self.encoder, lambda: sample_activations(self.encoder, self.placement, SPECIAL)
         )
 
-    def review(self, draft):
-        return Review(self.encoder, self.spans, draft)
+    def evaluation(self, draft):
+        return Evaluation(self.encoder, self.spans, draft)
 
 
 @pytest.fixture(scope="module")
@@ -104,20 +105,22 @@ def test_the_rank_follows_the_noise(noise):
 
 
 def test_the_fit_agrees_with_fitting_again(stages):
-    span, units = stages.spans[0], stages.review(stages.truth).units[0]
-    fit, rest, other = Fit(span, units[1:]), units[2:], units[:1]
-    assert float(fit.needed()[0]) == pytest.approx(Fit(span, rest).residual - fit.residual, abs=1e-3)
-    in_place = Fit(span, torch.cat([other, rest])).merits()[:1]
-    torch.testing.assert_close(fit.merits_in_place(other, torch.tensor([0])), in_place, atol=1e-3, rtol=0)
+    span, units = stages.spans[0], stages.evaluation(stages.truth).units[0]
+    fit, rest, other = Fit(span, units[1:], RIDGE), units[2:], units[:1]
+    assert float(fit.leave_one_out()[0]) == pytest.approx(
+        Fit(span, rest, RIDGE).residual - fit.residual, abs=1e-3
+    )
+    in_place = Fit(span, torch.cat([other, rest]), RIDGE).scores()[:1]
+    torch.testing.assert_close(fit.scores_in_place(other, torch.tensor([0])), in_place, atol=1e-3, rtol=0)
     move = 1e-3 * torch.randn_like(units[1:])
-    change = Fit(span, units[1:] + move).residual - Fit(span, units[1:] - move).residual
+    change = Fit(span, units[1:] + move, RIDGE).residual - Fit(span, units[1:] - move, RIDGE).residual
     assert 2 * float((fit.grad() * move).sum()) == pytest.approx(change, rel=0.05, abs=1e-4)
 
 
-def test_a_token_tried_in_its_own_slot_earns_its_own_merit(stages):
-    review = stages.review(stages.truth)
-    tried = review.merits_of(stages.truth.tokens, torch.arange(stages.truth.size))
-    torch.testing.assert_close(tried, review.merits, atol=1e-3, rtol=0)
+def test_a_token_tried_in_its_own_slot_gets_its_own_score(stages):
+    evaluation = stages.evaluation(stages.truth)
+    tried = evaluation.scores_of(stages.truth.tokens, torch.arange(stages.truth.size))
+    torch.testing.assert_close(tried, evaluation.scores, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -133,9 +136,9 @@ def test_partition_finds_planted_records(seed):
 def test_repair_puts_back_a_wrong_token(stages):
     tokens = stages.truth.tokens.clone()
     tokens[2] = tokens[10]
-    review = stages.review(stages.truth._replace(tokens=tokens))
-    asked = torch.zeros(len(tokens), len(stages.placement.tokens))
-    repaired = repair(review, stages.placement, asked, SPECIAL, Yardstick(), may_grow=True)
+    evaluation = stages.evaluation(stages.truth._replace(tokens=tokens))
+    value_match = torch.zeros(len(tokens), len(stages.placement.tokens))
+    repaired = repair(evaluation, stages.placement, value_match, SPECIAL, Calibration(), may_grow=True)
     assert repaired.draft.tokens.tolist() == stages.truth.tokens.tolist()
 
 
@@ -149,9 +152,9 @@ def test_ends_cut_idle_slots_and_close_open_records():
 
 def test_only_true_records_are_certified(stages):
     first, second, third, fourth = stages.records
-    assert len(certified_records(stages.review(stages.truth), SPECIAL, [])) == 4
+    assert len(certified_records(stages.evaluation(stages.truth), SPECIAL, [])) == 4
     crossed = draft_of([first[:3] + second[3:], second[:3] + first[3:], third, [*fourth[:-2], SPECIAL.end]])
-    certified = certified_records(stages.review(crossed), SPECIAL, [])
+    certified = certified_records(stages.evaluation(crossed), SPECIAL, [])
     assert [crossed.tokens[slots].tolist() for slots in certified] == [third]
 
 
@@ -174,7 +177,7 @@ def test_a_run_that_stands_one_place_off_is_moved_back(stages):
         stages.placement,
         **{name: F.pad(getattr(stages.placement, name), (0, 1), value=1e-3) for name in ("probs", "rates")},
     )
-    shifted, _ = realigned(stages.review(draft), placement, Yardstick(2.0))
+    shifted, _ = realigned(stages.evaluation(draft), placement, Calibration(2.0))
     assert [shifted.tokens[slots].tolist() for slots in shifted.records()] == stages.records
 
 

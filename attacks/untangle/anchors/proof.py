@@ -3,9 +3,10 @@
 import torch
 
 from attacks.untangle.anchors.equation import Anchors, Equation, Keys, fitted
+from attacks.untangle.certify import CERTIFICATE_MARGIN
 
 # A true record leaves about 1e-6 of an anchor's gradient unexplained, and a wrong one more than 1e-3.
-_EXACT, _CLEARLY_WORSE = 1e-4, 20.0
+_TOLERANCE = 1e-4
 
 
 def errors(equation: Equation, anchors: Anchors, rows: torch.Tensor) -> torch.Tensor:
@@ -20,8 +21,8 @@ def proves(equation: Equation, anchors: Anchors, rows: torch.Tensor) -> bool:
     anchors, count = anchors.within(rows), len(rows)
     if not len(anchors.rows):
         return False
-    own = errors(equation, anchors, rows)
-    exact = ((own < _EXACT) & anchors.query_grads.any(2).all(0)).nonzero()[:, 0]
+    misfit = errors(equation, anchors, rows)
+    exact = ((misfit < _TOLERANCE) & anchors.query_grads.any(2).all(0)).nonzero()[:, 0]
     if not len(exact):
         return False
     anchors, places = anchors.select(exact), torch.arange(count, device=rows.device)
@@ -31,7 +32,7 @@ def proves(equation: Equation, anchors: Anchors, rows: torch.Tensor) -> bool:
         places + count * (places == place) + 2 * count * (places == place + 1)
         for place in (rows[1:-1] != rows[2:]).nonzero()[:, 0] + 1
     ]
-    worse = (_CLEARLY_WORSE * own[exact]).clamp_min(_EXACT)
+    worse = (CERTIFICATE_MARGIN * misfit[exact]).clamp_min(_TOLERANCE)
     return all(
         (_errors(equation, anchors, keys.select(changed)) > worse).any()
         for changed in (*(places[places != place] for place in places[1:]), *swapped)
@@ -40,5 +41,5 @@ def proves(equation: Equation, anchors: Anchors, rows: torch.Tensor) -> bool:
 
 def _errors(equation: Equation, anchors: Anchors, keys: Keys) -> torch.Tensor:
     odds = equation.odds(anchors, keys)
-    prediction = fitted(anchors, odds / odds.sum(2, keepdim=True), keys, caution=0)[1]
+    prediction = fitted(anchors, odds / odds.sum(2, keepdim=True), keys, shrinkage=0)[1]
     return (anchors.query_grads - prediction).norm(dim=(0, 2))

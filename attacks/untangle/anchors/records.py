@@ -12,23 +12,24 @@ from attacks.untangle.anchors.equation import Anchors, Equation
 from attacks.untangle.anchors.ordering import ordered
 from attacks.untangle.anchors.proof import errors, proves
 from attacks.untangle.anchors.sweeps import Sweeps
-from attacks.untangle.certify import Found, uncertified
+from attacks.untangle.certify import Recovered, uncertified
 from attacks.untangle.draft import Draft, SpecialTokens
-from attacks.untangle.placement import Placement
+from attacks.untangle.placement import MAX_PROBABILITY, Placement
 from fedsim import AttackContext
 
 _SWEEPS, _PASSES = 3, 3
-# A record is ordered again if its error fell to this share, or is this small.
-_PROGRESS, _CLOSE = 0.9, 0.05
+# A record is ordered again if its error fell to this share, or is below this size.
+_PROGRESS, _SMALL_ERROR = 0.9, 0.05
 # An anchor with this multiple of the best one's error is left out. It may stand in two records.
-_MISFIT = 5.0
-# How many of a record's likeliest tokens may fill a position, and the share of the prior in its beliefs.
-_CHOICES, _DOUBT = 3, 1e-3
-# Beliefs count fully where they explain this share of the anchors' gradients, and are sound at half of that.
-_TRUSTED, _SOUND = 0.4, 0.5
-# A missing token may take a slot of less belief than this. The weights of that belief and of another step.
-_KEPT, _HELD, _APART = 0.9, 4.0, 10.0
-_SUREST, _PROVEN = 0.995, 1e6
+_OUTLIER_RATIO = 5.0
+# How many of a record's likeliest tokens may fill a position, and the prior's share in its beliefs.
+_CHOICES, _SMOOTHING = 3, 1e-3
+# A record's weight reaches 1 where it explains this share of its anchors' gradients.
+# Above the second figure, the search starts from it.
+_FULL_WEIGHT_SHARE, _RELIABLE_WEIGHT = 0.4, 0.5
+# For filling: a missing token may replace a less likely slot, at a cost for its belief and its step.
+_MAX_REPLACED_BELIEF, _BELIEF_WEIGHT, _OTHER_STEP_PENALTY = 0.9, 4.0, 10.0
+_CERTIFIED_BELIEF = 1e6
 
 
 class AnchoredRecords:
@@ -46,7 +47,7 @@ class AnchoredRecords:
         self._equation, self._anchors, self._placement, self._special = equation, anchors, placement, special
         self._start, self._end = placement.rows_of(placement.tokens.new_tensor(special)).tolist()
         self._ordinary = ~torch.isin(placement.tokens, placement.tokens.new_tensor(special))
-        # For each record that has anchors: those, and its beliefs, with the axes (token, position).
+        # For each record that has anchors: those anchors, and its beliefs, with the axes (token, position).
         self._members: list[Anchors] = []
         self._beliefs: list[torch.Tensor] = []
         self._group(len(lengths))
@@ -55,38 +56,52 @@ class AnchoredRecords:
             1 - errors(equation, members, self._likeliest(beliefs)).median().square()
             for members, beliefs in zip(self._members, self._beliefs, strict=True)
         ]
-        self._trust = (torch.stack(explained) / _TRUSTED).clamp(0, 1)
+        self._weights = (torch.stack(explained) / _FULL_WEIGHT_SHARE).clamp(0, 1)
         # For each record of the draft, whether it is likely to be mostly right.
-        self.sound = F.pad(self._trust, (0, len(lengths) - len(explained))) > _SOUND
+        self.reliable = F.pad(self._weights, (0, len(lengths) - len(explained))) > _RELIABLE_WEIGHT
         self.draft = self._draft(lengths, granted)
         self.found = self._found(self.draft)
 
     def proves(self, tokens: torch.Tensor) -> bool:
         return proves(self._equation, self._anchors, self._placement.rows_of(tokens))
 
-    def together(self, draft: Draft) -> torch.Tensor:
+    def same_group(self, draft: Draft) -> torch.Tensor:
         """The pairs of slots that hold anchors of one group."""
         groups = torch.full_like(self._placement.exact, -1, dtype=torch.long)
         for group, anchors in enumerate(self._members):
             groups[anchors.rows, anchors.positions] = group
-        own = groups[self._placement.rows_of(draft.tokens), draft.positions]
-        return (own[:, None] == own) & (own >= 0) & (draft.positions[:, None] != draft.positions)
+        slot_groups = groups[self._placement.rows_of(draft.tokens), draft.positions]
+        return (
+            (slot_groups[:, None] == slot_groups)
+            & (slot_groups >= 0)
+            & (draft.positions[:, None] != draft.positions)
+        )
 
-    def completed(self) -> list[Found]:
+    def completed(self) -> list[Recovered]:
         """`found`, with the tokens that it lacks in place of its least likely ones."""
         placement, draft = self._placement, self.draft
         rows, odds = placement.rows_of(draft.tokens), placement.probs + placement.rates
         missing = (self._ordinary & (rows.bincount(minlength=len(odds)) == 0)).nonzero()[:, 0]
-        beliefs, apart = odds.new_zeros(draft.size), odds.new_zeros(len(missing), draft.size)
-        for slots, own, anchors in zip(draft.records(), self._beliefs, self._members, strict=False):
-            beliefs[slots] = own[rows[slots], draft.positions[slots]]
-            apart[:, slots] = placement.apart(missing, anchors.rows).float().mean(1, keepdim=True)
+        beliefs, different_steps = odds.new_zeros(draft.size), odds.new_zeros(len(missing), draft.size)
+        for slots, record_beliefs, anchors in zip(
+            draft.records(), self._beliefs, self._members, strict=False
+        ):
+            beliefs[slots] = record_beliefs[rows[slots], draft.positions[slots]]
+            different_steps[:, slots] = (
+                placement.different_steps(missing, anchors.rows).float().mean(1, keepdim=True)
+            )
         # A token's likeliest copy stays.
         ranks = beliefs.argsort().argsort()
         is_repeat = ranks < ranks.new_zeros(len(odds)).scatter_reduce_(0, rows, ranks, "amax")[rows]
-        is_repeat &= ~draft.exact.new_tensor([each.certified for each in self.found])[draft.owners]
-        free = (self._ordinary[rows] & is_repeat & ~draft.exact & (beliefs < _KEPT)).nonzero()[:, 0]
-        gains = F.normalize(odds[missing], p=1)[:, draft.positions].log() - _APART * apart - _HELD * beliefs
+        is_repeat &= ~draft.exact.new_tensor([record.certified for record in self.found])[draft.owners]
+        free = (self._ordinary[rows] & is_repeat & ~draft.exact & (beliefs < _MAX_REPLACED_BELIEF)).nonzero()[
+            :, 0
+        ]
+        gains = (
+            F.normalize(odds[missing], p=1)[:, draft.positions].log()
+            - _OTHER_STEP_PENALTY * different_steps
+            - _BELIEF_WEIGHT * beliefs
+        )
         tokens, slots = linear_sum_assignment(gains[:, free].cpu().numpy(), maximize=True)
         filled = draft.tokens.index_put((free[slots],), placement.tokens[missing[tokens]])
         return self._found(draft._replace(tokens=filled))
@@ -103,53 +118,56 @@ class AnchoredRecords:
             self._beliefs.append(sweeps.beliefs(int(members[0])))
 
     def _draft(self, lengths: Sequence[int], granted: bool) -> Draft:
-        """Records without anchors take the `lengths` that the others leave, and the tokens."""
-        placement, own = self._placement, [len(self._likeliest(each)) for each in self._beliefs]
-        matched = linear_sum_assignment([[(each - length) ** 2 for length in lengths] for each in own])[1]
-        own = [lengths[each] for each in matched] if granted else own
-        own += [length for index, length in enumerate(lengths) if index not in matched]
-        ends = placement.tokens.new_tensor(own) - 1
-        table = ends.new_full((len(own), max(own)), self._end)
+        """Records without anchors get the lengths and the tokens that the others leave over."""
+        placement, sizes = self._placement, [len(self._likeliest(table)) for table in self._beliefs]
+        matched = linear_sum_assignment([[(size - length) ** 2 for length in lengths] for size in sizes])[1]
+        sizes = [lengths[index] for index in matched] if granted else sizes
+        sizes += [length for index, length in enumerate(lengths) if index not in matched]
+        ends = placement.tokens.new_tensor(sizes) - 1
+        table = ends.new_full((len(sizes), max(sizes)), self._end)
         table[:, 0] = self._start
-        for position in range(1, max(own) - 1):
+        for position in range(1, max(sizes) - 1):
             table[ends > position, position] = self._column(position, ends > position)
-        owners, positions = (torch.arange(max(own), device=ends.device) <= ends[:, None]).nonzero().T
+        owners, positions = (torch.arange(max(sizes), device=ends.device) <= ends[:, None]).nonzero().T
         rows = table[owners, positions]
-        cells = rows * max(own) + positions
+        cells = rows * max(sizes) + positions
         exact = placement.exact[rows, positions] & (cells.bincount()[cells] == 1)
         return Draft(placement.tokens[rows], positions, owners, exact | (positions == 0))
 
-    def _found(self, draft: Draft) -> list[Found]:
-        """Confidence is the mean belief in a record's tokens, as far as its anchors are trusted."""
-        found: list[Found] = []
+    def _found(self, draft: Draft) -> list[Recovered]:
+        """Confidence is the mean belief in a record's tokens, times the record's weight."""
+        found: list[Recovered] = []
         for record, slots in enumerate(draft.records()):
             tokens, belief = draft.tokens[slots], 0.0
             if record < len(self._beliefs):
                 cells = self._placement.rows_of(tokens), draft.positions[slots]
                 belief = float(
-                    self._beliefs[record][cells][1:-1].mean().nan_to_num().clamp_max(1) * self._trust[record]
+                    self._beliefs[record][cells][1:-1].mean().nan_to_num().clamp_max(1)
+                    * self._weights[record]
                 )
-            proven = Found(tokens.tolist(), 1.0, True)
+            proven = Recovered(tokens.tolist(), 1.0, True)
             is_new = proven not in found and self.proves(tokens)
             found.append(proven if is_new else uncertified(proven.tokens, belief))
         return found
 
     def _column(self, position: int, alive: torch.Tensor) -> torch.Tensor:
-        """A token for each record. The placement speaks for one copy of a token, and wants that one used."""
+        """Assigns a token to each record at this position. A placed token's first copy gets a bonus."""
         probs, rates = self._placement.probs[:, position], self._placement.rates[:, position]
         prior, most = F.normalize((probs + rates) * self._ordinary, p=1, dim=0), int(self._ordinary.sum())
-        own = [each[:, position] * self._ordinary for each in self._beliefs]
-        beliefs = torch.stack(own + [prior] * (len(alive) - len(own)))[alive] + _DOUBT * prior
+        anchored = [table[:, position] * self._ordinary for table in self._beliefs]
+        beliefs = torch.stack(anchored + [prior] * (len(alive) - len(anchored)))[alive] + _SMOOTHING * prior
         choices = beliefs.topk(min(_CHOICES, most)).indices.flatten()
         firsts = torch.cat([choices, prior.topk(min(len(beliefs), most)).indices]).unique()
-        bonus = torch.cat([-(1 - _SUREST * probs[firsts]).log(), (rates / (probs + rates))[choices].log()])
+        bonus = torch.cat(
+            [-(1 - MAX_PROBABILITY * probs[firsts]).log(), (rates / (probs + rates))[choices].log()]
+        )
         rows = torch.cat([firsts, choices])
         return rows[linear_sum_assignment((beliefs[:, rows].log() + bonus).cpu().numpy(), maximize=True)[1]]
 
     def _order(self, context: AttackContext) -> None:
         equation, placement, unsettled = self._equation, self._placement, list(range(len(self._beliefs)))
         every = torch.arange(len(placement.tokens), device=placement.tokens.device)
-        anywhere = equation.keys(every, torch.full_like(every, placement.longest // 3))
+        all_keys = equation.keys(every, torch.full_like(every, placement.longest // 3))
         for _ in range(_PASSES):
             waiting, unsettled = unsettled, []
             for record in waiting:
@@ -159,15 +177,17 @@ class AnchoredRecords:
                 rows = self._likeliest(beliefs)
                 before = errors(equation, anchors, rows)
                 if not (proven := proves(equation, anchors, rows)):
-                    fitting = anchors.select((before <= _MISFIT * before.min()).nonzero()[:, 0])
-                    beliefs = ordered(equation, fitting, beliefs, placement, self._special, anywhere)
+                    fitting = anchors.select((before <= _OUTLIER_RATIO * before.min()).nonzero()[:, 0])
+                    beliefs = ordered(equation, fitting, beliefs, placement, self._special, all_keys)
                     proven = proves(equation, anchors, rows := self._likeliest(beliefs))
                 if proven:
                     places = torch.arange(len(rows), device=rows.device)
                     beliefs = torch.zeros_like(beliefs)
-                    beliefs[rows, places] = _PROVEN
+                    beliefs[rows, places] = _CERTIFIED_BELIEF
                     placement = replace(placement, taken=placement.counts(placement.tokens[rows], places))
-                elif errors(equation, anchors, rows).min() < max(_PROGRESS * float(before.min()), _CLOSE):
+                elif errors(equation, anchors, rows).min() < max(
+                    _PROGRESS * float(before.min()), _SMALL_ERROR
+                ):
                     unsettled.append(record)
                 self._beliefs[record] = beliefs
 

@@ -8,16 +8,17 @@ import torch.nn.functional as F
 from attacks.untangle.draft import Draft
 from attacks.untangle.gradients import Gradients
 from attacks.untangle.placement import Placement
+from attacks.untangle.spans import FEATURE_FLOOR
 
-# The ridge of the split, as a share of the blur, and its bounds in one step and in several.
-_RIDGE, _LARGEST_RIDGE, _LEAST_RIDGE, _LEAST_RIDGE_IN_STEPS = 0.5, 0.5, 1e-13, 1e-4
-# How many directions of drift are looked for, and the most of a row that lies along them by rights.
-_MOST_DRIFTS, _ALONG_DRIFTS = 8, 0.3
-# The usual size of what reaches an input through its value, as a share of all that does.
+# The split's ridge: a multiple of the noise ratio with a cap, plus a floor for one step or several.
+_RIDGE, _MAX_RIDGE, _MIN_RIDGE, _MIN_RIDGE_IN_STEPS = 0.5, 0.5, 1e-13, 1e-4
+# The most directions of drift that are removed, and how much of a row may lie along them without drift.
+_MAX_DRIFTS, _MAX_DRIFT_SHARE = 8, 0.3
+# The typical share of an input's gradient that arrives through its value.
 _THROUGH_VALUE = 0.4
-_ACTIVATION_RIDGE, _UNIT_FLOOR = 0.3, 0.02
+_ACTIVATION_RIDGE = 0.3
 # Attention among a draft's slots takes memory with their square.
-_MOST_OTHERS = 2000
+_MAX_OTHERS = 2000
 
 
 class Split(NamedTuple):
@@ -29,8 +30,8 @@ class Split(NamedTuple):
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
-    # The share of a row that is its own.
-    purity: torch.Tensor
+    # The share of a row that comes from its own token.
+    signal_share: torch.Tensor
 
     def select(self, index: torch.Tensor) -> "Split":
         return Split(*(field[index] for field in self))
@@ -39,7 +40,7 @@ class Split(NamedTuple):
 def split(gradients: Gradients, placement: Placement, energies: torch.Tensor) -> Split:
     """Exact while tokens and positions are fewer than the model is wide.
 
-    Beyond that, and under a blur, it is the likeliest split for tokens and positions of these `energies`.
+    Beyond that, and under noise, it is the likeliest split for tokens and positions of these `energies`.
     """
     encoder, steps = gradients.encoder, gradients.view.training.steps
     words, bias = encoder.words[placement.tokens].double(), encoder.norm_bias.double()
@@ -52,48 +53,48 @@ def split(gradients: Gradients, placement: Placement, energies: torch.Tensor) ->
     rows = []
     for part in encoder.readers:
         gradient, covariance = gradients.centred(part, bias), atoms.T @ (atoms * energies[:, None])
-        least = _LEAST_RIDGE_IN_STEPS if steps > 1 else _LEAST_RIDGE
-        ridge = min(_RIDGE * gradients.blur(part), _LARGEST_RIDGE) + least
+        least = _MIN_RIDGE_IN_STEPS if steps > 1 else _MIN_RIDGE
+        ridge = min(_RIDGE * gradients.noise_ratio(part), _MAX_RIDGE) + least
         covariance.diagonal().add_(ridge * covariance.diagonal().mean())
         if not gradients.can_centre(part):
             covariance += energies.sum() * torch.outer(bias, bias)
         inverse = (torch.linalg.solve(covariance, atoms.T).T * energies[:, None])[placement.longest :]
-        own = inverse @ gradient.T
+        token_rows = inverse @ gradient.T
         if steps > 1:
-            own = _without_drift(own, torch.linalg.solve(covariance, gradient.T).T, steps)
-        rows.append(own.float())
+            token_rows = _without_drift(token_rows, torch.linalg.solve(covariance, gradient.T).T, steps)
+        rows.append(token_rows.float())
     query, key, value = rows
     return Split(query, key, value, (inverse * atoms[placement.longest :]).sum(1).float())
 
 
 def _without_drift(rows: torch.Tensor, unexplained: torch.Tensor, steps: int) -> torch.Tensor:
-    """Between steps the embeddings move, all alike. That adds a few directions, which drown faint rows."""
-    drifts = torch.svd_lowrank(unexplained, min(steps - 1, _MOST_DRIFTS), niter=4)[0]
+    """The embeddings drift together between steps. That adds a few directions, which swamp small rows."""
+    drifts = torch.svd_lowrank(unexplained, min(steps - 1, _MAX_DRIFTS), niter=4)[0]
     along = rows @ drifts @ drifts.T
-    excess = 1 - _ALONG_DRIFTS * (rows - along).norm(dim=1) / along.norm(dim=1).clamp_min(1e-30)
+    excess = 1 - _MAX_DRIFT_SHARE * (rows - along).norm(dim=1) / along.norm(dim=1).clamp_min(1e-30)
     return rows - along * excess.clamp_min(0)[:, None]
 
 
 def from_embeddings(
-    gradients: Gradients, table_rows: torch.Tensor, own: Split, inputs: torch.Tensor
+    gradients: Gradients, table_rows: torch.Tensor, anchor_rows: Split, inputs: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The rows at the attention's output, and the direction in which each is not known.
+    """The gradients at the attention's output, and the direction in which each is not known.
 
-    What reaches an input is what left the attention's output, plus what passed the query, key and value.
+    An input's gradient is the residual connection's, plus those through the query, key and value.
     """
     encoder = gradients.encoder
     parts = [*encoder.readers, encoder.layers[0].attention_output]
     *weights, output = (part.get_parameter("weight") for part in parts)
-    passed = [rows @ weight for rows, weight in zip(own[:3], weights, strict=True)]
+    passed = [rows @ weight for rows, weight in zip(anchor_rows[:3], weights, strict=True)]
     reached = table_rows.float() / encoder.norm.weight
     if gradients.view.imitate:
-        sizes = passed[2].norm(dim=1) / own.purity / _THROUGH_VALUE
+        sizes = passed[2].norm(dim=1) / anchor_rows.signal_share / _THROUGH_VALUE
         reached = F.normalize(reached, eps=1e-30) * sizes[:, None]
     # LayerNorm hides two directions. The wanted gradient sums to zero, which gives one of them back.
     even = 1 / encoder.norm.weight
     left, hidden = (
-        each - each.sum(1, keepdim=True) / even.sum() * even
-        for each in (reached - sum(passed), (inputs - encoder.norm_bias) * even**2)
+        rows - rows.sum(1, keepdim=True) / even.sum() * even
+        for rows in (reached - sum(passed), (inputs - encoder.norm_bias) * even**2)
     )
     hidden = F.normalize(hidden)
     left -= (left * hidden).sum(1, keepdim=True) * hidden
@@ -109,8 +110,8 @@ def from_feed_forward(
         ~((draft.tokens[:, None] == tokens) & (draft.positions[:, None] == positions)).any(1)
     )
     others = (
-        others.select(torch.randperm(others.size, device=tokens.device)[:_MOST_OTHERS])
-        if others.size > _MOST_OTHERS
+        others.select(torch.randperm(others.size, device=tokens.device)[:_MAX_OTHERS])
+        if others.size > _MAX_OTHERS
         else others
     )
     inputs = torch.cat([inputs, encoder.embed(others.tokens, others.positions)])
@@ -122,7 +123,7 @@ def from_feed_forward(
     with torch.enable_grad():
         hidden, activations = layer.feed_forward(inputs, attended)
         output = hidden + layer.contract(activations)
-    mean, scale = activations.mean(0), 1 / (activations.std(0) + _UNIT_FLOOR)
+    mean, scale = activations.mean(0), 1 / (activations.std(0) + FEATURE_FLOOR)
     units = (activations - mean) * scale
     gram = units @ units.T
     gram.diagonal().add_(_ACTIVATION_RIDGE * gram.diagonal().median())

@@ -1,4 +1,4 @@
-"""What each anchor believes its record to hold, revised one position at a time."""
+"""Sweeps: for each anchor, a distribution over its record's tokens, updated one position at a time."""
 
 from functools import reduce
 from typing import NamedTuple
@@ -14,16 +14,16 @@ from attacks.untangle.placement import Placement
 
 _CANDIDATES = 192
 # The weight of a head's log residual, for each of its dimensions. Independent errors would give 1/2.
-_TRUST = 0.2
-# Of one anchor's log odds on another: their bound, and the share of the last sweep's that is kept.
-_LARGEST_ODDS, _MEMORY = 8.0, 0.4
-_LEAST_END_PRIOR, _LARGEST_SHARE = 0.05, 0.6
+_LIKELIHOOD_WEIGHT = 0.2
+# For the log odds that two anchors share a record: their bound, and the last sweep's share in them.
+_MAX_ODDS, _MOMENTUM = 8.0, 0.4
+_MIN_END_PRIOR, _MAX_SHARE = 0.05, 0.6
 # Log odds: for tokens of different local steps, and for what is given.
-_APART, _CERTAIN = -30.0, 1e4
+_OTHER_STEP, _CERTAIN = -30.0, 1e4
 
 
 class _Moments(NamedTuple):
-    """Of an anchor's attention: its sum of odds, and the means of the products, of the keys and of both."""
+    """Under an anchor's attention: the normaliser, the mean product and key, and their covariance."""
 
     total: torch.Tensor
     product: torch.Tensor
@@ -38,7 +38,7 @@ class Sweeps:
         self._equation, self._anchors, self._placement = equation, anchors, placement
         counts, count, length = placement.probs + placement.rates, len(anchors.rows), placement.longest
         start, end = placement.rows_of(placement.tokens.new_tensor(special))
-        self._end_prior = counts[end].clamp_min(_LEAST_END_PRIOR).log()
+        self._end_prior = counts[end].clamp_min(_MIN_END_PRIOR).log()
         self._end_prior[: SHORTEST - 1] = -_CERTAIN
         counts[anchors.rows, anchors.positions] = counts[anchors.rows, anchors.positions].clamp_min(1)
         counts[start] = counts[end] = 0
@@ -49,7 +49,10 @@ class Sweeps:
         self._prior = F.normalize(counts.T.gather(1, rows), p=1).log()
         # Each position's candidates, with the end token last.
         self._rows = torch.cat([rows, end.expand(length, 1)], 1).index_fill_(0, start.new_zeros(1), start)
-        self._keys = [equation.keys(own, torch.full_like(own, at)) for at, own in enumerate(self._rows)]
+        self._keys = [
+            equation.keys(candidates, torch.full_like(candidates, at))
+            for at, candidates in enumerate(self._rows)
+        ]
         self._columns = (self._rows[anchors.positions] == anchors.rows[:, None]).int().argmax(1)
         self.groups = every = torch.arange(count, device=counts.device)
         # For each anchor and position, the log likelihood of a token and of the end, against nothing.
@@ -81,44 +84,44 @@ class Sweeps:
             odds, products = self._equation.odds(anchors, keys), output_grads @ keys.values.mT
             sums -= parts[at]
             evidence = _evidence(anchors, _moments(sums), keys, odds, products).index_fill_(0, here, 0)
-            evidence.masked_fill_(self._placement.apart(anchors.rows, self._rows[at]), _APART)
+            evidence.masked_fill_(self._placement.different_steps(anchors.rows, self._rows[at]), _OTHER_STEP)
             pairs[:, here] = self._against_others(at, evidence, self._columns[here])
             self._revise(at, evidence, here)
             sums += self._sums(at, odds, products)
-        pairs = pairs.clamp(-_LARGEST_ODDS, _LARGEST_ODDS)
-        pairs += self._by_values(_moments(sums).total).clamp(-_LARGEST_ODDS, _LARGEST_ODDS)
-        pairs.masked_fill_(self._placement.apart(anchors.rows, anchors.rows), _APART)
-        self._odds = pairs if self._odds is None else pairs.lerp(self._odds, _MEMORY)
+        pairs = pairs.clamp(-_MAX_ODDS, _MAX_ODDS)
+        pairs += self._by_values(_moments(sums).total).clamp(-_MAX_ODDS, _MAX_ODDS)
+        pairs.masked_fill_(self._placement.different_steps(anchors.rows, anchors.rows), _OTHER_STEP)
+        self._odds = pairs if self._odds is None else pairs.lerp(self._odds, _MOMENTUM)
 
     def regroup(self, records: int) -> None:
         assert self._odds is not None
         odds, positions = (
-            each.cpu().numpy() for each in (self._odds + self._odds.T, self._anchors.positions)
+            tensor.cpu().numpy() for tensor in (self._odds + self._odds.T, self._anchors.positions)
         )
         self.groups = torch.from_numpy(grouped(odds, positions, records)).to(self.groups)
 
     def _by_values(self, total: torch.Tensor) -> torch.Tensor:
-        """More log odds for each pair: a value's gradient sums the output gradients of its attenders."""
+        """More log odds for each pair: a value's gradient sums the output gradients of its queries."""
         anchors = self._anchors
         odds = self._equation.odds(anchors, self._equation.keys(anchors.rows, anchors.positions))
         both = anchors.output_grads, anchors.value_grads
-        white = whitener(*(F.normalize(each, dim=2) for each in both))
-        sent, received = (each @ white * anchors.sizes for each in both)
+        white = whitener(*(F.normalize(grads, dim=2) for grads in both))
+        sent, received = (grads @ white * anchors.sizes for grads in both)
         directions = F.normalize(sent, dim=2, eps=1e-30)
         received -= directions * dot(received, directions)
         sizes = received.norm(dim=2, keepdim=True).clamp_min(1e-30)
-        shares = (odds / (odds + total) * sent.norm(dim=2, keepdim=True) / sizes.mT).clamp_max(_LARGEST_SHARE)
+        shares = (odds / (odds + total) * sent.norm(dim=2, keepdim=True) / sizes.mT).clamp_max(_MAX_SHARE)
         left = 1 + shares * (shares - 2 * directions @ (received / sizes).mT)
-        return left.log_().sum(0) * (-_TRUST * sent.shape[2])
+        return left.log_().sum(0) * (-_LIKELIHOOD_WEIGHT * sent.shape[2])
 
     def _output_grads(self) -> torch.Tensor:
-        """Calibrated on the beliefs as they stand."""
-        anchors, main, spare = self._anchors, self._prior.new_zeros(()), self._prior.new_zeros(())
+        """The output gradients, calibrated on the current beliefs."""
+        anchors, main, along_null = self._anchors, self._prior.new_zeros(()), self._prior.new_zeros(())
         for at, keys in enumerate(self._keys):
             odds = self._equation.odds(anchors, keys)
             main = main + self._sums(at, odds, anchors.output_grads @ keys.values.mT)
-            spare = spare + self._sums(at, odds, anchors.slack @ keys.values.mT)
-        return calibrated(anchors, _moments(main).query_grad, _moments(spare).query_grad)[0]
+            along_null = along_null + self._sums(at, odds, anchors.null_direction @ keys.values.mT)
+        return calibrated(anchors, _moments(main).query_grad, _moments(along_null).query_grad)[0]
 
     def _sums(self, at: int, odds: torch.Tensor, products: torch.Tensor) -> torch.Tensor:
         """What one position adds to `_Moments`."""
@@ -126,8 +129,8 @@ class Sweeps:
         both = weights, weights * products
         return torch.cat(
             [
-                *(each.sum(2, keepdim=True) for each in both),
-                *(each @ self._keys[at].whitened for each in both),
+                *(term.sum(2, keepdim=True) for term in both),
+                *(term @ self._keys[at].whitened for term in both),
             ],
             2,
         )
@@ -148,9 +151,9 @@ class Sweeps:
     def _revise(self, at: int, evidence: torch.Tensor, here: torch.Tensor) -> None:
         """A group pools its evidence, unless one of its anchors stands `here`."""
         pooled = torch.zeros_like(evidence).index_add_(0, self.groups, evidence)[self.groups]
-        members, own = (self.groups[:, None] == self.groups[here]).nonzero().T
+        members, placed = (self.groups[:, None] == self.groups[here]).nonzero().T
         pooled[members] = 0
-        pooled[members, self._columns[here[own]]] = _CERTAIN
+        pooled[members, self._columns[here[placed]]] = _CERTAIN
         scores = pooled[:, :-1] + self._prior[at]
         self._likelihoods[:, :, at] = torch.stack([scores.logsumexp(1), pooled[:, -1]])
         inside, ends = self._lengths()
@@ -166,7 +169,7 @@ def _moments(sums: torch.Tensor) -> _Moments:
 def _evidence(
     anchors: Anchors, without: _Moments, keys: Keys, odds: torch.Tensor, products: torch.Tensor
 ) -> torch.Tensor:
-    """The log likelihood of each key joining each anchor's record. A head's noise is what is left in it.
+    """The log likelihood of each key joining each anchor's record. A head's residual sets its noise.
 
     A key that takes a share `a` of the attention scales the prediction by `1 - a`, and adds `b` times itself.
     """
@@ -175,12 +178,12 @@ def _evidence(
     a = odds / (odds + without.total)
     b = (products - without.product).mul_(a).mul_(1 - a)
     along_residual, along_prediction = (
-        torch.baddbmm(dot(each, mean), each, keys.whitened.mT, beta=2, alpha=-2)
-        for each in (residual, prediction)
+        torch.baddbmm(dot(vector, mean), vector, keys.whitened.mT, beta=2, alpha=-2)
+        for vector in (residual, prediction)
     )
     squares = dot(mean, mean) + dot(keys.whitened, keys.whitened).mT
     change = squares.baddbmm_(mean, keys.whitened.mT, alpha=-2).mul_(b).add_(along_residual)
     change.addcmul_(along_prediction, a).mul_(b)
     change.addcmul_(a, torch.addcmul(2 * dot(residual, prediction), a, dot(prediction, prediction)))
     left = change.div_(dot(residual, residual) + 1e-9).add_(1).clamp_min_(1e-4)
-    return left.log_().sum(0) * (-_TRUST * residual.shape[2])
+    return left.log_().sum(0) * (-_LIKELIHOOD_WEIGHT * residual.shape[2])

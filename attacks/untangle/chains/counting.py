@@ -13,11 +13,11 @@ from attacks.untangle.spans import Span
 
 _CONTEXTS, _LENGTH = 24, 48
 # Most tokens occur once, and their leverage is the floor.
-_ONCE = 0.65
+_SINGLETON_QUANTILE = 0.65
 _TINY = 1e-12
 
 
-def made_up(encoder: Encoder, words: torch.Tensor, special: SpecialTokens) -> list[torch.Tensor]:
+def shuffled_activations(encoder: Encoder, words: torch.Tensor, special: SpecialTokens) -> list[torch.Tensor]:
     """Each layer's activations for `words`, shuffled into records."""
     order, records = torch.randperm(len(words), device=words.device), -(-len(words) // _LENGTH)
     tokens = torch.cat([words.new_tensor(special).repeat_interleave(records), words[order]])
@@ -26,16 +26,18 @@ def made_up(encoder: Encoder, words: torch.Tensor, special: SpecialTokens) -> li
     # The ends go from second place to last.
     positions = torch.where(positions == 1, positions.max(), positions - (positions > 1).long())
     found = encoder.run(tokens, positions, owners).activations
-    return [each[2 * records :][order.argsort()] for each in found]
+    return [activations[2 * records :][order.argsort()] for activations in found]
 
 
 class Counts:
     def __init__(self, encoder: Encoder, span: Span, words: torch.Tensor, special: SpecialTokens) -> None:
         self.span, self.words, first = span, words, encoder.first_layers(1)
-        units = torch.stack([span.units(made_up(first, words, special)[0]) for _ in range(_CONTEXTS)], 1)
+        units = torch.stack(
+            [span.units(shuffled_activations(first, words, special)[0]) for _ in range(_CONTEXTS)], 1
+        )
         self._means = units.mean(1)
         varied = units - self._means[:, None]
-        # Of a unit vector, from context to context.
+        # Of a token's unit vector across contexts.
         self.variance = float(varied.square().sum(2).mean())
         inside = varied @ span.basis.T
         outside = varied.square().sum((1, 2)) - inside.square().sum((1, 2))
@@ -44,7 +46,7 @@ class Counts:
     def repeats(self, count: int) -> torch.Tensor:
         """The tokens of `count` occurrences beyond each one's first."""
         leverage = self.leverage(self._means, len(self.span.basis) - len(self.words))
-        shares = (leverage - leverage.quantile(_ONCE)).clamp_min(_TINY)
+        shares = (leverage - leverage.quantile(_SINGLETON_QUANTILE)).clamp_min(_TINY)
         # Sainte-Laguë's divisors share them out in proportion.
         claims = shares[:, None] / (torch.arange(max(1, count), device=shares.device) + 0.5)
         return self.words[claims.flatten().topk(max(0, count)).indices // claims.shape[1]]

@@ -14,12 +14,12 @@ from attacks.untangle.fit import Fit
 from attacks.untangle.spans import Span
 
 NEAR = 3
-# It stands for every offset of a token whose place is not known.
+# The offset that is assumed between tokens whose distance is not known.
 _FAR = 14
 # Evidence on slots that lie further apart counts less, up to 2 ** _DOUBLINGS on each side of a link.
 _FAR_WEIGHT, _DOUBLINGS = 0.1, 4
-# Above a token's logit for itself.
-_LARGEST_LOGIT = 30.0
+# Relative to a token's logit for itself.
+_MAX_LOGIT = 30.0
 
 
 class Context(NamedTuple):
@@ -34,11 +34,11 @@ class Context(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    # That the column's slot follows the row's.
+    # The evidence that the column's slot follows the row's.
     links: torch.Tensor
     # How much the residual would grow without each slot.
-    needed: torch.Tensor
-    # In the first layer, with those of certified records.
+    leave_one_out: torch.Tensor
+    # The first layer's unit vectors, with those of certified records.
     units: torch.Tensor
 
 
@@ -52,10 +52,10 @@ class _Attention(NamedTuple):
 def gather(
     encoder: Encoder, spans: Sequence[Span], tokens: torch.Tensor, context: Context, ridge: float
 ) -> Evidence:
-    apart = {1: context.follows}
+    powers = {1: context.follows}
     for offset in range(2, NEAR + 1):
-        apart[offset] = apart[offset - 1] @ context.follows
-    weights = {**apart, **{-offset: table.T for offset, table in apart.items()}}
+        powers[offset] = powers[offset - 1] @ context.follows
+    weights = {**powers, **{-offset: table.T for offset, table in powers.items()}}
     weights |= dict.fromkeys((_FAR, -_FAR), context.unplaced / 2)
     layers: list[_Attention] = []
 
@@ -65,18 +65,18 @@ def gather(
 
     with torch.enable_grad():
         activations = encoder.activations(encoder.embed(tokens, torch.zeros_like(tokens)), attend)
-        units = [span.units(each) for span, each in zip(spans, activations, strict=True)]
-    fits = [Fit(span, each.detach(), ridge) for span, each in zip(spans, units, strict=True)]
+        units = [span.units(layer) for span, layer in zip(spans, activations, strict=True)]
+    fits = [Fit(span, layer.detach(), ridge) for span, layer in zip(spans, units, strict=True)]
     grads = torch.autograd.grad(units, [layer.output for layer in layers], [fit.grad() for fit in fits])
     gains = {offset: torch.zeros_like(context.follows) for offset in weights}
     for grad, (shares, values, output) in zip(grads, layers, strict=True):
         moved = (grad * output.detach()).sum(-1, keepdim=True) - grad @ values.mT
         for offset, share in shares.items():
             gains[offset] += share.mul_(moved).sum(0)
-    near = _along_chains({offset: gains[offset] + gains[-offset].T for offset in apart}, apart)
+    near = _along_chains({offset: gains[offset] + gains[-offset].T for offset in powers}, powers)
     return Evidence(
         near + _FAR_WEIGHT * _across(gains[_FAR] + gains[-_FAR].T, context.follows),
-        torch.stack([fit.needed() for fit in fits]).mean(0),
+        torch.stack([fit.leave_one_out() for fit in fits]).mean(0),
         fits[0].units,
     )
 
@@ -87,11 +87,11 @@ def _attend(
     layer, here = encoder.layers[depth], torch.zeros_like(context.positions)
     queries, (keys, values) = layer.queries(hidden).detach(), layer.keys_and_values(hidden)
     keys = keys.detach()
-    own = layer.own_scores(queries, keys)[..., None]
+    self_scores = layer.own_scores(queries, keys)[..., None]
 
     def odds(query_positions: torch.Tensor, key_positions: torch.Tensor) -> torch.Tensor:
         scores = layer.scores(queries, keys, query_positions, key_positions)
-        return scores.sub_(own).clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT).exp_()
+        return scores.sub_(self_scores).clamp_(-_MAX_LOGIT, _MAX_LOGIT).exp_()
 
     at_offsets = {offset: odds(here, here + offset) for offset in weights}
     attention = odds(context.positions, context.positions).mul_(context.placed)
@@ -100,17 +100,17 @@ def _attend(
     attention.diagonal(dim1=1, dim2=2).add_(1)
     total = attention.sum(-1, keepdim=True)
     output = attention.div_(total) @ values
-    shares = {offset: each.div_(each + total) for offset, each in at_offsets.items()}
+    shares = {offset: table.div_(table + total) for offset, table in at_offsets.items()}
     return _Attention(shares, values.detach(), output if output.requires_grad else output.requires_grad_())
 
 
-def _along_chains(gains: dict[int, torch.Tensor], apart: dict[int, torch.Tensor]) -> torch.Tensor:
+def _along_chains(gains: dict[int, torch.Tensor], powers: dict[int, torch.Tensor]) -> torch.Tensor:
     """A link also brings the slots before it near to those after it."""
     total = torch.zeros_like(gains[1])
     for offset, gain in gains.items():
         for before in range(offset):
-            term, after = apart[before].T @ gain if before else gain, offset - 1 - before
-            total += term @ apart[after].T if after else term
+            term, after = powers[before].T @ gain if before else gain, offset - 1 - before
+            total += term @ powers[after].T if after else term
     return total
 
 

@@ -19,7 +19,7 @@ def balanced(scores: torch.Tensor) -> torch.Tensor:
 def chains(scores: np.ndarray, starts: np.ndarray) -> list[list[int]]:
     """Each record's slots, in order. The last leads to some start, and a slot that follows itself is idle.
 
-    A ring without a start is cut into a record where that costs least (Karp, 1979).
+    A cycle without a start is patched into a record where that costs least (Karp, 1979).
     """
     follower, is_start = linear_sum_assignment(scores, maximize=True)[1], np.zeros(len(scores), dtype=bool)
     is_start[starts] = True
@@ -29,9 +29,9 @@ def chains(scores: np.ndarray, starts: np.ndarray) -> list[list[int]]:
         loose = np.setdiff1d(np.flatnonzero(follower != np.arange(len(follower))), placed)
         if not len(loose):
             return records
-        own = scores[np.arange(len(follower)), follower]
+        current = scores[np.arange(len(follower)), follower]
         gains = scores[np.ix_(loose, follower[placed])] + scores[np.ix_(placed, follower[loose])].T
-        row, column = np.unravel_index((gains - own[loose, None] - own[placed]).argmax(), gains.shape)
+        row, column = np.unravel_index((gains - current[loose, None] - current[placed]).argmax(), gains.shape)
         pair = [loose[row], placed[column]]
         follower[pair] = follower[pair[::-1]]
 
