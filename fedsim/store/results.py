@@ -72,9 +72,11 @@ class Canaries(Redactable):
     count: int
     # The lower bound that they would give if every guess were right.
     ceiling: float
-    # As measured on them. None where the noise drowns them.
+    # As measured on them. None where the noise hides them.
     noise_multiplier: float | None
     noise_too_small: bool
+    # A claimed epsilon below this is false, at a level that is corrected over the run's clients.
+    refutes_below: float = 0.0
 
 
 class Privacy(Redactable):
@@ -93,13 +95,11 @@ class Privacy(Redactable):
     @property
     def refutation(self) -> str | None:
         """How the canaries show that the account is false, if they do."""
-        if self.epsilon is None or self.epsilon_lower_bound is None or self.canaries is None:
+        if self.epsilon is None or self.canaries is None:
             return None
         booked = f"it booked epsilon {self.epsilon:.3g}"
-        if self.epsilon_lower_bound > self.epsilon:
-            return (
-                f"{booked}, but its canaries show at least {self.epsilon_lower_bound:.3g} with 95% confidence"
-            )
+        if self.canaries.refutes_below > self.epsilon:
+            return f"{booked}, but its canaries show at least {self.canaries.refutes_below:.3g}"
         if self.canaries.noise_too_small:
             return (
                 f"{booked} for a noise multiplier of {self.noise_multiplier:.3g}, but its canaries met "

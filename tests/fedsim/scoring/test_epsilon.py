@@ -1,11 +1,21 @@
 """The one-run bound, and the test of the noise."""
 
+import bisect
+
 import numpy as np
 import pytest
+import torch
 from scipy.special import expit
 
-from fedsim.scoring.epsilon import measured_noise, noise_is_too_small, one_run_bound
-from fedsim.store.canaries import CanaryTally
+from fedsim.scoring.epsilon import (
+    independent_bound,
+    measured_noise,
+    noise_is_too_small,
+    one_run_bound,
+    refutes_below,
+)
+from fedsim.store.canaries import CanaryEvidence, CanaryTally
+from fedsim.store.results import Canaries, Privacy
 
 
 @pytest.mark.parametrize(
@@ -43,10 +53,52 @@ def test_noise_as_booked_is_never_called_too_small(hits, blanks, booked):
     for _ in range(50):
         signal, noise = rng.normal(1, booked, hits).sum(), booked**2 * rng.chisquare(blanks)
         tally = CanaryTally(hits=hits, signal=signal, blanks=blanks, noise=noise, booked_noise=booked)
-        assert not noise_is_too_small(tally)
+        assert not noise_is_too_small(tally, clients=1)
 
 
 def test_noise_that_drowns_the_canaries_is_not_measured():
     assert measured_noise(CanaryTally(hits=100, signal=100, blanks=1000, noise=1000)) == 1
     assert measured_noise(CanaryTally(hits=100, signal=100, blanks=1000, noise=100_000)) is None
     assert measured_noise(CanaryTally(blanks=1000, noise=1000)) is None
+
+
+def evidence_with(correct, canaries=1000):
+    """So many of the top scorers, and no others, were included."""
+    return CanaryEvidence(torch.arange(canaries) < correct, -torch.arange(canaries), CanaryTally(missed=0))
+
+
+def fewest_to_refute(epsilon, canaries, guesses, delta, level):
+    def refutes(correct):
+        return independent_bound(canaries, guesses, correct, delta, level) > epsilon
+
+    return bisect.bisect_left(range(guesses + 1), True, key=refutes)
+
+
+@pytest.mark.parametrize("clients", [1, 20])
+@pytest.mark.parametrize(("epsilon", "delta"), [(0.1, 1e-5), (0.1, 0), (0.5, 1e-3), (1, 1e-5), (2, 1e-5)])
+def test_the_leakiest_honest_clients_fail_under_one_run_in_a_thousand(monkeypatch, epsilon, delta, clients):
+    """Randomised response spends all of epsilon on every canary, which DP-SGD does on few."""
+    tests = []
+    monkeypatch.setattr("fedsim.scoring.epsilon.independent_bound", lambda *test: tests.append(test) or 0)
+    refutes_below(evidence_with(0), delta, clients)
+    rng, shape = np.random.default_rng(0), (50_000, clients)
+    correct, guessed = rng.binomial(1000, delta, shape), 0
+    given_away, refuted = correct.copy(), np.zeros(shape, bool)
+    for canaries, guesses, _, _, level in sorted(tests):
+        more = np.maximum(0, guesses - np.maximum(guessed, given_away))
+        correct, guessed = correct + rng.binomial(more, expit(epsilon)), guesses
+        refuted |= np.minimum(correct, guesses) >= fewest_to_refute(epsilon, canaries, guesses, delta, level)
+    assert 0 < refuted.any(axis=1).mean() < 1e-3
+
+
+def test_a_bound_that_is_high_by_chance_refutes_nothing():
+    account = {"delta": 1e-5, "accountant": "prv", "noise_multiplier": 1, "sample_rate": 1, "steps": 1}
+    stored = {"count": 1000, "ceiling": 3, "noise_multiplier": None, "noise_too_small": False}
+    for canaries, refuted in [(Canaries(**stored), False), (Canaries(**stored, refutes_below=0.11), True)]:
+        privacy = Privacy(epsilon=0.1, epsilon_lower_bound=0.3, canaries=canaries, history=[], **account)
+        assert bool(privacy.refutation) == refuted
+
+
+def test_perfect_guesses_refute_less_the_more_clients_are_tested():
+    alone, among_many = (refutes_below(evidence_with(500), 1e-5, clients) for clients in (1, 1000))
+    assert alone > among_many > 3
