@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 from unittest import mock
 
 import torch
@@ -26,6 +26,7 @@ from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.plugins import installed_names, is_shipped
 from fedsim.base.progress import untracked
+from fedsim.base.seeds import seeded
 from fedsim.base.tensors import choose_device, total_norm
 from fedsim.config.schema import Device, PluginEntry
 from fedsim.data.records import Entity, Record
@@ -59,6 +60,8 @@ _ATTACKS: dict[str, dict[str, Any]] = {
 _PRIVATE = {"calibration": "private_batch", "probes": 2}
 _DEFENSES: dict[str, dict[str, Any]] = {
     "dp_sgd": {"noise_multiplier": 0.01},
+    # At a usual rate, the size of so small a batch's gradient varies twofold with the masks.
+    "dropout": {"rate": 0.01},
     "optimal_dp_sgd": {"probes": 2},
     "optimal_noise": _PRIVATE,
     "optimal_prune": _PRIVATE,
@@ -75,10 +78,18 @@ _UNTANGLED: dict[str, dict[str, Any]] = {
 }
 
 
-class Measure(NamedTuple):
+# A device's random numbers are not the CPU's, so random work may differ by chance, but not on every seed.
+_SEEDS_FOR_RANDOM_WORK = 10
+
+Output = TypeVar("Output")
+
+
+class Measure(NamedTuple, Generic[Output]):
     name: str
-    between: Callable[[Any, Any], float]
+    between: Callable[[Output, Output], float]
     tolerance: float
+    # Both sides are run with up to so many seeds, until they agree.
+    seeds: int = 1
 
 
 class Row(NamedTuple):
@@ -123,10 +134,14 @@ def _scores_apart(expected: Attempt, found: Attempt) -> float:
     return _apart(*({"": torch.tensor(each.scores)} for each in (expected, found)))
 
 
-_ENTRIES, _SIZES = Measure("entries", _apart, 1e-3), Measure("size", _sizes_apart, 0.5)
+_ENTRIES, _SIZES = (
+    Measure("entries", _apart, 1e-3),
+    Measure("size", _sizes_apart, 0.1, _SEEDS_FOR_RANDOM_WORK),
+)
 # Rounding can move an entry across a threshold.
 _CHANGED_ENTRIES = _ENTRIES._replace(tolerance=0.02)
-_TEXT, _WORDS = Measure("text", _words_apart, 0.25), Measure("words", _bags_apart, 0.25)
+_TEXT = Measure("text", _words_apart, 0.25, _SEEDS_FOR_RANDOM_WORK)
+_WORDS = Measure("words", _bags_apart, 0.25, _SEEDS_FOR_RANDOM_WORK)
 _PLACES = _ENTRIES._replace(tolerance=0.05)
 _SCORES = Measure("scores", _scores_apart, 0.05)
 
@@ -162,13 +177,18 @@ class Check:
         if name in ("dlg", "tag", "lamp"):
             yield self._compare(f"Attack {name}, one step", _ENTRIES, partial(self._step, entry))
 
-    def _compare(self, work: str, measure: Measure, run: Callable[[Device], Any]) -> Row:
-        try:
-            expected, start = run("cpu"), time.perf_counter()
-            difference = measure.between(expected, run(self._device))
-        except Exception as error:
-            return Row(work, measure.name, measure.tolerance, None, remark=f"{type(error).__name__}: {error}")
-        return Row(work, measure.name, measure.tolerance, difference, time.perf_counter() - start)
+    def _compare(self, work: str, measure: Measure[Output], run: Callable[[Device, int], Output]) -> Row:
+        for seed in range(measure.seeds):
+            try:
+                expected, start = run("cpu", seed), time.perf_counter()
+                difference = measure.between(expected, run(self._device, seed))
+            except Exception as error:
+                remark = f"{type(error).__name__}: {error}"
+                return Row(work, measure.name, measure.tolerance, None, remark=remark)
+            if difference <= measure.tolerance or not math.isfinite(difference):
+                break
+        remark = f"It was tried with {seed + 1} seeds." if seed else ""
+        return Row(work, measure.name, measure.tolerance, difference, time.perf_counter() - start, remark)
 
     def _rehearsal(self, device: Device, task: str, defenses: Sequence[PluginEntry | str]) -> Rehearsal:
         labels = {"ner": _TAGS, "mlm": ()}.get(task, _CLASSES)
@@ -177,14 +197,14 @@ class Check:
         return Rehearsal(self._scratch / str(next(self._folders)), plan, entries, device=device)
 
     def _update(
-        self, device: Device, task: str = "classification", defenses: Sequence[PluginEntry] = ()
+        self, device: Device, seed: int, task: str = "classification", defenses: Sequence[PluginEntry] = ()
     ) -> Tensors:
         rehearsal = self._rehearsal(device, task, defenses)
-        _capture(rehearsal)
+        _capture(rehearsal, seed)
         return CaptureFolder(rehearsal.folder.captures).observations()[0].update()
 
     def _attempt(
-        self, entry: PluginEntry, device: Device, defenses: Sequence[str] = (), **training: Any
+        self, entry: PluginEntry, device: Device, seed: int, defenses: Sequence[str] = (), **training: Any
     ) -> Attempt:
         """The update comes from the CPU, so that both sides attack the same one."""
         attack, rehearsal = load_attack(entry), self._rehearsal("cpu", "classification", defenses)
@@ -193,13 +213,15 @@ class Check:
         _capture(rehearsal, **training)
         attack.prepare("en")
         folder = rehearsal.folder
-        work = AttackRun(entry.name, attack, folder, CaptureFolder(folder.captures), 0, choose_device(device))
+        work = AttackRun(
+            entry.name, attack, folder, CaptureFolder(folder.captures), seed, choose_device(device)
+        )
         (attempt,) = work.run(untracked)
         if attempt.status != "ok":
             raise RunError(attempt.reason)
         return attempt
 
-    def _step(self, entry: PluginEntry, device: Device) -> Tensors:
+    def _step(self, entry: PluginEntry, device: Device, seed: int) -> Tensors:
         """A few steps leave the text at chance, so the distance and its gradient are compared too."""
         attack, rehearsal = load_attack(entry), self._rehearsal("cpu", "classification", ())
         assert isinstance(attack, GradientMatching)
@@ -211,21 +233,22 @@ class Check:
         # A lone guess takes other paths than a stack.
         for count in (1, 2):
             distances, grads = matcher.value_and_grad(
-                [case.problem] * count, case.random_guesses(count, case.generator(), 1.0)
+                [case.problem] * count, case.random_guesses(count, case.generator(seed), 1.0)
             )
             found[str(count)] = (grads.embeddings * distances.view(-1, 1, 1, 1)).cpu()
         return found
 
-    def _placement(self, device: Device, defenses: Sequence[str] = (), **training: Any) -> Tensors:
+    def _placement(self, device: Device, seed: int, defenses: Sequence[str] = (), **training: Any) -> Tensors:
         """untangle's search is random, so what it starts from is compared too."""
         rehearsal = self._rehearsal("cpu", "classification", defenses)
         _capture(rehearsal, **training)
         (observation,) = CaptureFolder(rehearsal.folder.captures).observations()
         encoder = Encoder(observation.model().to(choose_device(device)), 1)
         gradients = Gradients(observation.view(), None, encoder)
-        placement = place(gradients, encoder, find_vocabulary(gradients, encoder, True))
-        energies = torch.ones(sum(placement.probs.shape), dtype=torch.float64, device=encoder.device)
-        rows, order = split(gradients, placement, energies).value, placement.tokens.argsort()
+        with seeded(seed):
+            placement = place(gradients, encoder, find_vocabulary(gradients, encoder, True))
+            energies = torch.ones(sum(placement.probs.shape), dtype=torch.float64, device=encoder.device)
+            rows, order = split(gradients, placement, energies).value, placement.tokens.argsort()
         return {"places": placement.probs[order].cpu(), "rows": (rows[order] / rows.norm()).cpu()}
 
 
@@ -233,7 +256,7 @@ def _shipped(kind: Any) -> list[str]:
     return [name for name in installed_names(kind) if is_shipped(kind, name)]
 
 
-def _capture(rehearsal: Rehearsal, **training: Any) -> None:
+def _capture(rehearsal: Rehearsal, seed: int = 0, **training: Any) -> None:
     records = [
         Record(text, _CLASSES[index % 2], (Entity(0, text.index(" "), "NAME"),))
         for index, text in enumerate(_TEXTS)
@@ -241,4 +264,4 @@ def _capture(rehearsal: Rehearsal, **training: Any) -> None:
     if rehearsal.plan.task == "multilabel":
         records = [each.with_labels(_CLASSES[: 1 + index % 2]) for index, each in enumerate(records)]
     settings = Training(**{"batch_size": _BATCH, "dropout": 0, "max_length": 16, **training})
-    rehearsal.capture("check", records[:_BATCH], settings, records[_BATCH:])
+    rehearsal.capture("check", records[:_BATCH], settings, records[_BATCH:], seed)

@@ -8,15 +8,17 @@ import pytest
 import torch
 import typer
 
+from attacks.untangle import Untangle
 from attacks.untangle.draft import Draft
 from experiments import bench
 from experiments.bench.check import Check
-from fedsim import InputError, RunError
+from fedsim import InputError, Reconstruction, RunError
 from fedsim.base.plugins import installed_names, is_shipped
 from fedsim.base.tensors import choose_device
 from fedsim.cli.exits import run_command
 from fedsim.client import participant
 from fedsim.data.tasks import tasks
+from tests.experiments.gpu_randomness import OwnRandomness
 from tests.pretend_gpu import pretend_gpu
 
 WITHOUT_FLOWER = """
@@ -78,6 +80,30 @@ def test_a_device_that_computes_wrongly_fails_the_check(monkeypatch, gpu):
     gelu = torch.nn.functional.gelu
     monkeypatch.setattr(torch.nn.functional, "gelu", lambda rows: gelu(rows) * (1.01 if rows.is_cuda else 1))
     with pytest.raises(RunError, match="starting with: Task ner"):
+        bench.main({}, None, check=True)
+
+
+def test_random_work_that_differs_by_chance_is_tried_again(tmp_path, monkeypatch, gpu):
+    def search(self, observation, context):
+        return Reconstruction(texts=[str(int(torch.randint(2, (), device=context.device)))])
+
+    only(monkeypatch, "Attack untangle")
+    monkeypatch.setattr(Untangle, "reconstruct", search)
+    check, rows = Check("cuda", tmp_path), []
+    for seed in range(3):
+        with OwnRandomness(seed):
+            rows += check.rows()
+    assert not any(row.failed for row in rows)
+    assert any("seeds" in row.remark for row in rows)
+
+
+def test_a_search_that_differs_on_every_seed_fails_the_check(monkeypatch, gpu):
+    monkeypatch.setattr(bench.check, "_TEXT", bench.check._TEXT._replace(seeds=2))
+    only(monkeypatch, "Attack untangle")
+    monkeypatch.setattr(
+        Untangle, "reconstruct", lambda self, _, context: Reconstruction(texts=[context.device.type])
+    )
+    with pytest.raises(RunError, match="starting with: Attack untangle"):
         bench.main({}, None, check=True)
 
 
