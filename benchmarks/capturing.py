@@ -77,7 +77,7 @@ class _AfterAudit(Wrapper):
 
 def serve(parent: Parent, scratch: Path) -> None:
     backend = share_machine(BackendConfig(), Machine.this_one(False), _CLIENTS, 440 << 20)
-    start_ray(backend["init_args"], scratch)
+    start_ray(backend["init_args"], scratch, backend["object_store_wanted"])
     from fedsim.flower.private import run_simulation
 
     server_app = ServerApp()

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -67,7 +67,7 @@ def _simulate_project(folder: Path, nodes: int | None, overrides: list[str], bac
     )
 
 
-def _parse_json(text: str) -> Any:
+def _parse_json(text: str) -> dict[str, object]:
     try:
         return json.loads(text, object_hook=lambda keys: {key.replace("-", "_"): keys[key] for key in keys})
     except ValueError as error:

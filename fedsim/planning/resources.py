@@ -1,14 +1,10 @@
 """How many Ray actors a machine or a cluster can carry, and what each gets."""
 
-import contextlib
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict, cast
 
-import psutil
 import torch
 from pydantic import Field
 
@@ -16,11 +12,13 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.base.options import Options
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import Config
+from fedsim.planning.limits import free_memory, usable_cpus
+from fedsim.planning.limits import memory_limit as memory_limit
 
 # An actor holds its libraries, and the model with its gradient, messages and activations.
 _ACTOR_BASE_BYTES = 1 << 30
 _MODEL_COPIES_PER_ACTOR = 8
-_MIN_OBJECT_STORE_BYTES = 128 << 20
+MIN_OBJECT_STORE_BYTES = 128 << 20
 
 
 class ClientResources(Options):
@@ -33,7 +31,7 @@ class InitArgs(Options):
 
     num_cpus: int | None = Field(None, ge=1)
     num_gpus: int | None = Field(None, ge=0)
-    object_store_memory: int | None = Field(None, ge=_MIN_OBJECT_STORE_BYTES)
+    object_store_memory: int | None = Field(None, ge=MIN_OBJECT_STORE_BYTES)
     log_to_driver: bool | None = None
     logging_level: int | str | None = None
 
@@ -45,24 +43,50 @@ class BackendConfig(Options):
     init_args: InitArgs = InitArgs()
 
 
+class RayArguments(TypedDict):
+    """`InitArgs`, as `ray.init` is given them."""
+
+    num_cpus: NotRequired[int]
+    num_gpus: NotRequired[int]
+    object_store_memory: NotRequired[int]
+    log_to_driver: NotRequired[bool]
+    logging_level: NotRequired[int | str]
+
+
+class Backend(TypedDict):
+    client_resources: dict[str, float]
+    init_args: RayArguments
+    # The size that would hold every message in flight. Ray may allow less.
+    object_store_wanted: int
+
+
 @dataclass(frozen=True)
 class Machine:
     cpus: int
+    # Free bytes.
     memory: int
     gpus: int = 0
+    # Free bytes on the fullest GPU.
     gpu_memory: int = 0
 
     @classmethod
     def this_one(cls, use_cuda: bool) -> "Machine":
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         gpus = torch.cuda.device_count() if use_cuda else 0
-        sizes = [torch.cuda.get_device_properties(index).total_memory for index in range(gpus)]
-        return cls(cpus, psutil.virtual_memory().available, gpus, min(sizes, default=0))
+        if gpus:
+            # What this process has cached would otherwise be lost to the workers.
+            torch.cuda.empty_cache()
+        free = [torch.cuda.mem_get_info(index)[0] for index in range(gpus)]
+        return cls(usable_cpus(), free_memory(), gpus, min(free, default=0))
+
+
+def gpu_share(workers: int, gpus: int) -> float:
+    """A worker cannot span GPUs, so its share is a whole fraction of one, rounded down to Ray's precision."""
+    return 10_000 // math.ceil(workers / gpus) / 10_000 if gpus else 0.0
 
 
 def share_machine(
     asked: BackendConfig, machine: Machine, clients: int, model_bytes: int, unsent_bytes: int = 0
-) -> dict[str, Any]:
+) -> Backend:
     """Flower's backend config: no more actors than there are clients, or than memory holds.
 
     `model_bytes` are trained and sent. `unsent_bytes` are the frozen tensors and a batch's activations.
@@ -77,9 +101,7 @@ def share_machine(
     actors = max(1, min(limits))
     own = asked.client_resources
     actor_cpus = own.num_cpus or cpus // actors
-    # An actor cannot span GPUs, so its share is a whole fraction of one, rounded down as Ray needs.
-    actor_gpus = math.floor(1e4 / math.ceil(actors / gpus)) / 1e4 if gpus else 0.0
-    actor_gpus = actor_gpus if own.num_gpus is None else own.num_gpus
+    actor_gpus = gpu_share(actors, gpus) if own.num_gpus is None else own.num_gpus
     if actor_cpus > cpus or actor_gpus > gpus:
         raise InputError(
             f"--backend-config asks for {actor_cpus:g} CPUs and {actor_gpus:g} GPUs a client, "
@@ -88,23 +110,43 @@ def share_machine(
     # Flower fills all the CPUs that Ray has with actors.
     actors = min(clients, int(cpus / actor_cpus)) if own.num_cpus else actors
     init_args = {
-        "object_store_memory": _MIN_OBJECT_STORE_BYTES + 3 * actors * model_bytes,
         **asked.init_args.model_dump(exclude_none=True),
         "num_cpus": math.ceil(actors * actor_cpus),
         "num_gpus": gpus,
     }
-    return {"client_resources": {"num_cpus": actor_cpus, "num_gpus": actor_gpus}, "init_args": init_args}
+    return Backend(
+        client_resources={"num_cpus": actor_cpus, "num_gpus": actor_gpus},
+        init_args=cast(RayArguments, init_args),
+        object_store_wanted=MIN_OBJECT_STORE_BYTES + 3 * actors * model_bytes,
+    )
 
 
 def backend_for(
     config: Config, asked: BackendConfig, clients: int, model_bytes: int, unsent_bytes: int
-) -> dict[str, Any]:
+) -> Backend:
     if config.ray.address:
         # The rest follows from the cluster, once it has been joined.
         no_gpus = {"num_gpus": 0.0} if config.device == "cpu" else {}
-        return {"client_resources": {**no_gpus, **asked.client_resources.model_dump(exclude_none=True)}}
+        resources = {**no_gpus, **asked.client_resources.model_dump(exclude_none=True)}
+        return Backend(client_resources=resources, init_args={}, object_store_wanted=0)
     machine = Machine.this_one(choose_device(config.device).type == "cuda")
+    if machine.gpus:
+        # Actors take turns on a GPU. SuperNodes all train at once.
+        sharing = math.ceil(clients / machine.gpus) if config.runtime == "processes" else 1
+        _check_gpu_fit(machine, sharing, 2 * model_bytes + unsent_bytes)
     return share_machine(asked, machine, clients, model_bytes, unsent_bytes)
+
+
+def _check_gpu_fit(machine: Machine, sharing: int, client_bytes: int) -> None:
+    """`client_bytes` is the least that training takes: the weights, one gradient and the activations."""
+    if sharing * client_bytes > machine.gpu_memory:
+        at_once = f" for {sharing} clients at once" if sharing > 1 else ""
+        fewer = "server.clients_per_round, " if sharing > 1 else ""
+        raise InputError(
+            f"Training needs at least {sharing * client_bytes / 1e9:.1f} GB on a GPU{at_once}, and one has "
+            f"{machine.gpu_memory / 1e9:.1f} GB free. Lower {fewer}batch_size or max_length, choose GPUs "
+            "with CUDA_VISIBLE_DEVICES, or set device=cpu."
+        )
 
 
 def share_cluster(nodes: Sequence[Mapping[str, float]], wanted: int) -> dict[str, float]:
@@ -122,14 +164,5 @@ def share_cluster(nodes: Sequence[Mapping[str, float]], wanted: int) -> dict[str
         return sum(min(cpus // share, most) for cpus, most in room)
 
     shares = range(1, max(cpus for cpus, _ in room) + 1)
-    share = max(each for each in shares if workers(each) >= min(wanted, workers(1)))
-    return {"num_cpus": float(share), "num_gpus": float(bool(with_gpus))}
-
-
-def memory_limit() -> int:
-    """The machine's memory, or its container's where that is less."""
-    limits = [psutil.virtual_memory().total]
-    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
-    return min(limits)
+    largest = max(share for share in shares if workers(share) >= min(wanted, workers(1)))
+    return {"num_cpus": float(largest), "num_gpus": float(bool(with_gpus))}

@@ -5,11 +5,9 @@ from typing import Any
 
 from fedsim.base.errors import InputError, RunError
 from fedsim.base.progress import untracked
-from fedsim.planning.resources import share_cluster
+from fedsim.planning.resources import MIN_OBJECT_STORE_BYTES, gpu_share, share_cluster
 from fedsim.runtime.child import Parent
 from fedsim.runtime.ray_session import join_ray, require_shared, start_ray
-
-_OBJECT_STORE_BYTES = 128 << 20
 
 
 def serve(
@@ -30,12 +28,9 @@ def serve(
         nodes = [{**node["Resources"], **({"GPU": 0} if cpu_only else {})} for node in cluster]
         share = share_cluster(nodes, workers)
     else:
-        each = max(1, cpus // workers)
-        share = {"num_cpus": each, "num_gpus": gpus and (10_000 // -(-workers // gpus)) / 10_000}
-        start_ray(
-            {"num_cpus": each * workers, "num_gpus": gpus, "object_store_memory": _OBJECT_STORE_BYTES},
-            scratch,
-        )
+        cores = max(1, cpus // workers)
+        share = {"num_cpus": cores, "num_gpus": gpu_share(workers, gpus)}
+        start_ray({"num_cpus": cores * workers, "num_gpus": gpus}, scratch, MIN_OBJECT_STORE_BYTES)
     # A worker that dies is not tried again: the cause is mostly memory, which a second try would lack too.
     # One that is used again would keep its first GPU and its cached memory.
     options: Any = {**share, "max_retries": 0, "max_calls": 1 if share["num_gpus"] else 0}

@@ -1,12 +1,16 @@
 """Training a prepared run folder on the runtime that its config asks for."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
+import torch
+
+from fedsim.base.tensors import choose_device
 from fedsim.config.schema import Config
 from fedsim.planning.launch import Launch
+from fedsim.planning.limits import usable_cpus
 from fedsim.planning.needs import Footprint
-from fedsim.planning.resources import Machine, backend_for
+from fedsim.planning.resources import backend_for
 from fedsim.runtime.child import Child
 from fedsim.runtime.environment import RUN_FOLDER, child_environment
 from fedsim.store.folder import RunFolder
@@ -50,10 +54,11 @@ class Runtime:
         self, folder: RunFolder, config: Config, plan: ServerPlan, footprint: Footprint, stays: bool
     ) -> Child:
         launch, at_once = self.launch, plan.clients_per_round
-        order: dict[str, Any] = {"app": launch.app, "verbose": launch.verbose}
+        order: dict[str, object] = {"app": launch.app, "verbose": launch.verbose}
         environment = child_environment(config.ray.address)
         if config.runtime == "processes":
-            order["threads"] = max(1, Machine.this_one(False).cpus // at_once)
+            order["threads"] = max(1, usable_cpus() // at_once)
+            order["gpus"] = torch.cuda.device_count() if choose_device(config.device).type == "cuda" else 0
         else:
             # Settings that many runs share, so that they can share a Ray.
             at_once = max(at_once, _SPARE_NODES) if stays else at_once

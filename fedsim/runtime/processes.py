@@ -1,4 +1,4 @@
-"""A real SuperLink and one SuperNode for each client, on loopback, under the eye of a child process."""
+"""A real SuperLink and one SuperNode for each client, on loopback, supervised by a child process."""
 
 import contextlib
 import json
@@ -47,12 +47,23 @@ __all__ = ["client_app", "server_app"]
 """
 
 
-def serve(parent: Parent, scratch: Path, app: str, threads: int, verbose: bool) -> None:
+def serve(parent: Parent, scratch: Path, app: str, threads: int, gpus: int, verbose: bool) -> None:
     # Flower's HTTP client would send even loopback traffic to a proxy.
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*"
     # Where Flower's commands, here and in `flwr run`, keep the login. It is read when they are imported.
     os.environ["FLWR_HOME"] = str(scratch / _CLI_HOME)
-    parent.serve(lambda folder: Deployment(scratch, RunFolder(Path(folder)), verbose).run(app, threads))
+    parent.serve(lambda folder: Deployment(scratch, RunFolder(Path(folder)), verbose).run(app, threads, gpus))
+
+
+def node_settings(index: int, threads: int, gpus: int) -> dict[str, str]:
+    """The environment that gives a node its cores, and its own GPU as far as there are enough."""
+    settings = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
+    if gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        settings["CUDA_VISIBLE_DEVICES"] = (
+            visible.split(",")[index % gpus].strip() if visible else str(index % gpus)
+        )
+    return settings
 
 
 class Deployment:
@@ -63,7 +74,7 @@ class Deployment:
         # For each process that the run can do without, what to do when it has ended.
         self._dispensable: dict[str, Callable[[], None]] = {}
 
-    def run(self, app: str, threads: int) -> None:
+    def run(self, app: str, threads: int, gpus: int) -> None:
         plan, token = ServerPlan.load(self.folder.server_plan), secrets.token_hex(32)
         write_tls_files(self.scratch, _HOST)
         link, *ports = _free_ports(1 + len(plan.clients))
@@ -86,7 +97,7 @@ class Deployment:
                 key, earlier = self.scratch / f"node-{index}.key", set(self._processes)
                 public_key = private.public_key_to_bytes(write_node_key(key))
                 node = control.RegisterNode(private.RegisterNodeRequest(public_key=public_key)).node_id
-                self._start_node(index, name, address, port, key, threads)
+                self._start_node(index, name, address, port, key, node_settings(index, threads, gpus))
                 if plan.server.min_clients:
                     own = self._processes.keys() - earlier
                     self._dispensable |= dict.fromkeys(own, partial(self._drop_node, control, node, own))
@@ -99,7 +110,9 @@ class Deployment:
             self._processes.pop(who)[0].kill()
         control.UnregisterNode(private.UnregisterNodeRequest(node_id=node))
 
-    def _start_node(self, index: int, name: str, link: str, port: int, key: Path, threads: int) -> None:
+    def _start_node(
+        self, index: int, name: str, link: str, port: int, key: Path, settings: Mapping[str, str]
+    ) -> None:
         # Links with plain names, since Flower's parser has no way to escape a quote in a path.
         own = {"plan": self.folder.client_plan(index), "out": self.folder.path}
         for kind, target in own.items():
@@ -111,8 +124,7 @@ class Deployment:
             f"--auth-supernode-private-key={key}",
             "--node-config=" + " ".join(f'{kind}="{self.scratch}/node-{index}-{kind}"' for kind in own),
         ]
-        limit = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
-        self._start_with_executor(f"The SuperNode of '{name}'", command, port, limit)
+        self._start_with_executor(f"The SuperNode of '{name}'", command, port, settings)
 
     def _start_with_executor(
         self,

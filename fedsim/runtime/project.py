@@ -1,26 +1,34 @@
 """Simulating a Flower project of the user's own, on a Ray that stays on loopback."""
 
 import contextlib
-import functools
 import importlib
 import os
 import sys
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, RunError
+from fedsim.planning.resources import Backend
 from fedsim.runtime.child import Child, Parent
 from fedsim.runtime.environment import child_environment
 from fedsim.runtime.ray_session import start_ray
+
+if TYPE_CHECKING:
+    from flwr.app import Context, Message
+    from flwr.serverapp import Grid
+
+RunConfig = dict[str, bool | float | int | str]
 
 
 def is_project(app: str) -> bool:
     return Path(app, "pyproject.toml").is_file()
 
 
-def simulate_project(folder: Path, nodes: int, overrides: list[str], backend: dict[str, Any]) -> None:
+def simulate_project(folder: Path, nodes: int, overrides: list[str], backend: Backend) -> None:
     from fedsim.flower.private import flatten_dict, parse_config_args
 
     try:
@@ -47,11 +55,12 @@ class _Configured:
     """Flower's `run_simulation` passes no run config on."""
 
     reference: str
-    run_config: dict[str, Any]
+    run_config: RunConfig
 
-    def __call__(self, message: Any, context: Any) -> Any:
+    def __call__(self, message: "Message | Grid", context: "Context") -> "Message | None":
+        # Flower passes a ClientApp these by name. A ServerApp gets its grid first.
         module, _, attribute = self.reference.partition(":")
-        app: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        app: Any = reduce(getattr, attribute.split("."), importlib.import_module(module))
         before, context.run_config = context.run_config, self.run_config
         try:
             return app(message, context)
@@ -59,18 +68,31 @@ class _Configured:
             context.run_config = before
 
 
+def run_server(app: "Callable[[Grid, Context], object]", grid: "Grid", context: "Context") -> None:
+    """Raises RunError for the failures that Flower would end with as a success."""
+    from fedsim.runtime.replies import CountingGrid
+
+    counting = CountingGrid(grid)
+    try:
+        app(cast("Grid", counting), context)
+    except SystemExit as ended:
+        if ended.code:
+            raise RunError(f"The ServerApp exited with: {ended.code}") from None
+    counting.raise_for_failures()
+
+
 def serve(
-    parent: Parent, scratch: Path, folder: str, references: list[str], nodes: int, backend: dict[str, Any]
+    parent: Parent, scratch: Path, folder: str, references: list[str], nodes: int, backend: Backend
 ) -> None:
     sys.path.insert(0, folder)
-    start_ray(backend["init_args"], scratch)
+    start_ray(backend["init_args"], scratch, backend["object_store_wanted"])
     from flwr.serverapp import ServerApp
 
     from fedsim.flower.private import run_simulation
 
-    def simulate(run_config: dict[str, Any]) -> None:
+    def simulate(run_config: RunConfig) -> None:
         server = ServerApp()
-        server.main()(_Configured(references[0], run_config))
+        server.main()(partial(run_server, _Configured(references[0], run_config)))
         client: Any = _Configured(references[1], run_config)
         run_simulation(
             server, client, nodes, backend_config={"client_resources": backend["client_resources"]}

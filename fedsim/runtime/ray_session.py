@@ -3,24 +3,46 @@
 import os
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from fedsim.base.errors import RunError
 from fedsim.base.files import write_text
+from fedsim.planning.limits import free_memory
+from fedsim.planning.resources import MIN_OBJECT_STORE_BYTES, RayArguments
 from fedsim.runtime.environment import worker_settings
 
 _PROBE_SECONDS = 120
 
 
-def start_ray(init_args: dict[str, Any], scratch: Path) -> None:
+class Node(TypedDict):
+    """The keys in use of an entry of `ray.nodes()`."""
+
+    NodeID: str
+    NodeManagerAddress: str
+    Resources: dict[str, float]
+
+
+def object_store_size(wanted: int) -> int:
+    """At most Ray's own default, which respects its limits on macOS and on a container's shared memory.
+
+    Ray keeps on disk what the store cannot hold.
+    """
+    from ray._private.utils import resolve_object_store_memory
+
+    return max(MIN_OBJECT_STORE_BYTES, min(wanted, int(resolve_object_store_memory(free_memory()))))
+
+
+def start_ray(init_args: RayArguments, scratch: Path, object_store_wanted: int | None = None) -> None:
     import ray
 
+    if object_store_wanted:
+        init_args = {"object_store_memory": object_store_size(object_store_wanted), **init_args}
     # Even with usage statistics off, Ray asks cloud metadata addresses what it runs on, unless it finds
     # this file in the home folder.
-    home, stand_in = str(Path.home()), scratch / "home"
-    stand_in.mkdir()
-    (stand_in / "ray_bootstrap_config.yaml").write_text("{}")
-    os.environ["HOME"] = str(stand_in)
+    home, fake_home = str(Path.home()), scratch / "home"
+    fake_home.mkdir()
+    (fake_home / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["HOME"] = str(fake_home)
     try:
         ray.init(
             # Without "local", Ray would join any cluster that it finds.
@@ -34,7 +56,7 @@ def start_ray(init_args: dict[str, Any], scratch: Path) -> None:
         os.environ["HOME"] = home
 
 
-def join_ray(address: str, offline: bool) -> list[dict[str, Any]]:
+def join_ray(address: str, offline: bool) -> list[Node]:
     """Returns the cluster's live nodes."""
     import ray
 
@@ -46,7 +68,7 @@ def join_ray(address: str, offline: bool) -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def require_shared(folder: Path, nodes: list[dict[str, Any]]) -> None:
+def require_shared(folder: Path, nodes: list[Node]) -> None:
     """Plans, truth and captures cross machines through the run folder, so every node must see this one."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -59,8 +81,8 @@ def require_shared(folder: Path, nodes: list[dict[str, Any]]) -> None:
 
     try:
         for node in (node for node in nodes if node["Resources"].get("CPU")):
-            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            answer = ray.remote(sees).options(num_cpus=0, scheduling_strategy=there).remote(str(probe))
+            on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            answer = ray.remote(sees).options(num_cpus=0, scheduling_strategy=on_node).remote(str(probe))
             if not ray.get(answer, timeout=_PROBE_SECONDS):
                 raise RunError(
                     f"The Ray node {node['NodeManagerAddress']} cannot see {folder}. Put --out on a file "

@@ -3,8 +3,8 @@
 import importlib
 import os
 from pathlib import Path
-from typing import Any
 
+from fedsim.planning.resources import Backend, share_cluster
 from fedsim.runtime.child import Parent
 from fedsim.runtime.environment import RUN_FOLDER
 from fedsim.runtime.ray_session import join_ray, require_shared, start_ray
@@ -16,7 +16,7 @@ def serve(
     app: str,
     nodes: int,
     at_once: int,
-    backend: dict[str, Any],
+    backend: Backend,
     address: str | None,
     offline: bool,
     verbose: bool,
@@ -26,12 +26,10 @@ def serve(
 
     cluster, resources = [], backend["client_resources"]
     if address:
-        from fedsim.planning.resources import share_cluster
-
         cluster = join_ray(address, offline)
         resources = {**share_cluster([node["Resources"] for node in cluster], at_once), **resources}
     else:
-        start_ray(backend["init_args"], scratch)
+        start_ray(backend["init_args"], scratch, backend["object_store_wanted"])
     from fedsim.flower.private import run_simulation
 
     module, serving = importlib.import_module(app), ServerApp()
