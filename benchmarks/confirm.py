@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -26,7 +26,7 @@ from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import PluginEntry
 from fedsim.data.clients import load_clients
-from fedsim.data.encoding import encode
+from fedsim.data.encoding import IGNORED, encode
 from fedsim.data.records import Entity, Record
 from fedsim.data.source import DataSource
 from fedsim.defense.agreed import AgreedModel
@@ -49,7 +49,8 @@ class Setting:
     rounds: int = 1
     clients: int = 1
     reference: int = REFERENCE
-    labelled: bool = True
+    # Those of the candidates: the model's, the same under names that the model lacks, or none.
+    labels: Literal["known", "renamed", "none"] = "known"
     task: str | None = None
 
     def behind(self, **defense: Any) -> "Setting":
@@ -63,6 +64,8 @@ SETTINGS = {
     "frozen": FROZEN,
     "pruned": FROZEN.behind(name="prune", ratio=0.99, method="magnitude"),
     "lora": LORA,
+    "lora-renamed": replace(LORA, labels="renamed"),
+    "lora-no-labels": replace(LORA, labels="none"),
     "base-frozen": replace(FROZEN, model=BERT),
     "base-lora": replace(LORA, model=BERT, rounds=5),
     "base-50-steps": Setting(BERT, defenses=(), training={"steps": 50}),
@@ -74,8 +77,8 @@ SETTINGS = {
     "signs": FROZEN.behind(name="quantize", bits=1),
     "sgd": Setting(training={"optimizer": "sgd", "lr": 1e-2}),
     "no-reference": replace(FROZEN, reference=0),
-    "no-labels": replace(FROZEN, labelled=False),
-    "clinical-no-labels": replace(CLINICAL, labelled=False),
+    "no-labels": replace(FROZEN, labels="none"),
+    "clinical-no-labels": replace(CLINICAL, labels="none"),
     "gradient": GRADIENT,
     **{f"gradient-noise-{sigma}": GRADIENT.behind(name="noise", sigma=sigma) for sigma in (1e-3, 1e-2)},
 }
@@ -181,6 +184,10 @@ def name_lineups(trial: Trial, seed: int) -> list[list[Record]]:
     return lineups[:LINEUPS]
 
 
+def renamed(labels: list[int]) -> list[str | None]:
+    return [None if label == IGNORED else f"class {99 - label}" for label in labels]
+
+
 def observe(setting: Setting, trial: Trial, path: Path, seed: int) -> list[Observation]:
     observations = CaptureFolder(RunFolder(path).captures).observations()
     tokenizer, plan = observations[0].tokenizer, trial.plan
@@ -190,8 +197,9 @@ def observe(setting: Setting, trial: Trial, path: Path, seed: int) -> list[Obser
         return [
             Candidate(
                 each.ids,
-                each.labels if setting.labelled and each.labels else None,
+                each.labels if setting.labels == "known" and each.labels else None,
                 next(((start, end) for start, end, kind in each.spans if kind == "NAME"), None),
+                renamed(each.labels) if setting.labels == "renamed" else None,
             )
             for each in encoded
         ]

@@ -73,14 +73,15 @@ class Path:
         return FixedMatrix(matrix, torch.float32 if exact or small else self.quick_dtype)
 
     @contextmanager
-    def at(self, point: Point, exact: bool = False, direction: Tensors | None = None) -> Iterator[Model]:
-        """The model at this point of the path, or of another `direction` from the weights that were sent."""
-        moves = direction or self.displacement
-        sent = {name: self.model.get_parameter(name).data for name in moves}
+    def at(self, point: Point, exact: bool = False, nudge: Tensors | None = None) -> Iterator[Model]:
+        """The model at this point of the path, or moved by `nudge` from there."""
+        sent = {name: self.model.get_parameter(name).data for name in self.displacement}
         linear = [layer for layer in self.model.modules() if isinstance(layer, torch.nn.Linear)]
         try:
-            for name, move in moves.items():
+            for name, move in self.displacement.items():
                 self.model.get_parameter(name).data = sent[name].add(move, alpha=point.share)
+            for name, move in (nudge or {}).items():
+                self.model.get_parameter(name).data += move
             for layer in linear:
                 vars(layer)["forward"] = partial(self.fixed(layer.weight, exact).linear, bias=layer.bias)
             with set_up(self.model, self.training):

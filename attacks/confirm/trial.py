@@ -9,7 +9,7 @@ import torch
 
 from attacks.confirm import evidence
 from attacks.confirm.gradients import batches
-from attacks.confirm.labels import relabelled, with_any_labels
+from attacks.confirm.labels import guessed, readings, with_any_labels
 from attacks.confirm.masks import Masks
 from attacks.confirm.matching import Matcher, Matches
 from attacks.confirm.path import Path, Point
@@ -23,7 +23,6 @@ _UNUSED = 64
 _WHITENING_TOKENS = 7000
 # Records that explain the update together. The cost is linear in the number of such groups.
 _MOST_RIVALS = 320
-_TRUST_IN_UPDATE, _TRUST_IN_FILTER = 2.0, 100.0
 # Of the embeddings' evidence beside the linear layers': for rows, for tokens, and for both in a lineup.
 _ROWS_WEIGHT, _TOKENS_WEIGHT, _LINEUP_WEIGHT = 0.7, 0.7, 1.5
 _RULED_OUT = -5.0
@@ -58,31 +57,35 @@ def try_round(
         index for index, record in enumerate(records) if record.labels is None and not task.is_self_supervised
     ]
     guesses = [with_any_labels(records[index], observation) for index in unlabelled]
-    _put(records, unlabelled, relabelled(guesses, path, view.update, _TRUST_IN_UPDATE))
+    _put(records, unlabelled, guessed(guesses, path, view.update))
     text = _first_tokens(_shuffled(records[: len(scored)]) + records[len(scored) : lineups_start])
     filters = layer_filters(path, view, as_given(text))
-    if filters and unlabelled and unlabelled[0] < count and not task.per_token:
-        # One class a record can be read from the record's own trace. A class for each token cannot.
-        guesses = [records[index] for index in unlabelled]
-        guesses = relabelled(
-            guesses, path, {name: each.matrix for name, each in filters.items()}, _TRUST_IN_FILTER
-        )
-        _put(records, unlabelled, guesses)
+    whitened = {name: each.matrix for name, each in filters.items()} or view.update
+    classes, runners_up = observation._folder.plan.labels, list(records)
+    # Labels that are picked to match raise a score, so reference text gets them only if candidates do.
+    picks = any(each.labels is None and each.label_names is None for each in observation.candidates)
+    doubtful = [index for index in unlabelled if picks or records[index].label_names is not None]
+    read = readings([records[index] for index in doubtful], path, whitened, task, classes)
+    for index, (first, second) in zip(doubtful, read, strict=True):
+        records[index], runners_up[index] = first, second
     scored, in_lineups = records[: len(scored)], records[lineups_start:]
+    # A wrong label turns a record's gradient away, so a doubtful one is tried both ways.
+    versions = [scored, *[runners_up[: len(scored)]] * (runners_up[:count] != scored[:count])]
 
     matcher, at_points, lineups_at_points = Matcher(path, view, filters, vocabulary), [], []
     # The matcher has its own copies, and each is as large as the model.
-    del filters
+    del filters, whitened
     groups = torch.randperm(len(scored)).tensor_split(math.ceil(len(scored) / _MOST_RIVALS))
     for done, point in enumerate(path.points):
         if done and context.out_of_time():
             break
         progress((done + 1) / (len(path.points) + 1))
-        found = torch.zeros(len(Matches._fields), len(scored))
+        found = torch.zeros(len(Matches._fields), len(versions), len(scored))
         with path.at(point):
-            for group in groups:
-                rivals = as_given([scored[index] for index in group])
-                found[:, group] = torch.stack(matcher.match(rivals, rivals=True, cosine=not done))
+            for (number, version), group in itertools.product(enumerate(versions), groups):
+                rivals = as_given([version[index] for index in group])
+                matched = matcher.match(rivals, rivals=True, cosine=not done and not number)
+                found[:, number, group] = torch.stack(matched)
             lineups_at_points.append(torch.stack(matcher.match(as_given(in_lineups), rivals=False)))
         at_points.append(found)
     matches, lineup_matches = (Matches(*torch.stack(each, 1)) for each in (at_points, lineups_at_points))
@@ -93,7 +96,7 @@ def try_round(
     return Findings(
         loss_drop if only_biases else scores,
         loss_drop,
-        matches.cosine[0, :count],
+        matches.cosine[0, 0, :count],
         _lineup_scores(lineup_matches, in_lineups, sizes, vocabulary),
         cut_short=len(at_points) < len(path.points),
         weaknesses=("training of biases and norms alone",) * only_biases,
@@ -103,10 +106,14 @@ def try_round(
 def _scores(
     matches: Matches, records: Sequence[Candidate], unused: torch.Tensor, vocabulary: Vocabulary | None
 ) -> torch.Tensor:
-    at_points = evidence.either_sign(matches.layers, unused)
+    """`matches` have the axes (point, version, record). A record's versions differ in its labels."""
+    everywhere = unused.repeat(matches.layers.shape[1])
+    at_points = evidence.either_sign(matches.layers.flatten(1), everywhere)
     if vocabulary:
-        at_points += _ROWS_WEIGHT * evidence.either_sign(matches.rows, unused)
-    scores = evidence.standardised(evidence.over_points(at_points), unused)
+        at_points += _ROWS_WEIGHT * evidence.either_sign(matches.rows.flatten(1), everywhere)
+    scores = evidence.standardised(
+        evidence.over_points(at_points).view(-1, len(records)).logsumexp(0), unused
+    )
     if not vocabulary:
         return scores
     tokens = torch.tensor([vocabulary.presence(each) for each in records])

@@ -1,44 +1,74 @@
 """Candidates and reference text from a user's data files."""
 
+from collections.abc import Sequence
+
 from fedsim.attack.candidates import Grant
 from fedsim.attack.observation import Candidate, Observation
+from fedsim.base.errors import InputError
 from fedsim.data.corpus import Corpus, read_corpus
-from fedsim.data.encoding import encode
+from fedsim.data.encoding import IGNORED, encode
 from fedsim.data.notes import without_examples
 from fedsim.data.pieces import tokenize
+from fedsim.data.records import Record
+from fedsim.data.relabel import match_labels, relabel
 from fedsim.data.source import DataSource
-from fedsim.data.tasks import find_task
+from fedsim.data.tags import tag_set
+from fedsim.data.tasks import Task, find_task
 
 
 def read_candidates(source: str | DataSource, observation: Observation) -> Grant:
     """In the file's order, and cut to the length that the client cut its records to."""
-    multilabel = find_task(observation.task).learns_from == "labels"
+    task = find_task(observation.task)
+    multilabel = task.learns_from == "labels"
     corpus = read_corpus(DataSource.model_validate(source), observation.language, multilabel)
     grant = Grant(places=corpus.places, notes=list(map(without_examples, corpus.notes.warnings)))
+    grant.candidates = _without_labels(corpus, observation)
+    labelled = {place: each for place, each in enumerate(corpus.records) if _names(each, task)}
+    if not labelled:
+        return grant
+    if task.learns_from != "label":
+        # Beside records that have some, no entity or no label is an answer too.
+        labelled = dict(enumerate(corpus.records))
+    records, classes = list(labelled.values()), observation._folder.plan.labels
+    names = sorted({name for each in records for name in _names(each, task)})
     try:
-        grant.candidates = _with_labels(corpus, observation) or _without_labels(corpus, observation)
-    except KeyError:
-        grant.candidates = _without_labels(corpus, observation)
+        matched = match_labels(names, classes, task, {})
+    except InputError:
+        found = _with_names(records, names, task, observation)
         grant.notes.append(
-            f"The labels in {corpus.notes.name} are not all among the model's, so they were left out."
-            " That weakens the test."
+            f"The labels in {corpus.notes.name} are not all among the model's, so which is which has to be"
+            " inferred from the update."
         )
+    else:
+        found = _encoded([relabel(each, task, matched) for each in records], classes, observation)
+    for place, candidate in zip(labelled, found, strict=True):
+        grant.candidates[place] = candidate
     return grant
 
 
-def _with_labels(corpus: Corpus, observation: Observation) -> list[Candidate]:
-    task = find_task(observation.task)
-    field = "entities" if task.learns_from == "entities" else "label"
-    if task.is_self_supervised or not any(getattr(record, field) for record in corpus.records):
+def _names(record: Record, task: Task) -> Sequence[str]:
+    if task.learns_from == "entities":
+        return [entity.type for entity in record.entities]
+    if task.is_self_supervised or record.label is None:
         return []
-    encoded = encode(
-        corpus.records,
-        observation.tokenizer,
-        task=observation.task,
-        labels=observation._folder.plan.labels,
-        max_length=observation.training.max_length,
-    )
+    return record.all_labels if task.learns_from == "labels" else [record.label]
+
+
+def _encoded(records: Sequence[Record], classes: Sequence[str], observation: Observation) -> list[Candidate]:
+    length = observation.training.max_length
+    encoded = encode(records, observation.tokenizer, task=observation.task, labels=classes, max_length=length)
     return [Candidate(each.ids, each.labels) for each in encoded]
+
+
+def _with_names(
+    records: Sequence[Record], names: list[str], task: Task, observation: Observation
+) -> list[Candidate]:
+    classes = tag_set(names) if task.per_token else names
+    found = []
+    for record, each in zip(records, _encoded(records, classes, observation), strict=True):
+        tags = (None if label == IGNORED else classes[label] for label in each.labels or ())
+        found.append(Candidate(each.ids, label_names=list(tags if task.per_token else _names(record, task))))
+    return found
 
 
 def _without_labels(corpus: Corpus, observation: Observation) -> list[Candidate]:

@@ -41,6 +41,9 @@ class Candidate:
     labels: list[int] | None = None
     # In a lineup: the range of `ids` that holds the value on trial.
     span: tuple[int, int] | None = None
+    # In place of `labels`, where a file's names are not the model's: its class, all its labels, or a tag or
+    # None for each id.
+    label_names: list[str | None] | None = None
 
 
 class CaptureFolder:

@@ -102,7 +102,7 @@ def test_captures_alone_give_a_score_for_each_line_of_a_file(tmp_path, labels):
         assert done.returncode == 0, done.stderr
         scores = json.loads((folder.reconstructions / "confirm/a-r1.json").read_text())["scores"]
         assert (len(scores), scores.index(max(scores))) == (4, member)
-    assert ("were left out" in done.stdout) == (labels == ["w", "x", "y", "z"])
+    assert ("inferred from" in " ".join(done.stdout.split())) == (labels == ["w", "x", "y", "z"])
 
 
 def test_without_candidates_it_says_how_to_get_some(tmp_path):
