@@ -5,7 +5,6 @@ the labels: pairs of steep tanh units cancel except in narrow windows, which a r
 the pairs' weights span many powers of ten, so that the record with the heaviest hit outweighs all others.
 """
 
-import dataclasses
 import math
 
 import torch
@@ -63,7 +62,4 @@ class Fishing(Untangle):
                 # Rows that only the runners-up touched.
                 table *= table.norm(dim=1, keepdim=True) > _FAINT * table.norm(dim=1).max()
         view = view.replace(update=update, noise={name: value / scale for name, value in view.noise.items()})
-        one = dataclasses.replace(
-            observation, _capture=observation._capture.model_copy(update={"records": 1})
-        )
-        return self.read(one, view, context)
+        return self.read(observation.holding(1), view, context)

@@ -206,9 +206,7 @@ def observe(setting: Setting, trial: Trial, path: Path, seed: int) -> list[Obser
 
     scored, reference = candidates(trial.members + trial.others), candidates(trial.reference)
     lineups = [candidates(lineup) for lineup in name_lineups(trial, seed)]
-    for observation in observations:
-        observation.candidates, observation.reference, observation.lineups = scored, reference, lineups
-    return observations
+    return [replace(each, candidates=scored, reference=reference, lineups=lineups) for each in observations]
 
 
 def attack(setting: Setting, trial: Trial, path: Path, seed: int) -> tuple[list[Reconstruction], float, int]:

@@ -10,15 +10,13 @@ from typing import Any
 
 import psutil
 import torch
-from flwr.app import Context, Message, RecordDict
 
 from defenses.dp_sgd.clipping import private_gradient
-from fedsim import Training
+from fedsim import Defense
 from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
 from fedsim.data.encoding import Encoded
+from fedsim.defense.hooks import protect_reply
 from fedsim.defense.loading import load_defense
-from fedsim.flower.arrays import to_record
-from fedsim.flower.mods import Exchange, current_exchange, train_message
 from fedsim.models import trained_tensors
 from fedsim.models.building import build_model
 from fedsim.runtime.memory import own_peak_bytes
@@ -36,14 +34,15 @@ DEFENSES: list[dict[str, Any]] = [
 
 
 def measure_mod(entry: dict[str, Any], shapes: dict[str, torch.Size]) -> str:
-    """From the reply as training left it to the reply as it is sent."""
-    mod, message = load_defense(PluginEntry(**entry)), train_message(RecordDict())
-    arrays = to_record({name: 1e-3 * torch.randn(shape) for name, shape in shapes.items()})
-    size, reply = arrays.count_bytes(), Message(RecordDict({"arrays": arrays}), reply_to=message)
-    del arrays
-    current_exchange.set(Exchange(Training(), seed=0))
+    """From the gradient as training left it to the protected one."""
+    defense, reply = (
+        load_defense(PluginEntry(**entry)),
+        {name: torch.randn(shape).mul_(1e-3) for name, shape in shapes.items()},
+    )
+    assert isinstance(defense, Defense)
+    size = sum(tensor.nbytes for tensor in reply.values())
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    mod(message, Context(1, 1, {}, RecordDict(), {}), lambda *_: reply)
+    protect_reply(defense, reply, {}, seed=0)
     return (
         f"{entry}: {time.perf_counter() - start:.2f} s, {(own_peak_bytes() - before) / size:.2f} extra copies"
     )

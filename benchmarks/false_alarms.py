@@ -15,14 +15,12 @@ from fedsim.attack.candidates import draw_grant
 from fedsim.attack.contract import TINY_MODEL
 from fedsim.data.records import Record
 from fedsim.data.synthetic import generate
+from fedsim.decision.decide import decide
+from fedsim.decision.leaks import mark_leaks
 from fedsim.models import Tokenizer
 from fedsim.models.hub import load_tokenizer
-from fedsim.scoring.leaks import mark_leaks
-from fedsim.scoring.membership import score_membership
-from fedsim.scoring.scores import Scorer
-from fedsim.scoring.verdict import judge
+from fedsim.scoring.results import result_of, with_evidence
 from fedsim.store.attempts import Attempt
-from fedsim.store.rows import Marking, Row
 from fedsim.store.truth import TrueRecord, Truth
 
 _MAX_LENGTH = 32
@@ -36,7 +34,7 @@ _OUTCOME = {
         "adaptive": True,
         "not_allowed_for": [],
     },
-    **{"status": "ok", "seconds": 0, "knows_no_records": False},
+    **{"status": "ok", "seconds": 0, "knows_no_records": False, "max_length": _MAX_LENGTH},
 }
 
 
@@ -72,29 +70,22 @@ def _verdict(
     truth = Truth(
         batches=[shuffled[:batch]],
         others=shuffled[batch:],
-        decoys=[[each.ids for each in shuffled[batch:][:batch]]],
+        chance_batches=[[each.ids for each in shuffled[batch:][:batch]]],
     )
-    copies, scorer = Counter(tuple(each.ids) for each in records), Scorer([truth], tokenizer, _MAX_LENGTH)
+    copies = Counter(tuple(each.ids) for each in records)
     likeliest = [list(ids) for ids, _ in copies.most_common(batch)]
     candidates = [each.ids for each in draw_grant([[truth]], _MAX_LENGTH, per_token=False).candidates]
     # It favours common and long records, and is noisy.
     scores = [copies[tuple(ids)] + len(ids) / 10 + rng.normal() for ids in candidates]
-    attempt = Attempt.model_validate(
-        {**_OUTCOME, "max_length": _MAX_LENGTH, "candidates": candidates, "scores": scores}
-    )
-    markings: dict[str, Marking] = {
-        "text": scorer.score_records(likeliest),
-        "tokens": scorer.score_token_set([token for ids in likeliest for token in ids]),
-        "membership": score_membership(attempt, [[truth]], tokenizer),
-    }
-    rows = [
-        Row.model_validate({**_OUTCOME, **dict(marking), "id": kind, "kind": kind, "tokens": batch})
-        for kind, marking in markings.items()
+    outputs: list[dict[str, object]] = [
+        {"ids": likeliest},
+        {"token_set": [token for ids in likeliest for token in ids]},
+        # It declares what fedsim's own test of membership does.
+        {"candidates": candidates, "scores": scores, "tests_membership": True, "knows_no_records": True},
     ]
-    # As fedsim's own test of membership does.
-    rows[-1].tests_membership = rows[-1].knows_no_records = True
-    mark_leaks(rows)
-    return judge([], rows)[0].verdict
+    attempts = [Attempt.model_validate({**_OUTCOME, **output}) for output in outputs]
+    results = [with_evidence(result_of(each, "guess"), each, [[truth]], tokenizer) for each in attempts]
+    return decide(mark_leaks(results)).answer
 
 
 def main() -> None:

@@ -22,6 +22,7 @@ from benchmarks.untangle import Setting, capture
 from fedsim import AttackContext, NotApplicable
 from fedsim.attack.loading import load_attack
 from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.observer import Change, Server
 from fedsim.attack.pipeline import AttackRun
 from fedsim.base.progress import untracked
 from fedsim.base.tensors import choose_device
@@ -86,8 +87,7 @@ def measure(name: str, data: Path) -> str:
         captures, device = CaptureFolder(folder.captures), choose_device("auto")
         for attack in ("token_set", "untangle", "confirm"):
             if attack == "confirm":
-                captures = CaptureFolder(folder.captures)
-                captures.files = captures.files[:1]
+                captures = CaptureFolder(folder.captures, observer=FirstUpdate())
             work = AttackRun(attack, load_attack(PluginEntry(name=attack)), folder, captures, 0, device)
             work.run(untracked)
         rows = update_results(folder).as_data()["attacks"]
@@ -95,10 +95,14 @@ def measure(name: str, data: Path) -> str:
     return "; ".join([describe(rows), *others])
 
 
+class FirstUpdate(Server):
+    def changes(self, folder: Path, run_id: str | None) -> list[Change]:
+        return super().changes(folder, run_id)[:1]
+
+
 def applies(name: str, captures: CaptureFolder, device: torch.device) -> str:
     """One step of matching for one short record, or the change to the head. It measures no leak."""
-    observation = captures.observations()[0]
-    observation.lengths = [8]
+    observation = replace(captures.observations()[0], lengths=[8])
     try:
         if name == "tag":
             load_attack(PluginEntry(name=name, steps=1)).reconstruct(observation, AttackContext(0, device))

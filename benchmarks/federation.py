@@ -29,7 +29,7 @@ _BARE_ROUNDS = 6
 
 def plan_for(rounds: int) -> RunPlan:
     settings = {"rounds": rounds, "split": [1, 0, 0], "attacks": [], "capture": {"rounds": []}}
-    return plan_run(load_config(settings), Launch())
+    return plan_run(load_config({**settings, "private_seed": 0}), Launch())
 
 
 def federation_memory() -> float:

@@ -28,7 +28,9 @@ def main() -> None:
     args = parser.parse_args()
     for name in args.rows or ROWS:
         settings, launch = ROWS[name]
-        config = load_config({"attacks": [], "split": [1, 0, 0], **settings}, parse_assignments(args.set))
+        config = load_config(
+            {"attacks": [], "split": [1, 0, 0], "private_seed": 0, **settings}, parse_assignments(args.set)
+        )
         plan = plan_run(config, launch)
         ends, peaks = run(plan, launch)
         last = ends[-1] - (ends[-2] if len(ends) > 1 else 0)

@@ -290,7 +290,7 @@ def score_after(folder: RunFolder, traces: list[Trace], seconds: float) -> float
         truth = read_truth(folder, observation.contributors, 1)
         assert truth
         scorer = Scorer([truth], observation.tokenizer, observation.training.max_length)
-        scores.append(scorer.score_records(found).rougeL or 0.0)
+        scores.append(scorer.score_records(found).scores.rougeL or 0.0)
     return statistics.mean(scores)
 
 

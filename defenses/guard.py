@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Signal, Tensors, View
+from fedsim import Defense, Refusal, Signal, Tensors, View
 from fedsim.models.families import family_among
 from fedsim.models.names import is_adapter_tensor
 
@@ -20,7 +20,7 @@ class Guard(Defense):
         for name in sorted(weights.keys() | agreed.keys()):
             sent = tuple(weights[name].shape) if name in weights else None
             if sent != agreed.get(name):
-                raise ValueError(
+                raise Refusal(
                     f"the server changed the architecture: {name} has the shape {sent}, not"
                     f" {agreed.get(name)}."
                 )
@@ -29,12 +29,12 @@ class Guard(Defense):
             if not family.is_in_head(name):
                 continue
             if not (largest := float(tensor.abs().max())) <= self.max_weight:
-                raise ValueError(
+                raise Refusal(
                     f"the head is implausible: {name} holds {largest:.3g}, past max_weight"
                     f" {self.max_weight:g}."
                 )
             if tensor.dim() == 2 and not is_adapter_tensor(name) and not tensor.any(1).all():
-                raise ValueError(f"the head is implausible: a row of {name} is all zeros.")
+                raise Refusal(f"the head is implausible: a row of {name} is all zeros.")
 
     def allow_for(self, view: View) -> View:
         return view

@@ -5,7 +5,7 @@ from types import MappingProxyType
 import torch
 from pydantic import Field
 
-from fedsim import Client, Defense, Signal, Strength, Training, View
+from fedsim import Client, Defense, Refusal, Signal, Strength, Training, View
 
 
 class LocalSteps(Defense):
@@ -17,7 +17,7 @@ class LocalSteps(Defense):
 
     def configure(self, training: Training, client: Client) -> Training:
         if training.steps != 1 or training.sampling == "epochs":
-            raise ValueError("training.steps or training.epochs is set as well. Keep one of the two.")
+            raise Refusal("training.steps or training.epochs is set as well. Keep one of the two.")
         return training.replace(steps=self.steps)
 
     def allow_for(self, view: View) -> View:

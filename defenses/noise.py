@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 
 from fedsim import Defense, Signal, Strength, Tensors, View
+from fedsim.base.seeds import secure_normal, secure_rng_from
 
 
 class Noise(Defense):
@@ -21,10 +22,9 @@ class Noise(Defense):
 
     def _draw(self, like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         if self.distribution == "gaussian":
-            return torch.empty_like(like).normal_(0, self.sigma, generator=generator)
-        # The inverse of the distribution function, on a uniform draw kept just inside (-1, 1).
-        uniform = torch.empty_like(like).uniform_(-1, 1, generator=generator).clamp_(-1 + 2**-24, 1 - 2**-24)
-        return uniform.abs().neg_().log1p_().copysign_(uniform).mul_(self.sigma / math.sqrt(2))
+            return secure_normal(like, generator).mul_(self.sigma)
+        drawn = secure_rng_from(generator).laplace(0, self.sigma / math.sqrt(2), tuple(like.shape))
+        return torch.from_numpy(drawn).to(like)
 
     def allow_for(self, view: View) -> View:
         return view.with_noise(self.sigma)

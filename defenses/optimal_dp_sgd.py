@@ -6,6 +6,7 @@ from pydantic import Field
 from defenses._optimal.moments import Moments
 from defenses._optimal.noise import ShapedNoise
 from fedsim import Signal, Tensors, View
+from fedsim.base.seeds import secure_normal
 
 
 class OptimalDpSgd(ShapedNoise):
@@ -16,7 +17,7 @@ class OptimalDpSgd(ShapedNoise):
     def change(self, gradient: Tensors, moments: Moments, generator: torch.Generator) -> None:
         deviation = self.deviations(moments)
         for name, tensor in gradient.items():
-            noise = torch.empty_like(tensor).normal_(generator=generator).mul_(deviation(name).to(tensor))
+            noise = secure_normal(tensor, generator).mul_(deviation(name).to(tensor))
             if self.calibration == "private_batch":
                 # As in the paper. The lack of noise shows which entries the batch saturates.
                 noise.masked_fill_(tensor.abs() >= self.threshold, 0)

@@ -20,14 +20,15 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 if TYPE_CHECKING:
     from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reach, Reconstruction
     from fedsim.attack.contract import check_attack
+    from fedsim.attack.defense_contract import check_defense
     from fedsim.attack.membership import MembershipAttack
     from fedsim.attack.observation import Candidate, Observation
-    from fedsim.base.errors import InputError, RunError
+    from fedsim.base.errors import InputError, Refusal, RunError
     from fedsim.base.tensors import Tensors
+    from fedsim.data.records import Entity, Record
     from fedsim.defense.base import Client, Defense, Strength, Tuning
     from fedsim.defense.signal import Signal
     from fedsim.defense.view import View
-    from fedsim.flower.contract import check_defense
     from fedsim.foreign.truth import RecordTruth
     from fedsim.training.settings import Training
     from fedsim.workflow.job import run
@@ -38,13 +39,16 @@ __all__ = [
     "Candidate",
     "Client",
     "Defense",
+    "Entity",
     "InputError",
     "MembershipAttack",
     "NotApplicable",
     "Observation",
     "Reach",
     "Reconstruction",
+    "Record",
     "RecordTruth",
+    "Refusal",
     "RunError",
     "Signal",
     "Strength",
@@ -63,9 +67,10 @@ _EXPORTS = {
     "attack.membership": ("MembershipAttack",),
     "attack.observation": ("Candidate", "Observation"),
     "defense.base": ("Client", "Defense", "Strength", "Tuning"),
-    "flower.contract": ("check_defense",),
+    "attack.defense_contract": ("check_defense",),
     "defense.view": ("View",),
-    "base.errors": ("InputError", "RunError"),
+    "base.errors": ("InputError", "Refusal", "RunError"),
+    "data.records": ("Entity", "Record"),
     "defense.signal": ("Signal",),
     "foreign.truth": ("RecordTruth",),
     "workflow.job": ("run",),

@@ -28,6 +28,7 @@ DEFAULTS = {
     "max_length": 24,
     "dropout": False,
     "attacks": [],
+    "private_seed": 0,
 }
 
 

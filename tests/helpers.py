@@ -15,6 +15,7 @@ from fedsim.base.progress import untracked
 from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Entity, Record
 from fedsim.defense.agreed import AgreedModel
+from fedsim.store.results import Results
 from fedsim.workflow.results import update_results
 
 ROOT = Path(__file__).parent.parent
@@ -41,11 +42,13 @@ def model_plan(task="classification", name=TINY, language="en"):
 
 
 def capture(
-    path, records=RECORDS[:1], task="classification", defenses=(), model=TINY, client="a", **training
+    path, records=RECORDS[:1], task="classification", defenses=(), model=TINY, client="a", seed=0, **training
 ):
     rehearsal = Rehearsal(path, model_plan(task, model), entries(defenses))
     settings = Training(**{"batch_size": len(records), "dropout": 0, **training})
-    rehearsal.capture(client, records, settings, others=[each for each in RECORDS if each not in records])
+    rehearsal.capture(
+        client, records, settings, others=[each for each in RECORDS if each not in records], seed=seed
+    )
     return rehearsal.folder
 
 
@@ -70,3 +73,18 @@ def attack(folder, name, **options):
 def write_records(path, records):
     path.write_text("".join(json.dumps(record.to_json()) + "\n" for record in records))
     return str(path)
+
+
+def changed(result, membership=None, **keys):
+    """The result with other values under these keys of its row in results.json."""
+    (row,) = Results(attacks=[result]).as_data()["attacks"]
+    if membership:
+        row["membership"] = {**(row["membership"] or {}), **membership}
+    return Results(attacks=[{**row, **keys}]).attacks[0]
+
+
+def train_message(content):
+    """As a node receives it."""
+    from flwr.app import DEFAULT_TTL, Message, MessageType, Metadata
+
+    return Message(content, metadata=Metadata(1, "local", 0, 1, "", "", 0.0, DEFAULT_TTL, MessageType.TRAIN))

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from defenses._optimal.calibration import calibrate
 from defenses._optimal.moments import Moments
-from fedsim import Client, Defense, InputError, Tensors, Training
+from fedsim import Client, Defense, InputError, Refusal, Tensors, Training
 from fedsim.defense.agreed import AgreedModel
 from fedsim.fisher.probes import Linearised, draw_probe
 from fedsim.models import Model, trained_tensors
@@ -33,7 +33,7 @@ class Calibrated(Defense):
 
     def configure(self, training: Training, client: Client) -> Training:
         if training.gradient:
-            raise ValueError("another defense computes the gradient. Keep one.")
+            raise Refusal("another defense computes the gradient. Keep one.")
         public = self.calibration == "public"
         calibrated = calibrate(client.model, self.text, self.probes) if public and client.model else None
 
@@ -47,7 +47,7 @@ class Calibrated(Defense):
                 values = {name: tensor.clone() for name, tensor in linear.gradient.items()}
                 self.change(values, Moments.of(sensitivities, linear.gradient), generator)
             elif calibrated is None:
-                raise ValueError("it needs the federation's model to calibrate on.")
+                raise Refusal("it needs the federation's model to calibrate on.")
             else:
                 grads = torch.autograd.grad(batch.loss(model), list(tensors.values()), materialize_grads=True)
                 values = {name: grad.contiguous() for name, grad in zip(tensors, grads, strict=True)}

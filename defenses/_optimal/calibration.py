@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from defenses._optimal.moments import Moments
-from fedsim import Tensors
+from fedsim import Refusal, Tensors
 from fedsim.base.files import read_tensors, write_tensors
 from fedsim.base.seeds import seeded
 from fedsim.data.corpus import read_corpus
@@ -92,7 +92,7 @@ def _measure(plan: AgreedModel, text: str | None, batches: int) -> Tensors:
                     sums[f"{kind}/rows/{name}"] = sums[f"{kind}/rows/{name}"] + squares.mean(1)
         del linear, tensors
     if not all(total.isfinite().all() for total in sums.values()):
-        raise ValueError("calibration met a gradient that is not finite. Check the model's weights.")
+        raise Refusal("calibration met a gradient that is not finite. Check the model's weights.")
     return {
         **sums,
         **{f"shape/{name}": torch.tensor(tensor.shape) for name, tensor in trained_tensors(model).items()},

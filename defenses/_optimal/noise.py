@@ -8,6 +8,7 @@ from pydantic import Field
 from defenses._optimal.base import Calibrated
 from defenses._optimal.moments import Moments
 from fedsim import Signal, Strength, Tensors, View
+from fedsim.base.seeds import secure_normal
 
 
 class ShapedNoise(Calibrated):
@@ -24,7 +25,7 @@ class ShapedNoise(Calibrated):
     def change(self, gradient: Tensors, moments: Moments, generator: torch.Generator) -> None:
         deviation = self.deviations(moments)
         for name, tensor in gradient.items():
-            tensor.addcmul_(torch.empty_like(tensor).normal_(generator=generator), deviation(name).to(tensor))
+            tensor.addcmul_(secure_normal(tensor, generator), deviation(name).to(tensor))
 
     def allow_for(self, view: View) -> View | None:
         mean_of = view.training.steps**0.5

@@ -5,9 +5,9 @@ from typing import Literal, Self
 import torch
 from pydantic import Field, model_validator
 
-from defenses.dp_sgd.accounting import Budget, noise_for_epsilon
+from defenses.dp_sgd.accounting import Budget, checked_delta, noise_for_epsilon
 from defenses.dp_sgd.clipping import private_gradient
-from fedsim import Client, Defense, Signal, Strength, Training, View
+from fedsim import Client, Defense, Refusal, Signal, Strength, Training, View
 from fedsim.models import Model
 from fedsim.training.batches import Batch
 
@@ -21,7 +21,8 @@ class DpSgd(Defense):
     noise_multiplier: float | None = Field(None, ge=0)
     target_epsilon: float | None = Field(None, gt=0)
     max_grad_norm: float = Field(1.0, gt=0)
-    delta: float = Field(1e-5, gt=0, lt=1)
+    # None: 1e-5, or less for a client of over 10,000 records.
+    delta: float | None = Field(None, gt=0, lt=1)
     max_epsilon: float | None = Field(None, gt=0)
     accountant: Literal["rdp", "prv"] = "rdp"
     strength = Strength("noise_multiplier", 1e-3, 2.0)
@@ -38,13 +39,14 @@ class DpSgd(Defense):
 
     def configure(self, training: Training, client: Client) -> Training:
         if training.gradient:
-            raise ValueError("another defense computes the gradient, which would void epsilon. Keep one.")
+            raise Refusal("another defense computes the gradient, which would void epsilon. Keep one.")
         rate = min(1.0, training.batch_size / client.records)
+        delta = checked_delta(self.delta, client.records)
         noise = _DEFAULT_NOISE_MULTIPLIER if self.noise_multiplier is None else self.noise_multiplier
         if self.target_epsilon:
             steps = client.rounds * training.steps
-            noise = noise_for_epsilon(self.target_epsilon, self.delta, rate, steps, self.accountant)
-        budget = Budget(client, noise, rate, self.delta, self.accountant, self.max_epsilon)
+            noise = noise_for_epsilon(self.target_epsilon, delta, rate, steps, self.accountant)
+        budget = Budget(client, noise, rate, delta, self.accountant, self.max_epsilon)
         budget.refuse_overspending(training.steps)
 
         def gradient(model: Model, batch: Batch, generator: torch.Generator) -> None:

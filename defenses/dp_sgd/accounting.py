@@ -8,13 +8,26 @@ from dataclasses import dataclass
 from opacus.accountants import create_accountant
 from opacus.accountants.utils import get_noise_multiplier
 
-from fedsim import Client
+from fedsim import Client, Refusal
 from fedsim.defense.base import PRIVACY
 
 # Runs of equal steps, as Opacus keeps them: noise multiplier, sample rate, count.
 History = list[tuple[float, float, int]]
 # Opacus warns when its best Renyi order is the first or last that it tried. The bound holds all the same.
 _LOOSE_BOUND = "Optimal order is the"
+_USUAL_DELTA = 1e-5
+
+
+def checked_delta(asked: float | None, records: int) -> float:
+    """By default 1e-5, or the largest power of ten that is at most a tenth of one over `records`."""
+    if asked is None:
+        return min(_USUAL_DELTA, float(f"1e-{math.ceil(math.log10(10 * records))}"))
+    if asked >= 1 / records:
+        raise Refusal(
+            f"delta {asked:g} is not below one over its {records:,} training records, and would allow a "
+            f"record to be published outright. Leave it out, for {checked_delta(None, records):g}."
+        )
+    return asked
 
 
 @functools.lru_cache
@@ -31,7 +44,7 @@ def noise_for_epsilon(epsilon: float, delta: float, rate: float, steps: int, acc
             )
         except ValueError as error:
             tighter = "Set `accountant: prv`, which is tighter, or raise" if accountant == "rdp" else "Raise"
-            raise ValueError(
+            raise Refusal(
                 f"the accountant '{accountant}' cannot show an epsilon as low as {epsilon:g} at delta "
                 f"{delta:g}. {tighter} target_epsilon."
             ) from error
@@ -48,7 +61,7 @@ class Budget:
 
     def refuse_overspending(self, steps: int) -> None:
         if self.cap is not None and (epsilon := self._epsilon(self._history_after(steps))) > self.cap:
-            raise ValueError(
+            raise Refusal(
                 f"round {self.client.round} would take epsilon to {epsilon:.3g}, past max_epsilon "
                 f"{self.cap:g}. Train fewer rounds, add noise or raise the cap."
             )

@@ -3,12 +3,11 @@
 import warnings
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from torch import nn
 
-from fedsim.base.seeds import secure_rng_from
+from fedsim.base.seeds import secure_normal
 from fedsim.models import Model, tied_copies, trained_tensors
 from fedsim.models.families import family_of
 from fedsim.training.batches import Batch
@@ -28,12 +27,9 @@ def private_gradient(
     if len(batch):
         add = _add_by_ghost_clipping if _suits_ghost_clipping(model) else _add_record_by_record
         add(model, tensors, batch, max_norm)
-    # Opacus would draw from torch's generator, whose state can be worked out from rows of pure noise.
-    rng = secure_rng_from(generator)
     for tensor in tensors:
         assert tensor.grad is not None
-        normal = torch.from_numpy(rng.standard_normal(tuple(tensor.shape), dtype=np.float32)).to(tensor)
-        tensor.grad.add_(normal, alpha=noise * max_norm).div_(expected_size)
+        tensor.grad.add_(secure_normal(tensor, generator), alpha=noise * max_norm).div_(expected_size)
 
 
 def _suits_ghost_clipping(model: Model) -> bool:

@@ -195,6 +195,6 @@ def _whole_attack(workload: Workload) -> Iterator[Figure]:
         found = attack.reconstruct(observation, AttackContext(device=workload.device))
         seconds.append(time.perf_counter() - start)
         remarks.append(
-            f"ROUGE-L {scorer.score_records(found.ids or []).rougeL:.0f} in {found.steps_run} steps"
+            f"ROUGE-L {scorer.score_records(found.ids or []).scores.rougeL:.0f} in {found.steps_run} steps"
         )
     yield Figure("A whole LAMP attack", seconds[0], seconds[1], remark=" against ".join(remarks))

@@ -2,10 +2,10 @@
 
 from flwr.clientapp import ClientApp
 
-from fedsim.flower.client import defenses_mod, evaluate, train
+from fedsim.flower.client import evaluate, train
 from fedsim.flower.node import answer_roll_call
 
 client_app = ClientApp()
 client_app.query()(answer_roll_call)
-client_app.train(mods=[defenses_mod])(train)
+client_app.train()(train)
 client_app.evaluate()(evaluate)

@@ -1,15 +1,18 @@
 """The server's record of a run: what each round carried, and how good the model is."""
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
 
 from experiments.fedattack.roster import Roster
 from fedsim.base.plugins import short_name
+from fedsim.data.tasks import find_task
 from fedsim.flower.header import Header
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
+from fedsim.store.results import Evaluation, HeldOut, HeldOutScores
 from fedsim.training.evaluation import Tally
 
 
@@ -55,19 +58,26 @@ class Journal:
         replies = grid.send_and_receive(Message(content, node, MessageType.EVALUATE) for node in roster.names)
         tallies = {
             roster.names[reply.metadata.src_node_id]: {
-                part: Tally(*cast(list[int], counts)) for part, counts in reply.content["metrics"].items()
+                part: Tally.from_list(cast(list[int], counts))
+                for part, counts in reply.content["metrics"].items()
             }
             for reply in replies
         }
-        entry: dict[str, Any] = {"round": round_number}
-        for part in ("dev", "test"):
-            entry[part] = Tally(*map(sum, zip(*(own[part] for own in tallies.values()), strict=True))).score
-        entry["clients"] = {
-            name: {part: tallies[name][part].score for part in ("dev", "test")}
-            for name in self.plan.clients
-            if name in tallies
-        }
-        self.progress.evaluations.append(entry)
+        task = find_task(self.plan.model.task)
+
+        def scores(own: Collection[dict[str, Tally]]) -> HeldOutScores:
+            dev, test = (Tally.total(each[part] for each in own) for part in ("dev", "test"))
+            return HeldOutScores(
+                dev=dev.score,
+                test=test.score,
+                trivial=HeldOut(dev=dev.trivial(task), test=test.trivial(task)),
+                macro_f1=HeldOut(dev=dev.macro_f1, test=test.macro_f1) if dev.by_label else None,
+                chance=HeldOut(dev=dev.chance, test=test.chance) if dev.by_label else None,
+            )
+
+        clients = {name: scores([tallies[name]]) for name in self.plan.clients if name in tallies}
+        entry = Evaluation(**dict(scores(tallies.values())), round=round_number, clients=clients)
+        self.progress.evaluations.append(entry.model_dump())
         self.progress.save(self.folder.progress)
 
     def finish(self) -> None:

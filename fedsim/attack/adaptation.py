@@ -54,7 +54,9 @@ def adaptive_view(
                     answer = _for_a_mean(view, answer, shares)
                 if answer is not None:
                     view = answer
-                    allowed_for.append(name)
+                    # No attack can be told how records were rewritten, so their failure shows nothing.
+                    if not overrides(defense, "rewrite"):
+                        allowed_for.append(name)
         return view
 
     training = received.training

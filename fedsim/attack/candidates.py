@@ -9,12 +9,13 @@ import numpy as np
 
 from fedsim.attack.base import NotApplicable
 from fedsim.attack.observation import Candidate
+from fedsim.decision.policy import POLICY
 from fedsim.store.truth import TrueRecord, Truth
 
 _CANDIDATES, _MOST_MEMBERS, _MOST_REFERENCE = 200, 100, 300
 # From this many unused records on, a quarter of them or more serve as reference text.
 _ENOUGH_FOR_REFERENCE = 16
-_MOST_LINEUPS, _LINEUP_SIZE, _SMALLEST_LINEUP, _ENOUGH_FOR_LINEUPS = 30, 10, 4, 30
+_MOST_LINEUPS, _LINEUP_SIZE = 30, 10
 
 
 @dataclass
@@ -42,7 +43,7 @@ def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bo
             -(-most // len(truths)) for most in (_MOST_MEMBERS, _CANDIDATES, _MOST_REFERENCE, _MOST_LINEUPS)
         )
         # A lineup shows its values to be true, so it is made of records that are no candidates.
-        can_line_up = len(members) >= _ENOUGH_FOR_LINEUPS and any(record.spans for record in members)
+        can_line_up = len(members) >= POLICY.records_for_lineups and any(record.spans for record in members)
         tested = min(most_members, len(members) - can_line_up * len(members) // 3)
         spared = len(unused) // 4 if len(unused) >= _ENOUGH_FOR_REFERENCE else 0
         compared = min(most_candidates - tested, len(unused) - spared)
@@ -68,7 +69,7 @@ def _sides(rounds: Sequence[Truth], trained: set[tuple[int, ...]]) -> list[list[
     """
     repeated = set()
     for truth in rounds:
-        used = {(record.place, tuple(record.ids)) for record in truth.records}
+        used = {record.key for record in truth.records}
         copies = Counter([*(ids for _, ids in used), *(tuple(record.ids) for record in truth.others)])
         repeated |= {ids for ids, count in copies.items() if count > 1}
     sides = (
@@ -111,7 +112,7 @@ def _lineups(
             # Drawn by their frequency, as the true value was.
             drawn = [values[kind][place] for place in rng.permutation(len(values[kind]))]
             lineup = _lineup(record, start, end, drawn, max_length, per_token)
-            if len(lineup) >= _SMALLEST_LINEUP:
+            if len(lineup) >= POLICY.smallest_lineup:
                 lineups.append((kind, [lineup[place] for place in rng.permutation(len(lineup))]))
                 counts[kind] += 1
                 break

@@ -8,15 +8,14 @@ from fedsim.base.files import write_json
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.seeds import derive_seed
 from fedsim.base.tensors import choose_device
+from fedsim.client.round import ClientRound
 from fedsim.defense.agreed import AgreedModel
-from fedsim.defense.base import Defense, Tuning
+from fedsim.defense.base import Client, Defense, Tuning
 from fedsim.defense.claims import claim_fault
 from fedsim.models import Model, trained_tensors
 from fedsim.store.captures import CaptureWriter, Sender, Sent
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import Truth, read_truth
-from fedsim.training.batches import Batch
-from fedsim.training.local import train_locally
 from fedsim.training.settings import Training
 
 
@@ -69,17 +68,17 @@ def _write_capture(
         name: tensor.detach().clone() for name, tensor in trained_tensors(model).items() if is_difference
     }
     model.to(choose_device(device))
-    padded = [Batch.of([record.encoded() for record in batch], model) for batch in batches]
-    sent = train_locally(
-        model, padded, training, derive_seed(plan.seed, "control", client, observation.round)
-    )
-    Truth(batches=batches, decoys=[draw[:count] for draw in truth.decoys], others=truth.others).save(
+    encoded = [[record.encoded() for record in batch] for batch in batches]
+    seed, own = derive_seed(plan.seed, "control", client), Client(client, count, observation.round)
+    sent = ClientRound(model, lambda _: encoded, training, own, seed).answer(trained_tensors(model)).tensors
+    chance = [batch[:count] for batch in truth.chance_batches]
+    Truth(batches=batches, chance_batches=chance, others=truth.others).save(
         control.truth(client, observation.round)
     )
     sender = Sender(client, training, plan.tunings, count)
-    writer.write_reply(stored[weights], [sender], {name: tensor.cpu() for name, tensor in sent.items()})
+    writer.write_reply(stored[weights], [sender], sent)
     if plug_ins:
-        update = {name: tensor.cpu() - start.get(name, 0) for name, tensor in sent.items()}
+        update = {name: tensor - start.get(name, 0) for name, tensor in sent.items()}
         fault = claim_fault(plug_ins, update, observation.training, observation._folder.plan)
         write_json(control.claim(client, observation.round), {"fault": fault})
 

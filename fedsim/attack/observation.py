@@ -1,15 +1,17 @@
-"""All that an attack is given: what the server saw, and nothing else."""
+"""All that an attack is given: what its observer saw, and nothing else."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
 
 from fedsim.attack.adaptation import adaptive_view, plain_view
+from fedsim.attack.observer import Change, Observer, Server
 from fedsim.attack.unused_rows import unused_rows
 from fedsim.base.errors import InputError
 from fedsim.base.plugins import names_code, short_name
@@ -23,27 +25,36 @@ from fedsim.defense.view import View
 from fedsim.models import Model, Tokenizer, tied_copies
 from fedsim.models.building import blank_model, fit_head
 from fedsim.models.hub import load_model_config, load_tokenizer, refuse_damaged
-from fedsim.models.names import is_adapter_tensor
 from fedsim.store import captures
 from fedsim.store.captures import Capture
-from fedsim.store.rows import DROWNING_SHARE
 from fedsim.training.local import is_frozen
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A record that may or may not have been trained on."""
+    """A record that may or may not have been trained on.
 
-    # With special tokens.
+    Args:
+        ids: Its token ids, with special tokens.
+        labels: As the loss takes them. None where they are not known.
+        span: In a lineup, the range of `ids` that holds the value on trial.
+    """
+
     ids: list[int]
-    # As the loss takes them. None where they are not known.
     labels: list[int] | None = None
-    # In a lineup: the range of `ids` that holds the value on trial.
     span: tuple[int, int] | None = None
     # In place of `labels`, where a file's names are not the model's: its class, all its labels, or a tag or
     # None for each id.
     label_names: list[str | None] | None = None
+
+
+class Allowance(NamedTuple):
+    """How a view of the update allowed for the defenses."""
+
+    defenses: Sequence[str] = ()
+    # How much of the update's energy their declared noise accounts for.
+    noise_share: float = 0.0
 
 
 class CaptureFolder:
@@ -53,9 +64,9 @@ class CaptureFolder:
     come from someone else.
     """
 
-    def __init__(self, path: Path, load_code: bool = False) -> None:
-        self.path, self.load_code = path, load_code
-        self.files = captures.list_captures(path)
+    def __init__(self, path: Path, load_code: bool = False, observer: Observer | None = None) -> None:
+        self.path, self.load_code, self.observer = path, load_code, observer or Server()
+        captures.list_captures(path)
         self.plan = AgreedModel.load(path / captures.MODEL_FOLDER / captures.MODEL_PLAN)
 
     @cached_property
@@ -66,11 +77,11 @@ class CaptureFolder:
         return load_tokenizer(str(folder))
 
     @cached_property
-    def _captures(self) -> dict[Path, Capture]:
-        return {file: captures.load_capture(file, self.plan.run_id) for file in self.files}
+    def _changes(self) -> list[Change]:
+        return self.observer.changes(self.path, self.plan.run_id)
 
     def observations(self, adaptive: bool = True) -> list["Observation"]:
-        found = [Observation(self, file, capture, adaptive) for file, capture in self._captures.items()]
+        found = [Observation(self, change, adaptive) for change in self._changes]
         return sorted(found, key=lambda observation: (observation.round, observation.client))
 
     def may_load(self, entry: PluginEntry) -> bool:
@@ -90,24 +101,35 @@ class CaptureFolder:
         return sorted(name for name, entry in entries.items() if self.load(entry) is None)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Observation:
-    """One reply as it arrived, with the weights that it answers and the public settings."""
+    """One update as its observer saw it, with the weights that it answers. It is read-only.
+
+    The public settings are `training`, `defenses`, `task`, `label_names`, `language`, `records`, `client`,
+    `contributors` and `round`.
+
+    Attributes:
+        labels: The true ones, in the order of the batch, if the attack's `knowledge` names them.
+        lengths: The same for the records' lengths, with special tokens.
+        candidates: For a MembershipAttack, the records to score.
+        reference: For a MembershipAttack, other records of the same kind that were not trained on.
+        lineups: The records of a lineup differ in one span, and one of them was trained on.
+    """
 
     _folder: CaptureFolder
-    _file: Path
-    _capture: Capture
+    _change: Change
     _adaptive: bool = True
-    # Granted by name in the attack's `knowledge`, in the order of the batch. Lengths count special tokens.
-    labels: list[list[int]] | None = None
-    lengths: list[int] | None = None
-    # For a MembershipAttack. The records of a lineup differ in one span, and one of them was trained on.
+    labels: Sequence[list[int]] | None = None
+    lengths: Sequence[int] | None = None
     candidates: Sequence[Candidate] = ()
     reference: Sequence[Candidate] = ()
     lineups: Sequence[Sequence[Candidate]] = ()
-    _allowed_for: list[str] = field(default_factory=list)
-    # How much of the update's energy the defenses' declared noise accounts for.
-    _noise_share: float = 0.0
+    # The pipeline labels an attack that never asks for the view as non-adaptive.
+    _on_view: Callable[[Allowance], None] = lambda allowance: None
+
+    @property
+    def _capture(self) -> Capture:
+        return self._change.capture
 
     @property
     def client(self) -> str:
@@ -134,6 +156,10 @@ class Observation:
         return self._folder.plan.task
 
     @property
+    def label_names(self) -> Sequence[str]:
+        return self._folder.plan.labels
+
+    @property
     def language(self) -> Language:
         return self._folder.plan.language
 
@@ -157,19 +183,18 @@ class Observation:
     def tampered(self) -> bool:
         return self._capture.tampered
 
+    def holding(self, records: int) -> "Observation":
+        """A copy that is taken to hold this many records."""
+        capture = self._capture.model_copy(update={"records": records})
+        return replace(self, _change=replace(self._change, capture=capture))
+
     def weights(self) -> Tensors:
         """The trained tensors as the server sent them."""
-        stored = captures.read_sound(self._folder.path / captures.WEIGHTS_FOLDER / self._capture.weights)
-        return {name: stored[name].float() for name in self._capture.tensors}
+        return self._change.before()
 
     def reply(self) -> Tensors:
         """The gradients or weights as they arrived, after every mod."""
-        stored = captures.read_reply(self._file)
-        if missing := set(self._capture.tensors) - set(stored):
-            raise InputError(
-                f"{captures.reply_file(self._file)} lacks {min(missing)}: it is not this capture's."
-            )
-        return {name: stored[name] for name in self._capture.tensors}
+        return self._change.after()
 
     def update(self) -> Tensors:
         """The gradients, or the weights less those that were sent."""
@@ -205,7 +230,7 @@ class Observation:
         if not self._adaptive:
             return plain_view(received, self._decay())
         defenses = [(short_name(entry.name), self._folder.load(entry)) for entry in self.defenses]
-        view, self._allowed_for = adaptive_view(
+        view, allowed_for = adaptive_view(
             received.with_noise(self._capture.rounding), defenses, self._decay(), self._capture.shares
         )
         noise = sum(view.noise.get(name, 0) ** 2 * tensor.numel() for name, tensor in view.update.items())
@@ -213,7 +238,7 @@ class Observation:
         if (clipped_to := self.training.published.get("max_grad_norm")) and not self._capture.declared:
             # Adam hides the update's size, but clipped gradients have a known one and are nearly orthogonal.
             energy = noise + (clipped_to * view.rescaled_by) ** 2 / self.records
-        self._noise_share = min(1.0, noise / energy) if energy else 1.0
+        self._on_view(Allowance(allowed_for, min(1.0, noise / energy) if energy else 1.0))
         return view
 
     def _clear_unused_rows(self, received: View) -> None:
@@ -226,19 +251,6 @@ class Observation:
                 # A masked-LM head gives every word's row a gradient.
                 if name != family.word_table or not find_task(self.task).is_self_supervised:
                     received.update[name][unused_rows(sent[name], reply[name])] = 0
-
-    def _weaknesses(self) -> list[str]:
-        """What hinders every attack, and no defense accounts for."""
-        # Something that nobody declared may be what stops the attacks.
-        unconfirmed = self._capture.declared and self.defenses and self._noise_share <= 0.5
-        # The control trains every weight, so its success says nothing of a test's power on adapters.
-        has_adapters = any(map(is_adapter_tensor, self._capture.tensors))
-        bare_adapters = bool(self.candidates) and has_adapters and self._noise_share < DROWNING_SHARE
-        return [
-            *["weights that were rounded to half precision"] * self._capture.half_precision,
-            *["defenses that the update does not confirm"] * bool(unconfirmed),
-            *["adapters that no noise hides"] * bare_adapters,
-        ]
 
     @property
     def model_config(self) -> transformers.PretrainedConfig:
@@ -260,7 +272,7 @@ class Observation:
 
 @contextmanager
 def _blaming(config_file: Path) -> Iterator[None]:
-    """Or the attack that asked for the model would be the one to have failed."""
+    """Report a damaged config as bad input, not as a crash of the attack that asked for the model."""
     try:
         yield
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:

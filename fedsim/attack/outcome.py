@@ -1,14 +1,30 @@
 """From what an attack returned to the fields of a stored attempt."""
 
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from fedsim.attack.base import Reconstruction
 from fedsim.attack.candidates import Grant
+from fedsim.attack.observation import Allowance, Observation
+from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
+from fedsim.models.names import is_adapter_tensor
 from fedsim.models.text import as_text, text_ids
 from fedsim.store.attempts import Lineup
+
+
+def common_weaknesses(observation: Observation, allowance: Allowance) -> Iterator[str]:
+    """What hinders every attack on this update, and no defense accounts for."""
+    capture = observation._capture
+    if capture.half_precision:
+        yield "weights that were rounded to half precision"
+    if capture.declared and capture.defenses and allowance.noise_share <= POLICY.noise_confirms:
+        yield "defenses that the update does not confirm"
+    # The control trains every weight, so its success says nothing of a test's power on adapters.
+    has_adapters = any(map(is_adapter_tensor, capture.tensors))
+    if observation.candidates and has_adapters and allowance.noise_share < POLICY.noise_dominates:
+        yield "adapters that no noise hides"
 
 
 def recovered(found: Reconstruction, tokenizer: Tokenizer, grant: Grant) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Running one attack over a run's captures, and storing what it recovers."""
 
+import copy
+import functools
 import hashlib
 import json
 import time
@@ -17,8 +19,8 @@ from fedsim.attack.candidate_files import read_candidates
 from fedsim.attack.candidates import Grant, draw_grant
 from fedsim.attack.cleanup import memory_returned
 from fedsim.attack.membership import MembershipAttack
-from fedsim.attack.observation import CaptureFolder, Observation
-from fedsim.attack.outcome import recovered
+from fedsim.attack.observation import Allowance, CaptureFolder, Observation
+from fedsim.attack.outcome import common_weaknesses, recovered
 from fedsim.base.errors import LESS_MEMORY, InputError, is_out_of_memory
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.progress import Tracker
@@ -59,37 +61,37 @@ class AttackRun:
 
     def groups(self) -> list[list[str]]:
         """The stems of the captures, in the groups that are attacked together."""
-        stems = [each._file.stem for each in self.captures.observations()]
-        return [[each._file.stem for each in group] for group in self.attack.group(self._observe(stems))]
+        stems = [each._capture.stem for each in self.captures.observations()]
+        return [[each._capture.stem for each in group] for group in self.attack.group(self._observe(stems))]
 
     def attempt(self, stems: Sequence[str], track: Tracker) -> list[Attempt]:
         with memory_returned(self.device):
             return self._attack(self._observe(stems), track)
 
     def _observe(self, stems: Sequence[str]) -> list[Observation]:
-        stored = {each._file.stem: each for each in self.captures.observations(self.attack.adaptive)}
-        for stem in stems:
-            self._grant(stored[stem])
-        return [stored[stem] for stem in stems]
+        stored = {each._capture.stem: each for each in self.captures.observations(self.attack.adaptive)}
+        return [self._with_knowledge(stored[stem]) for stem in stems]
 
-    def _grant(self, observation: Observation) -> None:
-        """Here and in `_candidates` alone does anything pass from truth/ to an attack."""
-        if not self.attack.knowledge:
-            return
+    def _with_knowledge(self, observation: Observation) -> Observation:
+        """Here and in `_grant` alone does anything pass from truth/ to an attack."""
+        if not (knowledge := self.attack.knowledge):
+            return observation
         truth = read_truth(self.folder, observation.contributors, observation.round)
         if truth is None:
             raise InputError(
                 f"`knowledge` comes from truth/, which has nothing on {observation.client} in round "
                 f"{observation.round}. Leave `knowledge` out to have labels and lengths inferred."
             )
-        if "labels" in self.attack.knowledge:
-            observation.labels = [record.labels for record in truth.records]
-        if "lengths" in self.attack.knowledge:
-            observation.lengths = [len(record.ids) for record in truth.records]
+        return replace(
+            observation,
+            labels=[record.labels for record in truth.records] if "labels" in knowledge else None,
+            lengths=[len(record.ids) for record in truth.records] if "lengths" in knowledge else None,
+        )
 
-    def _attack(self, group: Sequence[Observation], track: Tracker) -> list[Attempt]:
+    def _attack(
+        self, group: Sequence[Observation], track: Tracker, weaknesses: Sequence[str] = ()
+    ) -> list[Attempt]:
         start, limit = time.monotonic(), self.attack.max_seconds
-        clients = ", ".join(observation.client for observation in group)
         named = ", ".join(dict.fromkeys(each.client for each in group))
         rounds = ", ".join(dict.fromkeys(str(each.round) for each in group))
         progress = track(f"{short_name(self.reference)} on {named}, round {rounds}")
@@ -100,33 +102,69 @@ class AttackRun:
             checkpoints=self._checkpoints(group),
             progress=progress,
         )
+        allowances = [Allowance()] * len(group)
         try:
-            grant = self._candidates(group)
-            with seeded(derive_seed(self.seed, "attack", clients, group[0].round)):
-                found = self.attack.reconstruct_many(group, context)
-            outcomes = [self._outcome(*pair, context, grant) for pair in zip(group, found, strict=True)]
-            if isinstance(self.attack, MembershipAttack) and self.attack.pools_rounds():
-                for count, outcome in enumerate(outcomes, 1):
-                    outcome["pooled_rounds"] = [each.round for each in group[:count]]
+            outcomes = self._outcomes(group, context, allowances, weaknesses)
         except InputError:
             raise
         except Exception as error:
-            if len(group) > 1:
-                # One capture's trouble must not be charged to the others.
-                return [attempt for observation in group for attempt in self._attack([observation], track)]
-            skipped = isinstance(error, NotApplicable)
-            reason = str(error) if skipped else f"{type(error).__name__}: {error}"
-            if is_out_of_memory(error):
-                reason = f"it ran out of memory on the {self.device.type} device. {LESS_MEMORY}"
-            status = "not_applicable" if skipped else "failed"
-            outcomes = [{"status": status, "reason": reason, "texts": [], "notes": []}]
+            # Without the pooling, a test is weaker. So its crash is a failure in every round.
+            if len(group) > 1 and (not self._pools or isinstance(error, NotApplicable)):
+                # Retry one by one, so that only the failing capture is marked.
+                apart = ["rounds that it could not test together"] if self._pools else []
+                return [attempt for each in group for attempt in self._attack([each], track, apart)]
+            outcomes = [self._failure(error)] * len(group)
         finally:
             progress(1, 1)
         seconds = (time.monotonic() - start) / len(group)
-        return [self._attempt(*pair, seconds) for pair in zip(group, outcomes, strict=True)]
+        return [self._attempt(*each, seconds) for each in zip(group, outcomes, allowances, strict=True)]
 
-    def _candidates(self, group: Sequence[Observation]) -> Grant:
-        """Hands them to the observations. From truth/, they come shuffled and unmarked."""
+    @property
+    def _pools(self) -> bool:
+        return isinstance(self.attack, MembershipAttack) and self.attack.pools_rounds()
+
+    def _outcomes(
+        self,
+        group: Sequence[Observation],
+        context: AttackContext,
+        allowances: list[Allowance],
+        weaknesses: Sequence[str],
+    ) -> list[dict[str, Any]]:
+        """It fills in `allowances` as the attack asks for each view."""
+        grant = self._grant(group)
+        # The attack gets a copy, so that the candidates are stored as they were drawn.
+        given = copy.deepcopy(grant)
+        shown = [
+            replace(
+                observation,
+                candidates=tuple(given.candidates),
+                reference=tuple(given.reference),
+                lineups=tuple(records for _, records in given.lineups),
+                _on_view=functools.partial(allowances.__setitem__, place),
+            )
+            for place, observation in enumerate(group)
+        ]
+        clients = ", ".join(observation.client for observation in group)
+        with seeded(derive_seed(self.seed, "attack", clients, group[0].round)):
+            answers = self.attack.reconstruct_many(shown, context)
+        outcomes = []
+        for place, (observation, found) in enumerate(zip(shown, answers, strict=True)):
+            hindered = [*weaknesses, *common_weaknesses(observation, allowances[place])]
+            pooled = [each.round for each in group[: place + 1]] if self._pools else []
+            outcomes.append(
+                {**self._outcome(observation, found, context, grant, hindered), "pooled_rounds": pooled}
+            )
+        return outcomes
+
+    def _failure(self, error: Exception) -> dict[str, Any]:
+        if isinstance(error, NotApplicable):
+            return {"status": "not_applicable", "reason": str(error)}
+        out_of_memory = f"it ran out of memory on the {self.device.type} device. {LESS_MEMORY}"
+        reason = out_of_memory if is_out_of_memory(error) else f"{type(error).__name__}: {error}"
+        return {"status": "failed", "reason": reason}
+
+    def _grant(self, group: Sequence[Observation]) -> Grant:
+        """A test of membership's candidates. From truth/, they come shuffled and unmarked."""
         if not isinstance(self.attack, MembershipAttack):
             return Grant()
         listed, reference = self._files
@@ -135,9 +173,6 @@ class AttackRun:
             tested = {tuple(each.ids) for each in grant.candidates}
             grant.reference = [each for each in reference.candidates if tuple(each.ids) not in tested]
             grant.notes = [*grant.notes, *reference.notes]
-        for observation in group:
-            observation.candidates, observation.reference = grant.candidates, grant.reference
-            observation.lineups = [records for _, records in grant.lineups]
         return grant
 
     @cached_property
@@ -159,11 +194,16 @@ class AttackRun:
         raise InputError(f"There is no truth/ to draw the candidates of '{self.reference}' from. {advice}")
 
     def _outcome(
-        self, observation: Observation, found: Reconstruction, context: AttackContext, grant: Grant
+        self,
+        observation: Observation,
+        found: Reconstruction,
+        context: AttackContext,
+        grant: Grant,
+        hindered: Sequence[str],
     ) -> dict[str, Any]:
         if not isinstance(found, Reconstruction):
             raise TypeError(f"reconstruct returned {type(found).__name__}, not a Reconstruction.")
-        reach, weaknesses = self.attack.reach(observation), [*found.weaknesses, *observation._weaknesses()]
+        reach, weaknesses = self.attack.reach(observation), [*found.weaknesses, *hindered]
         warnings = [f"It is weak against {each}, so it may understate the leak." for each in weaknesses]
         return {
             "status": "ok",
@@ -175,10 +215,12 @@ class AttackRun:
             **recovered(found, observation.tokenizer, grant),
         }
 
-    def _attempt(self, observation: Observation, outcome: dict[str, Any], seconds: float) -> Attempt:
+    def _attempt(
+        self, observation: Observation, outcome: dict[str, Any], allowance: Allowance, seconds: float
+    ) -> Attempt:
         defenses = [short_name(entry.name) for entry in observation.defenses]
         defenses += observation._capture.uneven_defenses
-        not_allowed_for = list(Counter(defenses) - Counter(observation._allowed_for))
+        not_allowed_for = list(Counter(defenses) - Counter(allowance.defenses))
         tests_membership = isinstance(self.attack, MembershipAttack)
         return Attempt(
             attack=short_name(self.reference),
@@ -186,22 +228,22 @@ class AttackRun:
             seed=self.seed,
             signature=self.signature,
             works_when=self.attack.works_when,
+            observer=self.captures.observer.name,
             client=observation.client,
             contributors=list(observation.contributors),
             round=observation.round,
             max_length=observation.training.max_length,
             defenses=defenses,
             tampered=observation.tampered,
-            knowledge=[*self.attack.knowledge, *["candidates"] * tests_membership],
-            noise_share=round(observation._noise_share, 4),
+            knowledge=[*self.attack.knowledge, *(["candidates"] if tests_membership else [])],
+            noise_share=round(allowance.noise_share, 4),
             decisive=self.attack.decisive,
             knows_no_records=self.attack.knows_no_records,
             tests_membership=tests_membership,
             trusted=[
                 short_name(entry.name)
                 for entry in observation.defenses
-                if short_name(entry.name) in observation._allowed_for
-                and not is_shipped("defense", entry.name)
+                if short_name(entry.name) in allowance.defenses and not is_shipped("defense", entry.name)
             ],
             optimizer=observation.training.optimizer if observation.training.upload == "weights" else None,
             adaptive=self.attack.adaptive and not not_allowed_for,

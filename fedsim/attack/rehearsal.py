@@ -3,16 +3,13 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
-
 from fedsim.attack.base import Attack
-from fedsim.base.seeds import derive_seed, torch_generator
 from fedsim.base.tensors import Tensors
 from fedsim.client.participant import Participant
 from fedsim.config.schema import Device, PluginEntry
-from fedsim.data.records import Record
+from fedsim.data.records import Record, with_ids
 from fedsim.defense.agreed import AgreedModel
-from fedsim.defense.base import Defense, Tuning, configure_training
+from fedsim.defense.base import Tuning
 from fedsim.defense.stacking import load_stack
 from fedsim.models import trained_tensors
 from fedsim.store.captures import CaptureWriter, Sender
@@ -52,7 +49,7 @@ class Rehearsal:
         others: Sequence[Record] = (),
         seed: int = 0,
     ) -> Tensors:
-        """Train on `records`, and store the truth and the reply it returns. `others` serve as decoys only."""
+        """Train on `records`, and store the truth and the reply it returns. `others` are never trained on."""
         training, sent = self._reply(client, records, training, others, seed)
         self._store((client,), training, sent)
         return sent
@@ -97,7 +94,8 @@ class Rehearsal:
         self, client: str, records: Sequence[Record], training: Training, others: Sequence[Record], seed: int
     ) -> tuple[Training, Tensors]:
         entries = tuple(listed.entry for listed in self.stack)
-        parts = {"train": records, "dev": others, "test": ()}
+        numbered = with_ids([*records, *others])
+        parts = {"train": numbered[: len(records)], "dev": numbered[len(records) :], "test": []}
         plan = ClientPlan(
             name=client,
             model=self.plan,
@@ -110,17 +108,8 @@ class Rehearsal:
             memory_file=self.folder.client_memories / f"{client}.json",
             records={part: [record.to_json() for record in own] for part, own in parts.items()},
         )
-        participant = Participant(plan, self.folder)
-        mods = [(listed.name, listed.mod) for listed in self.stack]
-        training = configure_training(mods, training, participant.in_round(self.round))
-        weights = self._tampered or self._weights
-        sent = {
-            name: tensor.cpu() for name, tensor in participant.train(weights, training, self.round).items()
-        }
-        start = weights if training.upload == "weights" else dict.fromkeys(sent, torch.tensor(0.0))
-        for index, (_, defense) in enumerate(mods):
-            assert isinstance(defense, Defense)
-            generator = torch_generator(derive_seed(participant.seed, "mod", index))
-            update = defense.protect({name: sent[name] - start[name] for name in sent}, generator)
-            sent = {name: update[name] + start[name] for name in sent}
-        return training, sent
+        reply = Participant(plan, self.folder).answer(self._tampered or self._weights, self.round)
+        if training.upload == "gradients":
+            return reply.training, reply.tensors
+        # They may be views of the model, which the next round changes.
+        return reply.training, {name: tensor.clone() for name, tensor in reply.tensors.items()}

@@ -12,8 +12,16 @@ class RunError(RuntimeError):
     """The job started and could not finish. Commands exit with 1."""
 
 
+class Refusal(ValueError):
+    """Why a client sends no update. Unlike any other error's, its message goes to the server and the report.
+
+    Args:
+        message: A sentence that holds nothing of the client's records.
+    """
+
+
 class GateTripped(Exception):
-    """The run finished, and does not pass --fail-above. Commands exit with 3."""
+    """The run finished, and does not pass its gate. Commands exit with 3."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -9,13 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, Refusal
 
 if TYPE_CHECKING:
     from fedsim.base.tensors import Tensors
 
-FORMAT = 2
+FORMAT = 3
 _PARTIAL = ".partial"
+
+
+class _WriteError(OSError, Refusal):
+    """It names a file and the system's reason, so a client may pass it on."""
 
 
 @contextmanager
@@ -61,6 +65,14 @@ def write_json(path: Path, fields: dict[str, Any], indent: int | None = None) ->
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return _read_json(path)[1]
+
+
+def format_of(path: Path) -> int:
+    return _read_json(path)[0]
+
+
+def _read_json(path: Path) -> tuple[int, dict[str, Any]]:
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
     except OSError as error:
@@ -74,7 +86,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} has format {version}, and this fedsim reads up to {FORMAT}. Upgrade fedsim."
         )
-    return fields
+    return version, fields
 
 
 def write_tensors(path: Path, tensors: "Tensors", **metadata: str) -> None:
@@ -86,7 +98,7 @@ def write_tensors(path: Path, tensors: "Tensors", **metadata: str) -> None:
         try:
             save_file(flat, temporary, metadata={"fedsim_format": str(FORMAT), **metadata})
         except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from error
+            raise _WriteError(f"Cannot write {path}: {error}") from error
 
 
 def read_tensors(path: Path) -> "Tensors":

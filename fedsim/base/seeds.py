@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -53,6 +54,20 @@ def secure_rng_from(generator: torch.Generator) -> np.random.Generator:
     return secure_rng(getattr(generator, "secret", 0), *drawn.tolist())
 
 
+def secure_normal(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Standard normal noise from a cryptographic generator.
+
+    The state of torch's own can be worked out from entries that hold nothing but noise, such as unused
+    embedding rows, and the noise then subtracted.
+
+    Args:
+        like: Gives the shape, dtype and device.
+        generator: The one that the defense's hook was given.
+    """
+    values = secure_rng_from(generator).standard_normal(tuple(like.shape), dtype=np.float32)
+    return torch.from_numpy(values).to(like)
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's global generators, which dropout and initialisers use, for one block."""
@@ -75,6 +90,18 @@ def seeded_numpy(seed: int) -> Iterator[None]:
         yield
     finally:
         np.random.mtrand.set_bit_generator(before)
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch for one block."""
+    before = random.getstate()
+    random.seed(seed)
+    try:
+        with seeded(seed), seeded_numpy(seed):
+            yield
+    finally:
+        random.setstate(before)
 
 
 def _digest(*parts: str | int) -> bytes:

@@ -1,13 +1,19 @@
 """The `fedsim` command. Imports wait inside the commands, so that --help answers at once."""
 
 import shlex
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedsim.base import terminal
 from fedsim.cli import data
 from fedsim.cli.exits import run_command
+
+if TYPE_CHECKING:
+    from fedsim.decision.gate import Gate
+    from fedsim.store.results import Results
 
 app = typer.Typer(
     help="Measure how much private text federated BERT training leaks.",
@@ -21,9 +27,28 @@ Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A dotted key and a YAML value.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from what --out holds, repeating nothing.")]
+FailOnLeak = Annotated[
+    bool, typer.Option("--fail-on-leak", help="Exit with 3 unless every verdict is `no leak found`.")
+]
 ShowText = Annotated[
     bool, typer.Option("--show-text", help="Print true and recovered text even if the output is no terminal.")
 ]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fedsim {metadata.version('fedsim')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -32,10 +57,11 @@ def run(
     assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one in runs/.")] = None,
     resume: Resume = False,
+    fail_on_leak: FailOnLeak = False,
     fail_above: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="METRIC=VALUE", help="Exit with 3 if a score is higher, or a verdict inconclusive."
+            metavar="METRIC=VALUE", help="Exit with 3 if a score is higher, or a stronger attack's might be."
         ),
     ] = None,
     over_chance: Annotated[
@@ -46,18 +72,22 @@ def run(
     """Train a federation, capture its updates, attack them and print the scores."""
     from fedsim.config.loading import load_config
     from fedsim.config.overrides import parse_assignments
-    from fedsim.scoring.gate import Gate
+    from fedsim.decision.gate import Gate
     from fedsim.workflow.resuming import config_to_use
 
-    gate = Gate.parse(fail_above or [], over_chance)
+    gate = Gate.parse(fail_above or [], over_chance, fail_on_leak)
     checked = load_config(config_to_use(config, out, resume), parse_assignments(assignments or []))
 
-    from fedsim.planning.gate import check_gate
     from fedsim.runtime.launch import Runtime
     from fedsim.workflow.job import Job
 
-    job = Job(checked, Runtime(), show_text=show_text, check=lambda plan: check_gate(gate, plan))
-    gate.apply(job.run(out, resume))
+    _apply(gate, Job(checked, Runtime(), show_text=show_text, gate=gate).run(out, resume))
+
+
+def _apply(gate: "Gate", results: "Results") -> None:
+    gate.apply(results)
+    if gate.flags:
+        terminal.say(f"The run passes {gate.flags}.")
 
 
 @app.command()
@@ -72,12 +102,14 @@ def attack(
         bool,
         typer.Option("--load-defense-code", help="Run the defense files that the captures name, to adapt."),
     ] = False,
+    fail_on_leak: FailOnLeak = False,
     show_text: ShowText = False,
 ) -> None:
     """Attack stored captures, and score the result if truth/ is there."""
     from fedsim.config.overrides import parse_overrides
     from fedsim.config.schema import DEFAULT_ATTACKS, PluginEntry
     from fedsim.config.validation import validate
+    from fedsim.decision.gate import Gate
     from fedsim.workflow.audit import AttackSettings, attack_stored
 
     options = parse_overrides(assignments or [])
@@ -86,7 +118,7 @@ def attack(
     )
     listed = [PluginEntry.model_validate(each) for each in ([name] if name else DEFAULT_ATTACKS)]
     entries = [validate(PluginEntry, {**each.options, **options, "name": each.name}) for each in listed]
-    attack_stored(folder, entries, settings, load_defense_code, show_text)
+    _apply(Gate(on_leak=fail_on_leak), attack_stored(folder, entries, settings, load_defense_code, show_text))
 
 
 @app.command()

@@ -1,27 +1,30 @@
-"""One client of a run: its data, and what it does with a model."""
+"""One client of a run: its records and its files, around the client round."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from fedsim.base.errors import Refusal
+from fedsim.base.files import read_tensors, sync, write_tensors
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.base.tensors import Tensors, choose_device
 from fedsim.client import canaries
+from fedsim.client.round import ClientRound, Reply, Wrapper, load_weights
 from fedsim.data.encoding import Encoded, as_given, encode
 from fedsim.data.records import Record, Splits
 from fedsim.defense.agreed import AgreedModel
-from fedsim.defense.base import PRIVACY, Client
+from fedsim.defense.base import PRIVACY, Client, Defense
+from fedsim.defense.faults import Shapes, shapes_of
+from fedsim.defense.hooks import Defenses, configure_training, rewrite_record
+from fedsim.defense.loading import Mod
+from fedsim.defense.stacking import load_stack
 from fedsim.models import Model, Tokenizer, trained_tensors
-from fedsim.models.building import fit_head
 from fedsim.store.canaries import CanaryEvidence
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
-from fedsim.store.truth import TrueRecord, Truth, draw_decoys, draw_others
-from fedsim.training.batches import Batch, draw_batches
+from fedsim.store.truth import Participation, TrueRecord, Truth, draw_chance_batches, draw_others
+from fedsim.training.batches import draw_batches
 from fedsim.training.evaluation import Tally, evaluate
-from fedsim.training.local import train_locally
 from fedsim.training.settings import Training
-
-Shapes = dict[str, tuple[int, ...]]
 
 
 @functools.lru_cache(maxsize=1)
@@ -29,62 +32,131 @@ def _shared_model(plan_json: str, device: str) -> tuple[Model, Tokenizer, Shapes
     """Loaded once a process. Clients take turns on it, and each first loads the weights it was sent."""
     plan = AgreedModel.model_validate_json(plan_json)
     model = plan.build().to(choose_device(device))
-    return (
-        model,
-        plan.tokenizer(),
-        {name: tuple(tensor.shape) for name, tensor in trained_tensors(model).items()},
-    )
+    return model, plan.tokenizer(), shapes_of(trained_tensors(model))
+
+
+def _needs_flower(mod: Mod) -> Wrapper:
+    raise Refusal("a plain Flower mod runs only in a federation.")
 
 
 class Participant:
     def __init__(self, plan: ClientPlan, folder: RunFolder) -> None:
         self.plan, self.folder = plan, folder
-        self.splits = Splits(
-            *([Record.from_json(row) for row in plan.records[part]] for part in Splits._fields)
-        )
+        self.splits = Splits(*(self._records(part) for part in Splits._fields))
         self.seed = derive_seed(private_seed(plan.private_seed), plan.name)
 
     def in_round(self, round_number: int) -> Client:
-        plan = self.plan
+        plan, records = self.plan, len(self.splits.train)
         return Client(
-            plan.name,
-            len(self.splits.train),
-            round_number,
-            plan.rounds,
-            plan.memory_file,
-            AgreedModel.of(plan.model),
+            plan.name, records, round_number, plan.rounds, plan.memory_file, AgreedModel.of(plan.model)
         )
 
-    def seed_of(self, draw: int) -> int:
-        return derive_seed(self.seed, "draw", draw) if draw else self.seed
+    def answer(
+        self,
+        weights: Tensors,
+        round_number: int,
+        proximal_mu: float = 0.0,
+        draw: int = 0,
+        adapt: Callable[[Mod], Wrapper] = _needs_flower,
+    ) -> Reply:
+        """Train under the plan's defenses, and store the truth, who took part, and the defenses' state.
 
-    def train(self, weights: Tensors, training: Training, round_number: int, draw: int = 0) -> Tensors:
-        model, seed = self._model_with(weights), self.seed_of(draw)
-        drawn = draw_batches(len(self.splits.train), training, round_number, seed)
-        records = [[self.splits.train[index] for index in batch] for batch in drawn]
-        encoded = [self._encode(batch) for batch in records]
-        given = [
-            self._as_given(batch, derive_seed(seed, "masks", round_number, step))
-            for step, batch in enumerate(encoded)
+        Args:
+            weights: As the server sent them.
+            round_number: From 1.
+            proximal_mu: FedProx's weight, which the server sets.
+            draw: Above 0 where a repeated round must not use the batches and noise of an earlier answer.
+            adapt: Lets a plain Flower mod take part.
+        """
+        # Built anew for each round: a process serves many clients, and none may see another's state.
+        defenses = [
+            (listed.name, listed.mod if isinstance(listed.mod, Defense) else adapt(listed.mod))
+            for listed in load_stack(self.plan.defenses)
         ]
-        if round_number in self.plan.truth_rounds:
-            decoys = draw_decoys(self.splits, drawn, derive_seed(self.seed, "decoys", round_number))
-            spare = list(map(Record.from_json, self.plan.records.get("spare", ())))
-            others = draw_others(self.splits, spare, drawn, derive_seed(self.seed, "others", round_number))
-            Truth(
-                batches=[
-                    list(map(TrueRecord.of, *batch))
-                    for batch in zip(records, encoded, drawn, given, strict=True)
-                ],
-                others=[TrueRecord.bare(each.ids, each.labels) for each in self._encode(others)],
-                decoys=[[decoy.ids for decoy in self._encode(draw)] for draw in decoys],
-                run_id=self.plan.model.run_id,
-                undefended=self.plan.training,
-            ).save(self.folder.truth(self.plan.name, round_number))
-        batches = [Batch.of(batch, model) for batch in given]
-        return train_locally(model, batches, training, derive_seed(seed, "train", round_number))
+        client, seed = (
+            self.in_round(round_number),
+            derive_seed(self.seed, "draw", draw) if draw else self.seed,
+        )
+        training, unbooked = self.plan.training.replace(proximal_mu=proximal_mu), client.detached()
+        model, _, agreed = self._shared()
+        batches = functools.partial(self._batches, defenses, round_number, seed)
+        state = self._state_before(round_number)
+        work = ClientRound(
+            model, batches, training, client, seed, defenses, state, agreed, self.plan.examples
+        )
+        reply = work.answer(weights)
+        self._keep_state(work.state, round_number)
+        if self.plan.gradient_canaries:
+            self._train_canaries(configure_training(defenses, training, unbooked), unbooked)
+        return reply
 
-    def train_canaries(self, training: Training, client: Client) -> None:
+    def evaluate(self, weights: Tensors) -> dict[str, Tally]:
+        model, agreed = self._shared()[0], self.plan.model
+        load_weights(model, weights)
+        return {
+            part: evaluate(
+                model, self._as_given(self._encode(records), agreed.seed), agreed.task, agreed.labels
+            )
+            for part, records in (("dev", self.splits.dev), ("test", self.splits.test))
+        }
+
+    def _batches(
+        self, defenses: Defenses, round_number: int, seed: int, training: Training
+    ) -> list[list[Encoded]]:
+        places = draw_batches(len(self.splits.train), training, round_number, seed)
+        drawn = [[self.splits.train[place] for place in batch] for batch in places]
+        Participation.of(drawn).save(self.folder.participation(self.plan.name, round_number))
+
+        def as_steps_see(batches: Sequence[Sequence[Record]]) -> list[list[Encoded]]:
+            return [
+                self._as_given(self._encode(batch), derive_seed(seed, "masks", round_number, step))
+                for step, batch in enumerate(batches)
+            ]
+
+        if round_number in self.plan.truth_rounds:
+            self._write_truth(round_number, places, as_steps_see(drawn))
+        return as_steps_see(
+            [[rewrite_record(defenses, self.seed, each) for each in batch] for batch in drawn]
+        )
+
+    def _write_truth(self, round_number: int, places: list[list[int]], given: list[list[Encoded]]) -> None:
+        """It holds the records as the client has them, before any defense rewrites them."""
+        splits, batches = self.splits, []
+        for own_places, own_given in zip(places, given, strict=True):
+            records = [splits.train[place] for place in own_places]
+            batches.append(list(map(TrueRecord.of, records, self._encode(records), own_places, own_given)))
+        chance = draw_chance_batches(splits, places, derive_seed(self.seed, "decoys", round_number))
+        others = draw_others(
+            splits, self._records("spare"), places, derive_seed(self.seed, "others", round_number)
+        )
+        Truth(
+            batches=batches,
+            others=[
+                TrueRecord(
+                    text="", ids=own.ids, labels=own.labels, spans=[], id=record.id, person=record.person
+                )
+                for record, own in zip(others, self._encode(others), strict=True)
+            ],
+            chance_batches=[[each.ids for each in self._encode(batch)] for batch in chance],
+            run_id=self.plan.model.run_id,
+            undefended=self.plan.training,
+        ).save(self.folder.truth(self.plan.name, round_number))
+
+    def _state_before(self, round_number: int) -> Tensors:
+        """That of the last earlier round, so that a repeated round starts from the same state."""
+        earlier = [number for number in self.folder.defense_states(self.plan.name) if number < round_number]
+        return read_tensors(self.folder.defense_state(self.plan.name, max(earlier))) if earlier else {}
+
+    def _keep_state(self, state: Tensors, round_number: int) -> None:
+        name = self.plan.name
+        earlier = sorted(number for number in self.folder.defense_states(name) if number < round_number)
+        if state or earlier:
+            write_tensors(file := self.folder.defense_state(name, round_number), state)
+            sync(file, file.parent)
+        for number in earlier[:-1]:
+            self.folder.defense_state(name, number).unlink()
+
+    def _train_canaries(self, training: Training, client: Client) -> None:
         """`training` must come from the detached `client`: the records' own steps are booked for both."""
         file, seed = self.folder.canaries(self.plan.name), derive_seed(self.seed, "canaries")
         count = self.plan.gradient_canaries
@@ -97,31 +169,11 @@ class Participant:
             tally.booked_noise = min((each for each in booked if each is not None), default=None)
             evidence.save(file)
 
-    def evaluate(self, weights: Tensors) -> dict[str, Tally]:
-        model, agreed = self._model_with(weights), self.plan.model
-        return {
-            part: evaluate(
-                model, self._as_given(self._encode(records), agreed.seed), agreed.task, agreed.labels
-            )
-            for part, records in (("dev", self.splits.dev), ("test", self.splits.test))
-        }
-
-    @property
-    def agreed_shapes(self) -> Shapes:
-        return self._shared()[2]
+    def _records(self, part: str) -> list[Record]:
+        return list(map(Record.from_json, self.plan.records.get(part, ())))
 
     def _shared(self) -> tuple[Model, Tokenizer, Shapes]:
         return _shared_model(self.plan.model.model_dump_json(exclude={"run_id"}), self.plan.device)
-
-    def _model_with(self, weights: Tensors) -> Model:
-        model = self._shared()[0]
-        if unexpected := sorted(weights.keys() ^ trained_tensors(model).keys()):
-            raise ValueError(
-                f"the server's tensors do not fit the agreed model, starting with {unexpected[0]}."
-            )
-        fit_head(model, weights)
-        model.load_state_dict(weights, strict=False)
-        return model
 
     def _as_given(self, records: Sequence[Encoded], seed: int) -> list[Encoded]:
         return as_given(records, self._shared()[1], self.plan.model.task, seed)

@@ -14,7 +14,12 @@ from fedsim.data.tasks import TaskName
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}
 DEFAULT_SERVER_LR = 5e-5
-DEFAULT_ATTACKS: list[Any] = ["token_set", "untangle", {"name": "confirm", "when": "needed"}]
+DEFAULT_ATTACK_FOR: dict[str, Any] = {
+    "tokens": "token_set",
+    "text": "untangle",
+    "membership": {"name": "confirm", "when": "needed"},
+}
+DEFAULT_ATTACKS = list(DEFAULT_ATTACK_FOR.values())
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -141,7 +146,8 @@ class Config(Options):
     server: ServerSettings = ServerSettings()
     training: TrainingSettings = TrainingSettings()
     seed: Seed = 0
-    private_seed: int | Literal["random"] = 0
+    # Whoever knows it can draw the noise again and subtract it, so a number is for experiments only.
+    private_seed: int | Literal["random"] = "random"
     privacy_ledger: str | None = None
     # For each client that reports an epsilon. True: as many as its sampling rate calls for.
     gradient_canaries: bool | int = True

@@ -1,7 +1,7 @@
 """The base classes of defenses. docs/extending.md shows how to write one."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from filelock import FileLock
 from fedsim.base.files import read_json, write_json
 from fedsim.base.options import Options
 from fedsim.base.tensors import Tensors
+from fedsim.data.records import Record
 from fedsim.defense.signal import Signal
 from fedsim.defense.view import View
 from fedsim.models import Model
@@ -29,7 +30,13 @@ PRIVACY = "privacy"
 
 
 class Strength(NamedTuple):
-    """The option that sets how hard a defense acts, and the range that is worth sweeping."""
+    """The option that sets how hard a defense acts, and the range that is worth sweeping.
+
+    Args:
+        option: The name of one of the defense's fields.
+        weakest: Its value at one end of the range.
+        strongest: Its value at the other.
+    """
 
     option: str
     weakest: float
@@ -38,21 +45,29 @@ class Strength(NamedTuple):
 
 @dataclass(frozen=True)
 class Client:
-    """The client that a defense is running on, and its memory between rounds."""
+    """The client that a defense is running on, and its memory between rounds.
+
+    Args:
+        name: Its name in the config.
+        records: How many training records it has.
+        round: The round that it is answering, from 1.
+        rounds: How many the run has.
+        memory_file: Where `remember` writes. Without one, the memory lasts as long as this object.
+        model: The model that the federation agreed on.
+    """
 
     name: str
     records: int
     round: int = 1
     rounds: int = 1
-    # Without a file, the memory lasts as long as this object.
     memory_file: Path | None = None
-    # The model that the federation agreed on.
     model: "AgreedModel | None" = None
     _memory: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def recall(self, key: str) -> Any:
         """What `remember` stored under `key` in any round or process, or None."""
         if self.memory_file and self.memory_file.exists():
+            self._memory.clear()
             self._memory.update(read_json(self.memory_file))
         return self._memory.get(key)
 
@@ -71,7 +86,7 @@ class Client:
         twin._memory.update(copy.deepcopy(self._memory))
         return twin
 
-    def exclusively(self) -> AbstractContextManager[Any]:
+    def exclusively(self) -> AbstractContextManager[object]:
         """Keep other processes from changing the memory for one block. Blocks may be nested."""
         if self.memory_file is None:
             return nullcontext()
@@ -80,31 +95,59 @@ class Client:
 
 
 class Defense(Options):
-    """A Flower mod that changes how a client trains, what it sends, or both. Fields are its options."""
+    """Changes what a client trains on, how it trains or what it sends. It is also a Flower mod.
+
+    Fields are its options. Override any of the hooks; a round calls them in the order in which they stand.
+
+    Attributes:
+        strength: The option that a study or `fedsim recommend` sweeps.
+        configures_last: Whether `configure` must see the final settings, as one that counts steps does.
+        reports_epsilon: Whether it remembers a differential privacy account under the key `PRIVACY`.
+        file_options: The options that name data files. In a config file, they are relative to that file.
+        plain_training: The settings that `configure` changes, as they are without it. The control needs them
+            for captures of another app.
+    """
 
     strength: ClassVar[Strength | None] = None
-    # For a defense that must see the final settings, such as one that counts steps.
     configures_last: ClassVar[bool] = False
-    # For a defense that remembers a differential privacy account under "privacy".
     reports_epsilon: ClassVar[bool] = False
-    # The options that name data files. In a config file, they are relative to that file.
     file_options: ClassVar[tuple[str, ...]] = ()
-    # The settings that `configure` changes, as they are without it. For the control of someone else's app.
-    plain_training: ClassVar[Mapping[str, Any]] = {}
+    plain_training: ClassVar[Mapping[str, object]] = {}
+
+    def load_state_dict(self, state: Tensors) -> None:
+        """Take back what `state_dict` returned after the client's last round. Not called before the first."""
 
     def configure(self, training: Training, client: Client) -> Training:
-        """Change how the client trains. Raise ValueError to refuse the settings.
-
-        It is also called once before the run, as a check, so it must have no side effects.
+        """Return `training.replace(...)`, or raise `Refusal`. It is also called before the run, as a check,
+        so it must have no side effects.
         """
         return training
 
     def admit(self, weights: Tensors, agreed: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise ValueError to refuse the weights that were sent. `agreed` has their proper shapes."""
+        """Raise `Refusal` to refuse the weights that were sent. `agreed` has their proper shapes."""
+
+    def rewrite(self, record: Record, generator: torch.Generator) -> Record:
+        """Return the record to train on, with other text or labels.
+
+        Each record has a generator of its own that is the same in every round, since fresh draws would let
+        the server average the changes out.
+        """
+        return record
+
+    def loss(self, loss: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Return one record's loss, as a scalar, in place of `loss`.
+
+        `logits` has a row for each of the record's `labels`: one for a class, and one a word for NER.
+        """
+        return loss
 
     def protect(self, update: Tensors, generator: torch.Generator) -> Tensors:
-        """Return a changed gradient or weight difference, leaving `update` as it is."""
+        """Return a changed gradient or weight difference. Leave `update` alone, and draw from `generator`."""
         return update
+
+    def state_dict(self) -> Tensors:
+        """Return the tensors to keep for the client's next round. They never leave the client."""
+        return {}
 
     def allow_for(self, view: View) -> View | None:
         """Tell the attacker how to see through this defense. None labels its scores non-adaptive."""
@@ -128,9 +171,13 @@ class Defense(Options):
 
 
 class Tuning(Defense):
-    """A choice of which tensors exist and train. It holds for the server and every client."""
+    """A choice of which tensors exist and train. It holds for the server and every client.
 
-    # Whether merging its adapters and unfreezing every tensor gives the untuned model, for the control.
+    Attributes:
+        undoable: Whether merging its adapters and unfreezing every tensor gives the untuned model. If not,
+            the control keeps the tuning.
+    """
+
     undoable: ClassVar[bool] = False
 
     def prepare(self, model: Model) -> None:
@@ -149,6 +196,7 @@ class Masking(Defense):
     """Hides each update in the round's sum. It holds for the server and every client, and acts last."""
 
     def settings(self, training: Training) -> MaskingSettings:
+        """The arguments of SecAgg+ for the round's largest update."""
         raise NotImplementedError
 
     def allow_for(self, view: View) -> View:
@@ -163,33 +211,23 @@ def overrides(defense: object, hook: str) -> bool:
     return isinstance(defense, Defense) and getattr(type(defense), hook) is not getattr(Defense, hook)
 
 
+def changes_training(defense: object) -> bool:
+    return any(overrides(defense, hook) for hook in ("configure", "rewrite", "loss"))
+
+
 def hook_fault(defense: Defense) -> str | None:
     """A misspelt hook would send the bare update under the defense's name."""
+    if overrides(defense, "__call__"):
+        return "it has a `__call__` of its own, which a round never calls. Use the hooks, or a plain mod."
+    if overrides(defense, "state_dict") != overrides(defense, "load_state_dict"):
+        return "it has only one of `state_dict` and `load_state_dict`, so its state would be lost."
     if isinstance(defense, Tuning | Masking):
         return None
     if hasattr(defense, "prepare"):
         return "it has `prepare`, which is called only on subclasses of fedsim.Tuning."
-    if not any(overrides(defense, hook) for hook in ("protect", "configure", "admit", "__call__")):
-        return "it has neither `protect` nor `configure`, so it would do nothing. Check their spelling."
+    if not (changes_training(defense) or overrides(defense, "protect") or overrides(defense, "admit")):
+        return (
+            "it has none of `protect`, `configure`, `rewrite`, `loss` and `admit`, so it would do nothing."
+            " Check their spelling."
+        )
     return None
-
-
-def configure_training(
-    defenses: Sequence[tuple[str, object]], training: Training, client: Client
-) -> Training:
-    """Run the named defenses' `configure` hooks in their order."""
-    hooked = [(name, defense) for name, defense in defenses if isinstance(defense, Defense)]
-    for name, defense in sorted(hooked, key=lambda pair: pair[1].configures_last):
-        try:
-            training = defense.configure(training, client)
-            if not isinstance(training, Training):
-                raise TypeError("configure must return the Training, as in `return training.replace(...)`.")
-        except Exception as error:
-            raise DefenseError(name, error) from error
-    return training
-
-
-class DefenseError(RuntimeError):
-    def __init__(self, name: str, cause: Exception) -> None:
-        kind = "" if type(cause) is ValueError else f"{type(cause).__name__}: "
-        super().__init__(f"the defense '{name}' stopped it: {kind}{cause}")

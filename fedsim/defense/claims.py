@@ -14,7 +14,7 @@ import torch
 from fedsim.base.seeds import seeded
 from fedsim.base.tensors import Tensors
 from fedsim.defense.base import Defense, overrides
-from fedsim.defense.faults import update_fault
+from fedsim.defense.faults import shapes_of, update_fault
 from fedsim.defense.view import View
 from fedsim.training.settings import Training
 
@@ -166,7 +166,7 @@ class _Trial:
 
     @torch.no_grad()
     def _answer(self, sign: int, seed: int) -> dict[str, _Answer] | None:
-        shapes = {name: tuple(tensor.shape) for name, tensor in self.update.items()}
+        shapes = shapes_of(self.update)
         # Each hook gets a copy of the defense: the attacker's knows nothing that the client's has kept.
         client, attacker = (self.defense.model_copy(deep=True) for _ in range(2))
         with seeded(seed):

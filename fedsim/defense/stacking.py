@@ -6,7 +6,8 @@ from typing import NamedTuple
 from fedsim.base.errors import InputError
 from fedsim.base.plugins import short_name
 from fedsim.config.schema import Config, PluginEntry
-from fedsim.defense.base import Client, Defense, DefenseError, Masking, Tuning, configure_training, overrides
+from fedsim.defense.base import Client, Defense, Masking, Tuning, overrides
+from fedsim.defense.hooks import DefenseError, Defenses, configure_training
 from fedsim.defense.loading import Mod, load_defense, spelt_out
 from fedsim.training.settings import Training
 
@@ -25,6 +26,10 @@ class Listed(NamedTuple):
 def load_stack(entries: Sequence[PluginEntry]) -> list[Listed]:
     mods = [load_defense(entry) for entry in entries]
     return [Listed(spelt_out(entry, mod), mod) for entry, mod in zip(entries, mods, strict=True)]
+
+
+def named(stack: Sequence[Listed]) -> Defenses:
+    return [(listed.name, listed.mod) for listed in stack]
 
 
 def tunings_of(stack: Sequence[Listed]) -> list[Listed]:
@@ -94,6 +99,6 @@ def _changes_update(mod: Mod) -> bool:
 
 def try_configuring(stack: Sequence[Listed], training: Training, client: Client) -> Training:
     try:
-        return configure_training([(listed.name, listed.mod) for listed in stack], training, client)
+        return configure_training(named(stack), training, client)
     except DefenseError as error:
         raise InputError(f"Client '{client.name}' cannot train, because {error}") from error

@@ -8,9 +8,12 @@ from rich.table import Table
 from fedsim.base import terminal
 from fedsim.base.terminal import plain
 from fedsim.display.verdicts import verdict_lines
+from fedsim.report.privacy import spent
+from fedsim.report.utility import beside_baseline, is_trivial
+from fedsim.store.attack_result import AttackResult
+from fedsim.store.evidence import ScoredRecord
 from fedsim.store.folder import RunFolder, round_stem
 from fedsim.store.results import Results
-from fedsim.store.rows import Row, ScoredRecord
 
 _COLUMNS = {
     "rouge1": "ROUGE\n-1",
@@ -30,8 +33,8 @@ _EXAMPLES_SHOWN = 12
 def show_results(results: Results, folder: RunFolder, show_text: bool = False) -> None:
     """The verdicts come last. Private text stays out of logs, unless `show_text`."""
     rows, may_show_text = results.attacks, terminal.shows_text(show_text)
-    recovering = [row for row in rows if not row.tests_membership]
-    if any(row.texts for row in rows) and may_show_text:
+    recovering = [row for row in rows if not row.method.tests_membership]
+    if any(row.outcome.texts for row in rows) and may_show_text:
         terminal.out.print(_examples(rows, {client.name for client in results.clients if client.synthetic}))
     if recovering:
         terminal.out.print(_scores(recovering))
@@ -42,7 +45,7 @@ def show_results(results: Results, folder: RunFolder, show_text: bool = False) -
         *_federation_lines(results),
         *results.attendance,
     ]
-    if any(row.texts for row in rows) and not may_show_text:
+    if any(row.outcome.texts for row in rows) and not may_show_text:
         lines.append("True and recovered text is in the report. --show-text prints it here too.")
     closing = ["", *verdict_lines(results, folder)] if rows else []
     for line in [*lines, *closing, f"Results: {folder.results}", f"Report: {folder.report}"]:
@@ -53,14 +56,14 @@ def _number(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
 
 
-def _title(row: Row) -> str:
-    marks = [f"given {' and '.join(row.knowledge)}"] if row.knowledge else []
-    marks += [] if row.adaptive else ["non-adaptive"]
-    marks += ["tampered model: not honest-but-curious"] if row.tampered else []
+def _title(row: AttackResult) -> str:
+    marks = [f"given {' and '.join(row.method.knowledge)}"] if row.method.knowledge else []
+    marks += [] if row.outcome.adaptive else ["non-adaptive"]
+    marks += ["tampered model: not honest-but-curious"] if row.update.tampered else []
     return "\n".join([f"{row.id}: {row.client} r{row.round}", *marks])
 
 
-def _scores(rows: Sequence[Row]) -> Table:
+def _scores(rows: Sequence[AttackResult]) -> Table:
     table = Table(
         title="Scores from 0 to 100, each above its (chance level)",
         box=box.SIMPLE_HEAD,
@@ -71,8 +74,8 @@ def _scores(rows: Sequence[Row]) -> Table:
     for heading in _COLUMNS.values():
         table.add_column(heading, justify="right", no_wrap=True, min_width=6)
     for row in rows:
-        if not row.scored:
-            state = "not scored" if row.status == "ok" else row.status
+        if not row.evidence:
+            state = "not scored" if row.outcome.status == "ok" else row.outcome.status
             table.add_row(plain(f"{_title(row)}\n{state}"), *["-"] * len(_COLUMNS))
             continue
         cells = [
@@ -85,7 +88,7 @@ def _scores(rows: Sequence[Row]) -> Table:
     return table
 
 
-def _examples(rows: Sequence[Row], synthetic: set[str]) -> Table:
+def _examples(rows: Sequence[AttackResult], synthetic: set[str]) -> Table:
     def shortened(text: str) -> str:
         return text if len(text) <= _TEXT_SHOWN else text[:_TEXT_SHOWN] + " ..."
 
@@ -93,25 +96,27 @@ def _examples(rows: Sequence[Row], synthetic: set[str]) -> Table:
     for heading, ratio in (("Attack", 1), ("True", 2), ("Recovered", 2)):
         table.add_column(heading, overflow="fold", ratio=ratio)
     table.expand = True
-    for row in [row for row in rows if row.texts][-_EXAMPLES_SHOWN:]:
-        first = row.records[0] if row.records else ScoredRecord(truth="(no truth)", index=0)
+    for row in [row for row in rows if row.outcome.texts][-_EXAMPLES_SHOWN:]:
+        first = next(
+            iter(row.evidence.records if row.evidence else ()), ScoredRecord(truth="(no truth)", index=0)
+        )
         title = _title(row) + ("\nsynthetic text" if row.client in synthetic else "")
         # A token set belongs to the whole batch, so it is paired with no record.
-        recovered = first.recovered if row.rougeL is not None else row.texts[0]
+        recovered = first.recovered if row.score("rougeL") is not None else row.outcome.texts[0]
         title += _sureness(row, first.index if row.kind == "text" else 0)
         table.add_row(plain(title), plain(shortened(first.truth)), plain(shortened(recovered)))
     return table
 
 
-def _sureness(row: Row, index: int | None) -> str:
+def _sureness(row: AttackResult, index: int | None) -> str:
     if index is None:
         return ""
-    if row.certified and row.certified[index]:
+    if row.outcome.certified and row.outcome.certified[index]:
         return "\ncertified"
-    return f"\nconfidence {row.confidence[index]:.2f}" if row.confidence else ""
+    return f"\nconfidence {row.outcome.confidence[index]:.2f}" if row.outcome.confidence else ""
 
 
-def _membership_lines(rows: Sequence[Row], folder: RunFolder) -> list[str]:
+def _membership_lines(rows: Sequence[AttackResult], folder: RunFolder) -> list[str]:
     lines = []
     for row in (row for row in rows if row.kind == "membership"):
         start, own = _title(row).replace("\n", ", "), row.membership
@@ -135,24 +140,27 @@ def _membership_lines(rows: Sequence[Row], folder: RunFolder) -> list[str]:
     return lines
 
 
-def _notes(rows: Sequence[Row]) -> list[str]:
+def _notes(rows: Sequence[AttackResult]) -> list[str]:
     clients_by_note: dict[tuple[str, str], list[str]] = {}
     for row in rows:
-        notes = [*row.notes, *([f"{row.status}: {row.reason}"] if row.reason else [])]
-        if row.status == "ok" and row.not_allowed_for:
-            notes.append(f"Non-adaptive: it did not allow for {', '.join(row.not_allowed_for)}.")
+        notes = [
+            *row.outcome.notes,
+            *([f"{row.outcome.status}: {row.outcome.reason}"] if row.outcome.reason else []),
+        ]
+        if row.outcome.status == "ok" and row.outcome.not_allowed_for:
+            notes.append(f"Non-adaptive: it did not allow for {', '.join(row.outcome.not_allowed_for)}.")
         for note in notes:
             clients_by_note.setdefault((row.id, note), []).append(row.client)
     lines = [
         f"{attack} ({', '.join(dict.fromkeys(clients))}): {note}"
         for (attack, note), clients in clients_by_note.items()
     ]
-    ranges = {row.attack: row.works_when for row in rows}
+    ranges = {row.attack: row.method.works_when for row in rows}
     lines += [f"Where {attack} is known to work: {conditions}" for attack, conditions in ranges.items()]
     return [*lines, "A low score shows that this attack failed, not that the text is safe."] if rows else []
 
 
-def _bound_lines(rows: Sequence[Row]) -> list[str]:
+def _bound_lines(rows: Sequence[AttackResult]) -> list[str]:
     lines = []
     for row in rows:
         if not (bound := row.bound) or row.embedding_error is None:
@@ -172,33 +180,31 @@ def _bound_lines(rows: Sequence[Row]) -> list[str]:
 
 def _federation_lines(results: Results) -> list[str]:
     utility, lines = results.utility, []
-    if utility.value == 0 and not utility.dev:
+    if utility.test is not None or utility.dev is not None:
         lines.append(
-            f"The model has learnt nothing yet ({utility.metric} of 0). Leakage is measured all the same; to"
-            " measure utility too, raise `rounds` or the learning rate."
+            f"Utility ({utility.metric}): dev {beside_baseline(utility, 'dev')},"
+            f" test {beside_baseline(utility)}"
         )
-    elif utility.value is not None or utility.dev is not None:
-        lines.append(f"Utility ({utility.metric}): dev {_number(utility.dev)}, test {_number(utility.test)}")
+    if is_trivial(utility):
+        lines.append(
+            "The model has learnt nothing yet: one answer for every record does as well. Leakage is measured"
+            " all the same; to measure utility too, raise `rounds` or the learning rate."
+        )
     if results.baseline:
-        lines.append(f"Without the defenses: test {_number(results.baseline.test)}")
+        lines.append(f"Without the defenses: test {beside_baseline(results.baseline)}")
     worst = max((entry.rounding_error or 0 for entry in results.rounds), default=0)
     if worst > _MOST_ROUNDING_ERROR:
         lines.append(
             f"Warning: secure aggregation's rounding changed a mean by {worst:.1%}, which hinders both"
             " training and attacks. Lower its clipping_range."
         )
-    spent = {client.name: client.privacy for client in results.clients if client.privacy}
-    for name, privacy in spent.items():
-        epsilon = "unbounded" if privacy.epsilon is None else f"{privacy.epsilon:.3g}"
-        line = f"Privacy spent by {name}: epsilon {epsilon} at delta {privacy.delta:g}"
-        if privacy.canaries:
-            line += (
-                f"; canaries show at least {privacy.epsilon_lower_bound:.3g}, and could show up to"
-                f" {privacy.canaries.ceiling:.3g}"
-            )
-        lines.append(line + ". This claim is false." * bool(privacy.refutation))
-    if spent and results.private_seed_fixed:
-        lines.append(
-            "Epsilon holds only while private_seed is secret. Outside experiments, set it to `random`."
-        )
+    for client in results.clients:
+        if privacy := client.privacy:
+            line = f"Privacy spent by {client.name}: {spent(privacy, results.private_seed_fixed)}"
+            if privacy.canaries:
+                line += (
+                    f"; canaries show at least {privacy.epsilon_lower_bound:.3g}, and could show up to"
+                    f" {privacy.canaries.ceiling:.3g}"
+                )
+            lines.append(f"{line}. This claim is false." if privacy.refutation else line)
     return lines

@@ -4,10 +4,10 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fedsim.scoring.findings import counted_once, total
+from fedsim.report.verdicts import FIXED_SEED
+from fedsim.store.evidence import Count
 from fedsim.store.folder import RunFolder
 from fedsim.store.results import INCONCLUSIVE, LEAKS, Finding, Harm, Results, Verdict
-from fedsim.store.rows import Count
 
 _HARMS: dict[Harm, str] = {
     "text": "records read",
@@ -30,8 +30,12 @@ def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
         reasons = dict.fromkeys(
             reason for each in (own if answer == INCONCLUSIVE else own[:1]) for reason in each.reasons
         )
+        # The first client may be undefended, and then lacks it.
+        if any(FIXED_SEED in each.reasons for each in own):
+            reasons.pop(FIXED_SEED, None)
+            reasons[FIXED_SEED] = None
         whose = f"{names[0]}: " if len(own) > 1 and answer != INCONCLUSIVE else ""
-        named = ", ".join(names[:_CLIENTS_NAMED]) + f" and {more} more" * (more > 0)
+        named = ", ".join(names[:_CLIENTS_NAMED]) + (f" and {more} more" if more > 0 else "")
         lines.append(f"Verdict for {named}: {answer}. {whose}{' '.join(reasons)}")
         lines += [_finding_line(harm, own) for harm in _HARMS if all(harm in each.findings for each in own)]
         if answer == INCONCLUSIVE:
@@ -46,23 +50,26 @@ def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
 def _finding_line(harm: Harm, verdicts: Sequence[Verdict]) -> str:
     own = [each.findings[harm] for each in verdicts]
     answer = LEAKS if any(each.verdict == LEAKS for each in own) else own[0].verdict
-    controls = _counted(harm, counted_once(each.control for each in own))
-    counts, worst = _counted(harm, counted_once(own)), next(each for each in own if each.verdict == answer)
+    controls = _counted(harm, Finding.counted_once(each.control for each in own))
+    counts, worst = (
+        _counted(harm, Finding.counted_once(own)),
+        next(each for each in own if each.verdict == answer),
+    )
     # Neither a leak that no count shows nor an open question must read as good news.
     is_open = answer == INCONCLUSIVE and harm != "text"
     if not counts or is_open or (answer == LEAKS and counts.startswith("0 ")):
         counts = worst.summary
-    return f"  {harm + ':':12}{answer + '.':15}{counts}{f' Undefended: {controls}' * bool(controls)}"
+    return f"  {harm + ':':12}{answer + '.':15}{counts}{f' Undefended: {controls}' if controls else ''}"
 
 
 def _counted(harm: Harm, findings: Sequence[Finding]) -> str:
     """What could be luck is not counted."""
 
     def count(finding: Finding) -> Count | None:
-        own = total(finding.by_type.values()) if by_value else finding.records
-        return own and Count(exposed=own.exposed * (finding.verdict == LEAKS), of=own.of)
+        own = Count.total(finding.by_type.values()) if by_value else finding.records
+        return own and Count(exposed=own.exposed if finding.verdict == LEAKS else 0, of=own.of)
 
     by_value = harm in ("words", "linking") and any(each.by_type for each in findings)
-    summed = total(filter(None, map(count, findings)))
+    summed = Count.total(filter(None, map(count, findings)))
     what = "records with every word exposed" if harm == "words" and not by_value else _HARMS[harm]
-    return f"{summed.exposed:,} of {summed.of:,} {what}." * bool(summed.of)
+    return f"{summed.exposed:,} of {summed.of:,} {what}." if summed.of else ""

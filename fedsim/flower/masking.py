@@ -8,9 +8,10 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordD
 from flwr.client.mod import secaggplus_mod
 from flwr.common import Code, FitRes, Parameters, Status
 
+from fedsim.base.errors import Refusal
 from fedsim.flower.arrays import only_arrays, to_array, view, view_of
 from fedsim.flower.header import Header
-from fedsim.flower.mods import Next, Withheld
+from fedsim.flower.mods import Next
 from fedsim.flower.private import (
     RECORD_KEY_CONFIGS,
     RECORD_KEY_STATE,
@@ -28,16 +29,16 @@ _MASKED = "fedsim-masked"
 def answer_masked(message: Message, context: Context, train: Next) -> Message:
     """Take part in one of the protocol's four stages. `train` runs in the third, and raises if it fails."""
     if RECORD_KEY_CONFIGS not in message.content.config_records:
-        raise Withheld("the server asked for its update without secure aggregation.")
+        raise Refusal("the server asked for its update without secure aggregation.")
 
     def fit(message: Message, context: Context) -> Message:
         agreed = context.state.config_records[RECORD_KEY_STATE]
         if cast(int, agreed["sample_num"]) < 2:
-            raise Withheld("it is alone in the round, so the sum would be its own update.")
+            raise Refusal("it is alone in the round, so the sum would be its own update.")
         sent = _name_arrays(message)
         result = _as_fit_result(train(message, context), sent, cast(float, agreed["clipping_range"]))
         if result.num_examples > cast(float, agreed["max_weight"]):
-            raise Withheld(
+            raise Refusal(
                 "its number of examples is larger than the server allowed for, and the sum could overflow."
             )
         return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
@@ -86,7 +87,7 @@ def _as_fit_result(reply: Message, sent: ArrayRecord, limit: float) -> FitRes:
         if header.training.upload == "weights":
             update -= view(sent[name]).float()
         if max(float(update.max()), -float(update.min())) > limit:
-            raise Withheld(
+            raise Refusal(
                 f"an entry of {name} lies outside ±{limit:g} and would be cut off. "
                 "Raise secure_aggregation's clipping_range."
             )

@@ -1,208 +1,99 @@
-"""Running defenses as Flower mods, so that none can fail quietly."""
+"""A plain Flower mod inside fedsim's client round, and a Defense as a mod in any other Flower app."""
 
 import secrets
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
-import torch
-from flwr.app import (
-    DEFAULT_TTL,
-    ArrayRecord,
-    ConfigRecord,
-    Context,
-    Error,
-    Message,
-    MessageType,
-    Metadata,
-    RecordDict,
-)
-from flwr.client.mod import make_ffn
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, MetricRecord, RecordDict
 
-from fedsim.base.seeds import Secret, derive_seed, torch_generator
+from fedsim.base.errors import Refusal
+from fedsim.base.seeds import Secret
 from fedsim.base.tensors import Tensors
-from fedsim.defense.base import Client, Defense, DefenseError, Masking, overrides
-from fedsim.defense.faults import update_fault
+from fedsim.client.round import Reply, Train, Wrapper
+from fedsim.defense.base import Defense, Masking, Tuning, changes_training, overrides
+from fedsim.defense.faults import Shapes
+from fedsim.defense.hooks import collect_states, load_states, protect_reply
 from fedsim.defense.loading import Mod
-from fedsim.flower.arrays import only_arrays, to_record, view, views
-from fedsim.flower.private import ErrorCode
-from fedsim.training.settings import Training
+from fedsim.flower.arrays import only_arrays, to_record, views
 
 Next = Callable[[Message, Context], Message]
-_SHAPES = "fedsim-shapes"
+_SHAPES, _STATE = "fedsim-shapes", "fedsim-state"
+_EXAMPLES = "num-examples"
 
 
-@dataclass
 class Exchange:
-    """What the mods and the train function share while a client answers one message."""
+    """One message and its reply, as the plain mods have left them so far."""
 
-    training: Training
-    seed: int
-    client: Client = field(default_factory=lambda: Client("client", 0))
-    # The shapes of the model that the federation agreed on.
-    agreed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    # Above 0 where a repeated round must not use the batches and noise of an earlier answer.
-    draw: int = 0
-    # The mods that the message has passed on its way in, innermost first.
-    entered: list[tuple[str, Mod]] = field(default_factory=list)
-    # The mods that the reply has passed on its way out.
-    finished: list[str] = field(default_factory=list)
+    def __init__(self, message: Message, context: Context) -> None:
+        self._message, self._context = message, context
+        # The reply's records other than its arrays.
+        self._records = RecordDict({"metrics": MetricRecord()})
 
+    def as_message(self, reply: Reply, message: Message) -> Message:
+        """It empties `reply.tensors`."""
+        self._records.metric_records["metrics"][_EXAMPLES] = reply.examples
+        return Message(RecordDict({"arrays": to_record(reply.tensors), **self._records}), reply_to=message)
 
-current_exchange: ContextVar[Exchange | None] = ContextVar("fedsim_exchange", default=None)
+    def adapt(self, mod: Mod) -> Wrapper:
+        def wrapper(weights: Tensors, train: Train) -> Reply:
+            inner: list[Reply] = []
 
+            def call_next(message: Message, context: Context) -> Message:
+                self._message, self._context = message, context
+                inner.append(train(views(only_arrays(message)[1])))
+                return self.as_message(inner[-1], message)
 
-class Withheld(Exception):
-    """Why a client sends no update."""
+            answer = mod(self._message, self._context, call_next)
+            if not isinstance(answer, Message):
+                raise Refusal(f"it returned {type(answer).__name__}, not a Message.")
+            if answer.has_error():
+                raise RuntimeError(f"the mod answered with an error: {answer.error.reason}")
+            if not inner:
+                raise Refusal("it answered without letting the client train.")
+            key, arrays = only_arrays(answer)
+            self._records = RecordDict({name: each for name, each in answer.content.items() if name != key})
+            examples = cast(int, self._records.metric_records["metrics"][_EXAMPLES])
+            return replace(inner[-1], tensors=views(arrays), examples=examples)
 
-
-def error_reply(message: Message, reason: str) -> Message:
-    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
-
-
-def run_chain(
-    mods: Sequence[tuple[str, Mod]], exchange: Exchange, message: Message, context: Context, train: Next
-) -> Message:
-    """Train under the named mods. The first one listed is the first to touch the update."""
-
-    def checked_train(message: Message, context: Context) -> Message:
-        try:
-            reply = train(message, context)
-            if reply.has_content() and (fault := _reply_fault(message, reply)):
-                raise ValueError(f"{fault} A lower learning rate may help.")
-        except DefenseError as error:
-            return error_reply(message, str(error))
-        except Exception as error:
-            return error_reply(message, f"training raised {type(error).__name__}: {error}")
-        trained.append(True)
-        return reply
-
-    trained: list[bool] = []
-    # Flower puts the first mod outermost, where it touches the reply last.
-    chain = make_ffn(checked_train, [_guarded(name, mod, exchange, trained) for name, mod in reversed(mods)])
-    token = current_exchange.set(exchange)
-    try:
-        return chain(message, context)
-    finally:
-        current_exchange.reset(token)
-
-
-def _guarded(name: str, mod: Mod, exchange: Exchange, trained: list[bool]) -> Mod:
-    """The mod, turned into an error reply with its name if it raises or spoils the update."""
-
-    def guarded(message: Message, context: Context, call_next: Next) -> Message:
-        inner_errors: list[Message] = []
-
-        def watched(message: Message, context: Context) -> Message:
-            reply = call_next(message, context)
-            if reply.has_error():
-                inner_errors.append(reply)
-            return reply
-
-        exchange.entered.insert(0, (name, mod))
-        try:
-            reply = mod(message, context, watched)
-            if not isinstance(reply, Message):
-                raise ValueError(f"it returned {type(reply).__name__}, not a Message.")
-            if reply.has_error():
-                raise ValueError(reply.error.reason)
-            if not trained:
-                raise ValueError("it answered without letting the client train.")
-            if fault := _reply_fault(message, reply):
-                raise ValueError(fault)
-        except Exception as error:
-            reply = error_reply(message, str(DefenseError(name, error)))
-        exchange.finished.append(name)
-        # The first failure is the cause, and no mod may hide it.
-        return inner_errors[0] if inner_errors else reply
-
-    return guarded
-
-
-def _reply_fault(message: Message, reply: Message) -> str | None:
-    shapes = {name: tuple(array.shape) for name, array in only_arrays(message)[1].items()}
-    return update_fault(shapes, views(only_arrays(reply)[1]))
+        return wrapper
 
 
 def run_defense(defense: Defense, message: Message, context: Context, call_next: Next) -> Message:
-    """A Defense as a mod. In an app that is not fedsim's, replies are taken to be weights."""
+    """Replies are taken to be weights. The defense's state lies in the node's `context.state`."""
     if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
         return call_next(message, context)
-    exchange = current_exchange.get()
-    if exchange is None and (overrides(defense, "configure") or hasattr(defense, "prepare")):
-        raise RuntimeError(f"{type(defense).__name__} changes training, which only fedsim's clients allow.")
-    if exchange is None and isinstance(defense, Masking):
-        raise RuntimeError(f"{type(defense).__name__} needs fedsim's server. Use Flower's secaggplus_mod.")
+    name = type(defense).__name__
+    if changes_training(defense) or isinstance(defense, Tuning):
+        raise RuntimeError(f"{name} changes training, which only fedsim's clients allow.")
+    if isinstance(defense, Masking):
+        raise RuntimeError(f"{name} needs fedsim's server. Use Flower's secaggplus_mod.")
+    state_key = f"{_STATE} {defense!r}"
+    if has_state := overrides(defense, "state_dict"):
+        # A copy, since simulated nodes share one object.
+        defense = defense.model_copy(deep=True)
+        stored = views(context.state.array_records.get(state_key, {}))
+        load_states([(name, defense)], {key: tensor.clone() for key, tensor in stored.items()})
+    weights = views(only_arrays(message)[1])
     if overrides(defense, "admit"):
-        weights = views(only_arrays(message)[1])
-        defense.admit(
-            weights, exchange.agreed if exchange and exchange.agreed else _first_shapes(weights, context)
-        )
+        defense.admit(weights, _first_shapes(weights, context))
     reply = call_next(message, context)
-    if reply.has_error() or not overrides(defense, "protect"):
+    if reply.has_error():
         return reply
-    fresh = Secret(secrets.randbits(256))
-    seed = derive_seed(exchange.seed, "mod", len(exchange.finished)) if exchange else fresh
-    gradients = exchange and exchange.training.upload == "gradients"
-    start = {} if gradients else views(only_arrays(message)[1])
-    key, update = _take_update(reply, start)
-    shapes = {name: tuple(tensor.shape) for name, tensor in update.items()}
-    dtypes = {name: tensor.dtype for name, tensor in update.items()}
-    with torch.no_grad():
-        protected = defense.protect(update, torch_generator(seed))
-    del update
-    if fault := update_fault(shapes, protected):
-        raise ValueError(fault)
-    for name, dtype in dtypes.items():
-        change = protected[name].to(dtype)
-        protected[name] = change + start[name].to(dtype) if start else change
-    reply.content[key] = to_record({name: protected.pop(name) for name in shapes})
+    if overrides(defense, "protect"):
+        key, tensors = only_arrays(reply)[0], views(only_arrays(reply)[1])
+        # Emptied first, so that each array is freed once it is used.
+        reply.content[key] = ArrayRecord()
+        reply.content[key] = to_record(
+            protect_reply(defense, tensors, weights, Secret(secrets.randbits(256)))
+        )
+    if has_state:
+        context.state[state_key] = to_record(collect_states([(name, defense)]))
     return reply
 
 
-def _first_shapes(weights: Tensors, context: Context) -> dict[str, tuple[int, ...]]:
-    """In someone else's app, the first model that a node is sent counts as the agreed one."""
+def _first_shapes(weights: Tensors, context: Context) -> Shapes:
+    """The first model that a node is sent counts as the agreed one."""
     if _SHAPES not in context.state:
         context.state[_SHAPES] = ConfigRecord({name: list(tensor.shape) for name, tensor in weights.items()})
     return {name: tuple(cast(list[int], shape)) for name, shape in context.state[_SHAPES].items()}
-
-
-def _take_update(reply: Message, start: Tensors) -> tuple[str, Tensors]:
-    """Move the arrays out of the reply, one at a time, as tensors of their own less `start`."""
-    key, arrays = only_arrays(reply)[0], dict(only_arrays(reply)[1])
-    reply.content[key] = ArrayRecord()
-    update = {}
-    for name in list(arrays):
-        tensor = view(arrays.pop(name))
-        update[name] = tensor - start[name].to(tensor.dtype) if start else tensor.clone()
-    return key, update
-
-
-def train_message(content: RecordDict) -> Message:
-    """A message as a node receives it, for calling a mod outside a federation."""
-    metadata = Metadata(
-        run_id=1,
-        message_id="local",
-        src_node_id=0,
-        dst_node_id=1,
-        reply_to_message_id="",
-        group_id="",
-        created_at=time.time(),
-        ttl=DEFAULT_TTL,
-        message_type=MessageType.TRAIN,
-    )
-    return Message(content, metadata=metadata)  # type: ignore[call-overload]
-
-
-def passes_errors_on(mod: Mod) -> bool:
-    message = train_message(RecordDict({"arrays": to_record({"weight": torch.ones(2)})}))
-    token = current_exchange.set(Exchange(Training(), seed=0))
-    try:
-        reply = mod(message, Context(1, 1, {}, RecordDict(), {}), lambda sent, _: error_reply(sent, "probe"))
-        return bool(reply.has_error() and reply.error.reason == "probe")
-    except Exception:
-        return False
-    finally:
-        current_exchange.reset(token)

@@ -3,11 +3,12 @@
 import functools
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
-from fedsim.base.errors import InputError
+from fedsim.base.errors import Refusal
+from fedsim.client.failures import report_failure
 from fedsim.client.participant import Participant
-from fedsim.flower.mods import error_reply
+from fedsim.flower.private import ErrorCode
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan, ModelPlan
 
@@ -21,13 +22,14 @@ def answer_roll_call(message: Message, context: Context) -> Message:
     model = ModelPlan.model_validate_json(str(call["model"]))
     try:
         folder, plan = _locate(context, RunFolder(Path(str(call["folder"]))), model)
-    except InputError as error:
-        return refusal(message, context, str(error))
-    context.state[_STATE] = ConfigRecord(
-        {"plan": str(plan), "folder": str(folder.path), "run": str(model.run_id)}
-    )
-    own = participant_of(context).plan if plan.exists() else None
-    answer = ConfigRecord({"client": own.name if own else "", "examples": (own and own.examples) or 0})
+        context.state[_STATE] = ConfigRecord(
+            {"plan": str(plan), "folder": str(folder.path), "run": str(model.run_id)}
+        )
+        own = participant_of(context).plan if plan.exists() else None
+    except Exception as error:
+        return failure_reply(message, context, error, "planning")
+    context.state.config_records[_STATE]["client"] = name = own.name if own else ""
+    answer = ConfigRecord({"client": name, "examples": (own and own.examples) or 0})
     return Message(RecordDict({ROLL_CALL: answer}), reply_to=message)
 
 
@@ -42,23 +44,21 @@ def _locate(context: Context, offered: RunFolder, model: ModelPlan) -> tuple[Run
         folder = prepare_node(Path(own["config"]), own["client"], Path(own["out"]), model)
         return folder, folder.client_plan(0)
     if own.keys() != {"partition-id", "num-partitions"}:
-        raise InputError(
-            """Start the SuperNode with --node-config 'config="FILE" client="NAME" out="DIR"'."""
-        )
+        raise Refusal("""its SuperNode needs --node-config 'config="FILE" client="NAME" out="DIR"'.""")
     return offered, offered.client_plan(int(own["partition-id"]))
 
 
-def refusal(message: Message, context: Context, reason: str) -> Message:
-    """A reason may quote private text, so a node on a host of its own keeps it in its log."""
-    if "config" not in context.node_config:
-        return error_reply(message, reason)
-    print(f"fedsim: {reason}", flush=True)
-    return error_reply(message, "it failed. The reason is in its SuperNode's log.")
+def failure_reply(message: Message, context: Context, error: BaseException, stage: str) -> Message:
+    """The log lies in the node's own `out`, or for a simulated node in the run's folder."""
+    state = context.state.config_records.get(_STATE, ConfigRecord())
+    folder = RunFolder(Path(str(context.node_config.get("out") or state.get("folder", ""))).absolute())
+    reason = report_failure(error, stage, str(state.get("client") or context.node_id), folder.client_log)
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
 def participant_of(context: Context) -> Participant:
     if _STATE not in context.state.config_records:
-        raise RuntimeError("this node missed the roll call, so it has no plan.")
+        raise Refusal("this node missed the roll call, so it has no plan.")
     state = context.state.config_records[_STATE]
     return _load(str(state["plan"]), str(state["folder"]), str(state["run"]))
 

@@ -77,7 +77,7 @@ class RecordTruth:
                 if self.sensitive:
                     tokenizer = self.tokenizer or load_tokenizer(watcher.model_name)
                     trained = [marked(batch, self.sensitive, tokenizer) for batch in trained]
-                truth = Truth(batches=trained, decoys=[], client_name=self._client_name(context))
+                truth = Truth(batches=trained, chance_batches=[], client_name=self._client_name(context))
                 truth.save(folder.truth(name, round_number))
         _note_seen(folder.seen(name), watcher.passes)
         return reply

@@ -1,19 +1,21 @@
-"""Refusing a plan on which --fail-above cannot work."""
+"""Refusing a plan on which a gate cannot work."""
 
 from collections.abc import Iterator
 
 from fedsim.base import terminal
 from fedsim.base.errors import InputError
+from fedsim.decision.gate import Gate
 from fedsim.defense.base import overrides
 from fedsim.planning.run import RunPlan
-from fedsim.scoring.gate import Gate
 
 
 def check_gate(gate: Gate, plan: RunPlan) -> None:
-    if gate.limits and not plan.attacks:
-        raise InputError("--fail-above needs attacks, and the config lists none.")
-    for reason in why_it_never_passes(plan) if gate.limits else ():
-        terminal.warn(f"This config cannot get `no leak found`, so expect --fail-above to fail: {reason}")
+    if not gate.flags:
+        return
+    if not plan.attacks:
+        raise InputError(f"{gate.flags} needs attacks, and the config lists none.")
+    for reason in why_it_never_passes(plan):
+        terminal.warn(f"This config cannot get `no leak found`, so expect {gate.flags} to fail: {reason}")
     for metric in (
         metric for metric in gate.limits if metric.startswith("nerr") or metric.endswith("_sensitive")
     ):
@@ -35,7 +37,9 @@ def why_it_never_passes(plan: RunPlan) -> Iterator[str]:
         yield "some client takes part in no captured round. Raise server.clients_per_round or capture.rounds."
     mods = {listed.name: listed.mod for client in plan.clients for listed in client.stack}
     for name, mod in mods.items():
-        if not overrides(mod, "allow_for"):
+        if overrides(mod, "rewrite"):
+            yield f"{name} rewrites records, which the attacks cannot allow for."
+        elif not overrides(mod, "allow_for"):
             yield f"{name} has no `allow_for`, so the attacks cannot allow for it."
     for client in plan.clients:
         splits, training = client.data.splits, client.defended

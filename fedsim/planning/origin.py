@@ -16,6 +16,7 @@ from fedsim.store.folder import RunFolder
 
 # These say where and how patiently a run goes, and change none of its results.
 _FREE_KEYS = ("runtime", "ray.", "server.timeout", "offline")
+_STAMP = f"# fedsim format {FORMAT}\n"
 
 
 def config_as_data(config: Config) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def config_as_data(config: Config) -> dict[str, Any]:
 
 def record_start(folder: RunFolder, config: Config) -> None:
     write_json(folder.sources, {"digests": _digests(config)})
-    write_text(folder.config, f"# fedsim format {FORMAT}\n" + dump_yaml(config_as_data(config)))
+    write_text(folder.config, _STAMP + dump_yaml(config_as_data(config)))
 
 
 def require_same_sources(folder: RunFolder, config: Config) -> None:
@@ -63,14 +64,25 @@ def binding_keys(settings: dict[str, Any]) -> dict[str, Any]:
 
 def require_same_config(folder: RunFolder, config: Config) -> None:
     stored, given = (binding_keys(config_as_data(each)) for each in (load_config(folder.config), config))
-    # A run of format 1 stored the default attacks of its day, to which one has been added since.
-    if "attacks" not in config.model_fields_set and stored["attacks"] == given["attacks"][:2]:
-        stored["attacks"] = given["attacks"]
+    if not folder.config.read_bytes().startswith(_STAMP.encode()):
+        stored |= {key: given[key] for key in _former_defaults(stored, given, config.model_fields_set)}
     if changed := sorted(key for key in {*stored, *given} if stored.get(key) != given.get(key)):
         raise InputError(
             f"The run in {folder.path} was started with another {', '.join(changed[:5])}. Leave the config "
             "out to resume it as it was, or choose another --out."
         )
+
+
+def _former_defaults(stored: dict[str, Any], given: dict[str, Any], chosen: set[str]) -> Iterable[str]:
+    """The keys that differ only because a run of an earlier format stored the defaults of its release."""
+    if "attacks" not in chosen and stored["attacks"] == given["attacks"][:2]:
+        yield "attacks"
+    if "private_seed" not in chosen and stored["private_seed"] == 0:
+        yield "private_seed"
+    if given["defenses"] == [
+        {**entry, "delta": None} if entry.get("delta") == 1e-5 else entry for entry in stored["defenses"]
+    ]:
+        yield "defenses"
 
 
 def _flat(settings: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.config.schema import Config, PluginEntry, ServerSettings
 from fedsim.data.clients import ClientData, Federation, load_clients
-from fedsim.data.encoding import as_given, coverage_warnings, encode
+from fedsim.data.encoding import coverage_warnings
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Masking
 from fedsim.defense.stacking import Listed, client_stack, load_stack, try_configuring
@@ -30,7 +30,6 @@ from fedsim.training.settings import Training
 
 # Several times what BERT-base needs for 512 tokens on one core.
 _PATIENCE_SECONDS, _SECONDS_PER_TRAINED_RECORD, _SECONDS_PER_SCORED_RECORD = 600, 20, 3
-_TRIAL_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -187,9 +186,7 @@ def _try_gradients(
 ) -> None:
     own = {repr([listed.entry for listed in each.stack]): each for each in clients if each.defended.gradient}
     for client in own.values():
-        records, length = client.data.splits.train[:2], min(_TRIAL_TOKENS, client.training.max_length)
-        encoded = encode(records, tokenizer, task=agreed.task, labels=agreed.labels, max_length=length)
-        try_step(model, client.stack, client.defended, as_given(encoded, tokenizer, agreed.task, seed=0))
+        try_step(model, tokenizer, agreed, client.stack, client.defended)
 
 
 def _plan_client(config: Config, model: AgreedModel, data: ClientData, stack: list[Listed]) -> PlannedClient:

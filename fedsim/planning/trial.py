@@ -3,19 +3,29 @@
 from collections.abc import Sequence
 
 from fedsim.base.errors import InputError
-from fedsim.data.encoding import Encoded
-from fedsim.defense.base import overrides
+from fedsim.client.round import ClientRound
+from fedsim.data.encoding import as_given, encode
+from fedsim.data.records import Record
+from fedsim.defense.agreed import AgreedModel
+from fedsim.defense.base import Client, overrides
 from fedsim.defense.stacking import Listed
-from fedsim.models import Model
-from fedsim.training.batches import Batch
-from fedsim.training.local import train_locally
+from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.training.settings import Training
 
+# Not the client's text, since the error is printed and might quote it.
+_TEXTS = ("The first record.", "The second record is a good deal longer than the first.")
 
-def try_step(model: Model, stack: Sequence[Listed], training: Training, records: Sequence[Encoded]) -> None:
+
+def try_step(
+    model: Model, tokenizer: Tokenizer, plan: AgreedModel, stack: Sequence[Listed], training: Training
+) -> None:
     """The weights stay as they are. `training` must come from a client without a memory file."""
+    records = [Record(text, next(iter(plan.labels), None)) for text in _TEXTS]
+    encoded = encode(records, tokenizer, task=plan.task, labels=plan.labels, max_length=training.max_length)
+    batches = [as_given(encoded, tokenizer, plan.task, seed=0)]
+    trial = ClientRound(model, lambda _: batches, training.replace(upload="gradients"), Client("trial", 2), 0)
     try:
-        train_locally(model, [Batch.of(records, model)], training.replace(upload="gradients"), seed=0)
+        trial.answer(trained_tensors(model))
     except Exception as error:
         names = " and ".join(listed.name for listed in stack if overrides(listed.mod, "configure"))
         raise InputError(

@@ -21,6 +21,8 @@ def training_curves(results: Results) -> list[Plot]:
     names = list(history[0].clients)
     for name in names if 1 < len(names) <= _CLIENT_CURVES else ():
         series.append(curve(f"{name}, test", [(each.round, each.clients[name].test) for each in history]))
+    if trivial := results.utility.trivial:
+        series.append(curve("trivial baseline, test", [(each.round, trivial.test) for each in history], True))
     if baseline := results.baseline:
         series.append(curve("undefended, test", [(each.round, each.test) for each in baseline.history], True))
     return [

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fedsim.scoring.findings import counted_once, total
+from fedsim.decision.policy import POLICY
+from fedsim.store.attack_result import AttackResult
+from fedsim.store.evidence import Count
 from fedsim.store.results import LEAKS, Finding, Harm, Verdict
-from fedsim.store.rows import READABLE, Count, Row
 
 _MOST_RECORDS = 10
 
@@ -33,11 +34,13 @@ def by_type(verdicts: Sequence[Verdict]) -> dict[str, dict[Harm, Exposure]]:
 
     def summed(findings: Sequence[Finding | None], kind: str) -> Count | None:
         counts = [
-            Count(exposed=each.by_type[kind].exposed * (each.verdict == LEAKS), of=each.by_type[kind].of)
-            for each in counted_once(findings)
+            Count(
+                exposed=each.by_type[kind].exposed if each.verdict == LEAKS else 0, of=each.by_type[kind].of
+            )
+            for each in Finding.counted_once(findings)
             if kind in each.by_type
         ]
-        return total(counts) if counts else None
+        return Count.total(counts) if counts else None
 
     by_harm = defaultdict(list)
     for harm, finding in (pair for each in verdicts for pair in each.findings.items()):
@@ -59,12 +62,12 @@ def by_type(verdicts: Sequence[Verdict]) -> dict[str, dict[Harm, Exposure]]:
     )
 
 
-def most_exposed(rows: Sequence[Row]) -> list[ExposedRecord]:
+def most_exposed(rows: Sequence[AttackResult]) -> list[ExposedRecord]:
     records: dict[tuple[str, str], ExposedRecord] = {}
     for row in (row for row in rows if row.leak):
-        for each in row.records:
+        for each in row.evidence.records if row.evidence else ():
             own = records.setdefault((row.client, each.truth), ExposedRecord(row.client, each.truth))
-            own.read |= row.leak == "text" and (each.rougeL or 0) >= READABLE
+            own.read |= row.leak == "text" and (each.rougeL or 0) >= POLICY.readable
             own.confirmed |= own.read or bool(each.confirmed)
             own.exposed = max(own.exposed, sum(found for *_, found in each.entities))
             own.values = max(own.values, len(each.entities))

@@ -15,13 +15,14 @@ from fedsim.base.errors import RunError
 from fedsim.base.files import write_text
 from fedsim.base.terminal import printable
 from fedsim.config.yaml_text import dump_yaml
-from fedsim.report import exposure, wording
+from fedsim.report import exposure, privacy, utility, wording
 from fedsim.report.curves import roc_curves, training_curves
+from fedsim.report.findings import QUESTIONS
 from fedsim.report.plots import draw
-from fedsim.scoring.findings import QUESTIONS
+from fedsim.store.attack_result import AttackResult
+from fedsim.store.evidence import METRICS
 from fedsim.store.plots import Plot
 from fedsim.store.results import Results
-from fedsim.store.rows import METRICS, Row
 
 _COLUMNS = ("rouge1", "rouge2", "rougeL", "nerr", "token_recovery", "token_precision", "crosstalk", "exact")
 
@@ -44,11 +45,15 @@ def write_report(path: Path, results: Results) -> None:
         study=study,
         rows=rows,
         wording=wording,
+        privacy=privacy,
+        utility=utility,
         exposure=exposure,
         questions=QUESTIONS,
         columns={name: METRICS[name] for name in _COLUMNS},
         language=results.config.get("language", "en"),
-        updates=[] if results.is_redacted else [_update(row) for row in rows if not row.tests_membership],
+        updates=[]
+        if results.is_redacted
+        else [_update(row) for row in rows if not row.method.tests_membership],
         plots=_images(study.plots if study else training_curves(results)),
         roc=_images([] if study else roc_curves(results)),
         style=Markup(style),
@@ -82,27 +87,28 @@ def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def _update(row: Row) -> dict[str, Any]:
+def _update(row: AttackResult) -> dict[str, Any]:
     """What the script needs to show one attack's records."""
 
     def sureness(index: int | None) -> str:
         if index is None or row.kind != "text":
             return ""
-        if row.certified and row.certified[index]:
+        if row.outcome.certified and row.outcome.certified[index]:
             return "certified"
-        return f"confidence {row.confidence[index]:.2f}" if row.confidence else ""
+        return f"confidence {row.outcome.confidence[index]:.2f}" if row.outcome.confidence else ""
 
     ranked = sorted(
-        row.records, key=lambda each: (-sum(found for *_, found in each.entities), -(each.rougeL or 0))
+        row.evidence.records if row.evidence else (),
+        key=lambda each: (-sum(found for *_, found in each.entities), -(each.rougeL or 0)),
     )
     return {
         "client": row.client,
-        "attack": row.id + " (tampered model)" * row.tampered,
+        "attack": f"{row.id} (tampered model)" if row.update.tampered else row.id,
         "round": str(row.round),
         "setting": row.setting,
-        "tokens": row.texts[0] if row.kind == "tokens" else None,
+        "tokens": row.outcome.texts[0] if row.kind == "tokens" else None,
         "records": [
             [each.truth, each.entities, each.recovered, each.marks, sureness(each.index)] for each in ranked
         ]
-        or [[None, [], text, [], sureness(place)] for place, text in enumerate(row.texts)],
+        or [[None, [], text, [], sureness(place)] for place, text in enumerate(row.outcome.texts)],
     }

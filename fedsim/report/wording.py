@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fedsim.store.attack_result import AttackResult
 from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Answer, Results, Verdict
-from fedsim.store.rows import Row
 
-_UTILITY_NAMES = {"f1": "entity F1", "micro_f1": "micro-F1", "accuracy": "accuracy"}
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 
 
@@ -26,7 +25,7 @@ def number(value: float | None) -> str:
 def headline(verdicts: Sequence[Verdict]) -> str:
     def clients(answer: Answer, leak: str | None = None) -> str:
         count = sum((each.verdict, each.leak) == (answer, leak) for each in verdicts)
-        return f"{count} of {len(verdicts)} client{'s' * (len(verdicts) != 1)}" if count else ""
+        return f"{count} of {len(verdicts)} client{'' if len(verdicts) == 1 else 's'}" if count else ""
 
     sentences = {
         "The server can read private text from the updates of {}.": clients(LEAKS, "text"),
@@ -38,30 +37,31 @@ def headline(verdicts: Sequence[Verdict]) -> str:
     return " ".join(text.format(whom) for text, whom in sentences.items() if whom) or "Nothing was attacked."
 
 
-def update_facts(rows: Sequence[Row], client: str) -> list[str]:
+def update_facts(rows: Sequence[AttackResult], client: str) -> list[str]:
     """What the client's attacked updates were, and what an attack got wrong about them."""
-    own = [row for row in rows if client in row.contributors]
+    own = [row for row in rows if client in row.update.contributors]
     if not own:
         return []
 
     def spread(values: Sequence[int], noun: str) -> str:
         low, high = min(values), max(values)
-        return f"{low:,}{f' to {high:,}' * (low != high)} {noun}{'s' * (high != 1)}"
+        return f"{low:,} to {high:,} {noun}s" if low != high else f"{low:,} {noun}{'' if low == 1 else 's'}"
 
-    optimizer, counts = own[0].optimizer, [row.true_records for row in own if row.true_records is not None]
-    steps = spread([row.local_steps for row in own], "local step")
-    sentence = f"An update came from {steps}" + (
-        f" of {_OPTIMIZERS.get(optimizer, optimizer)}" if optimizer else ""
-    )
-    sentence += f" and held {spread(counts, 'record')}" if counts else ""
-    shared = [len(row.contributors) for row in own]
-    sentence += f", from {spread(shared, 'client')} together" * (max(shared) > 1)
+    updates, sizes = [row.update for row in own], [row.size for row in own if row.size]
+    sentence = f"An update came from {spread([each.local_steps for each in updates], 'local step')}"
+    if optimizer := updates[0].optimizer:
+        sentence += f" of {_OPTIMIZERS.get(optimizer, optimizer)}"
+    if counts := [each.true_records for each in sizes if each.true_records is not None]:
+        sentence += f" and held {spread(counts, 'record')}"
+    if max(shared := [len(each.contributors) for each in updates]) > 1:
+        sentence += f", from {spread(shared, 'client')} together"
     misjudged = {
-        row.attack: f"{row.attack} counted {row.returned_records:,} records, not {row.true_records:,}."
+        row.attack: f"{row.attack} counted {returned:,} records, not {row.size.true_records:,}."
         for row in own
-        if row.returned_records and row.returned_records != row.true_records
+        if row.size and row.text and (returned := row.text.returned_records)
+        if returned not in (row.size.true_records, row.size.record_uses)
     }
-    return [f"{sentence}. Defenses: {', '.join(own[0].defenses) or 'none'}.", *misjudged.values()]
+    return [f"{sentence}. Defenses: {', '.join(updates[0].defenses) or 'none'}.", *misjudged.values()]
 
 
 def assumptions(results: Results) -> list[str]:
@@ -70,12 +70,12 @@ def assumptions(results: Results) -> list[str]:
         "The server follows the protocol and keeps the updates that it is sent. It knows the model and which"
         " defenses run."
     ]
-    if tampering := sorted({row.attack for row in rows if row.tampered}):
+    if tampering := sorted({row.attack for row in rows if row.update.tampered}):
         lines.append(
             f"For {', '.join(tampering)}, the server also changed the model that it sent. That lies outside"
             " the honest-but-curious setting."
         )
-    for attack, given in sorted({(row.attack, each) for row in rows for each in row.knowledge}):
+    for attack, given in sorted({(row.attack, each) for row in rows for each in row.method.knowledge}):
         lines.append(
             f"{attack} was given candidates to test: true records among unused ones, shuffled and unmarked. A"
             " real server would need to have, or to guess, the record that it asks about."
@@ -94,32 +94,7 @@ def assumptions(results: Results) -> list[str]:
     return lines
 
 
-def cost(results: Results) -> str:
-    utility, baseline = results.utility, results.baseline
-    listed = [*(each.defenses for each in results.clients), *(row.defenses for row in results.attacks)]
-    defenses = ", ".join(dict.fromkeys(name for own in listed for name in own))
-    if utility.value is None:
-        known = f"Defenses: {defenses}" if defenses else "No defense is known to have run"
-        return f"{known}. Accuracy was not measured."
-    if utility.value == 0 and not (baseline and baseline.value):
-        return "The model has learnt nothing yet, so this run says what leaks and not what a defense costs."
-    metric = _UTILITY_NAMES.get(utility.metric or "", utility.metric)
-    reached = f"The model reached an {metric} of {utility.value:.1f} on held-out text"
-    if not defenses:
-        return f"No defense ran. {reached}."
-    if not baseline or baseline.value is None:
-        return (
-            f"{reached} under {defenses}. What that cost was not measured: `baseline: true` also trains"
-            " without them."
-        )
-    lost = baseline.value - utility.value
-    return (
-        f"{reached} under {defenses}, and {baseline.value:.1f} without:"
-        f" {'a cost' if lost >= 0 else 'a gain'} of {abs(lost):.1f} points, from one run of each."
-    )
-
-
-def attack_summaries(rows: Sequence[Row]) -> list[AttackSummary]:
+def attack_summaries(rows: Sequence[AttackResult]) -> list[AttackSummary]:
     by_attack = defaultdict(list)
     for row in rows:
         by_attack[row.id].append(row)
@@ -128,22 +103,28 @@ def attack_summaries(rows: Sequence[Row]) -> list[AttackSummary]:
         controls = [row.control for row in own if row.control]
         outcomes = {
             "found a leak in": sum(bool(row.leak) for row in own),
-            "found none in": sum(row.scored and not row.leak for row in own),
-            "was not scored in": sum(row.status == "ok" and not row.scored and not row.leak for row in own),
-            "did not apply to": sum(row.status == "not_applicable" for row in own),
-            "crashed on": sum(row.status == "failed" for row in own),
+            "found none in": sum(bool(row.evidence) and not row.leak for row in own),
+            "was not scored in": sum(
+                row.outcome.status == "ok" and not row.evidence and not row.leak for row in own
+            ),
+            "did not apply to": sum(row.outcome.status == "not_applicable" for row in own),
+            "crashed on": sum(row.outcome.status == "failed" for row in own),
         }
         undefended = f"found a leak in {sum(bool(each.leak) for each in controls)} of {len(controls)}"
-        untried = "not tried" if any(row.defenses for row in own) else "no defense ran"
+        untried = "not tried" if any(row.update.defenses for row in own) else "no defense ran"
         summaries.append(
             AttackSummary(
-                name=name + " (tampered model)" * any(row.tampered for row in own),
+                name=f"{name} (tampered model)" if any(row.update.tampered for row in own) else name,
                 outcome=", ".join(
                     f"{what} {count} of {len(own)}" for what, count in outcomes.items() if count
                 ),
                 control=undefended if controls else untried,
-                works_when=own[0].works_when,
-                notes=list(dict.fromkeys(note for row in own for note in (*row.notes, row.reason) if note)),
+                works_when=own[0].method.works_when,
+                notes=list(
+                    dict.fromkeys(
+                        note for row in own for note in (*row.outcome.notes, row.outcome.reason) if note
+                    )
+                ),
             )
         )
     return summaries

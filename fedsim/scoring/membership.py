@@ -7,23 +7,30 @@ import numpy as np
 from scipy.special import bdtrc, ndtri, stdtr
 from scipy.stats import binomtest, rankdata
 
+from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
 from fedsim.models.text import as_text
 from fedsim.scoring.blind import blind_test
 from fedsim.scoring.permutation import Stratum, has_few_batches, p_value
 from fedsim.store.attempts import Attempt, Lineup
-from fedsim.store.rows import Count, Linking, Marking, Membership, ScoredRecord, Separation
+from fedsim.store.evidence import (
+    Count,
+    Evidence,
+    LinkingEvidence,
+    MembershipEvidence,
+    ScoredRecord,
+    Separation,
+    auc_error,
+)
 from fedsim.store.truth import Truth
 
-_FALSE_ALARMS = 0.01
 # Raised to this power, ranks favour a few members at the very top.
 _POWER = 16
-# A test that never reads the update shows unlike sides at this p-value and AUC.
-_UNLIKE_P, _UNLIKE_AUC = 0.005, 0.6
-_CLEAR_P = 5e-4
 
 
-def score_membership(attempt: Attempt, truths: Sequence[Sequence[Truth]], tokenizer: Tokenizer) -> Marking:
+def score_membership(
+    attempt: Attempt, truths: Sequence[Sequence[Truth]], tokenizer: Tokenizer
+) -> MembershipEvidence | None:
     """`truths` has, for each pooled round, one entry a contributor. A repeated candidate counts once."""
     owners = {
         tuple(each.ids): index for parts in truths for index, own in enumerate(parts) for each in own.others
@@ -34,7 +41,7 @@ def score_membership(attempt: Attempt, truths: Sequence[Sequence[Truth]], tokeni
     places = {tuple(ids): place for place, ids in enumerate(attempt.candidates)}
     members, others = ([ids for ids in places if (ids in trained) == side] for side in (True, False))
     if not members or not others:
-        return Marking()
+        return None
     columns = np.array([attempt.scores, *attempt.baselines.values()]).T
     inside, outside = (columns[[places[ids] for ids in side]] for side in (members, others))
     # Members are compared with records of their own client, where that is known of all.
@@ -48,27 +55,24 @@ def score_membership(attempt: Attempt, truths: Sequence[Sequence[Truth]], tokeni
     strata = [Stratum(values[clients == own], int(is_member[clients == own].sum())) for own in set(clients)]
     # A server would use whichever test does best, so the counts of records go by that one.
     best = int(np.argmax([each.auc for each in map(separation, inside.T, outside.T)]))
-    p, found = p_value(strata), _found(inside[:, best], outside[:, best])
-    membership = _summary(inside, outside, list(attempt.baselines), 1.0 if p is None else p, members, others)
+    found = _found(inside[:, best], outside[:, best])
     claimed = [
         tuple(ids) for ids, sure in zip(attempt.candidates, attempt.certified or (), strict=False) if sure
     ]
     repeated = any(_on_both_sides(own).intersection(members) for parts in truths for own in parts)
     order = np.argsort(-inside[:, best], kind="stable").tolist()
-    return Marking(
-        scored=True,
-        membership=membership,
-        linking=_linking(attempt.lineups, set(trained)),
-        p_value=p,
+    shared = Evidence(
+        p_value=p_value(strata),
         few_records=has_few_batches(strata, [len(each.values) for each in strata]),
         # A text that unused records hold too is a good guess without the update.
-        stands_clear=not repeated and _stands_clear(inside[:, 0], outside[:, 0]),
+        above_noise=not repeated and _is_above_noise(inside[:, 0], outside[:, 0]),
         proven=bool(claimed) and all(ids in trained for ids in claimed),
         exposed_records=Count(exposed=int(found.sum()), of=len(members)),
         records=[
             ScoredRecord(truth=as_text(members[row], tokenizer), confirmed=bool(found[row])) for row in order
         ],
     )
+    return _summary(shared, inside, outside, list(attempt.baselines), members, others)
 
 
 def _on_both_sides(truth: Truth) -> set[tuple[int, ...]]:
@@ -88,13 +92,7 @@ def _placements(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _found(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    return inside > np.sort(outside)[-1 - int(_FALSE_ALARMS * len(outside))]
-
-
-def auc_error(members: int, others: int, auc: float = 0.5) -> float:
-    """The standard error, from the counts alone (Hanley and McNeil, 1982)."""
-    spread = 1 + (members - 1) * (1 - auc) / (2 - auc) + (others - 1) * auc / (1 + auc)
-    return (auc * (1 - auc) * spread / (members * others)) ** 0.5
+    return inside > np.sort(outside)[-1 - int(POLICY.false_positive_rate * len(outside))]
 
 
 def _auc_limits(auc: float, members: int, others: int, confidence: float) -> tuple[float, float]:
@@ -105,31 +103,31 @@ def _auc_limits(auc: float, members: int, others: int, confidence: float) -> tup
 
 
 def _summary(
+    shared: Evidence,
     inside: np.ndarray,
     outside: np.ndarray,
     baselines: Sequence[str],
-    p: float,
     members: Sequence[Sequence[int]],
     others: Sequence[Sequence[int]],
-) -> Membership:
+) -> MembershipEvidence:
     own, *simpler = map(separation, inside.T, outside.T)
     found, blind = round(own.tpr_at_1pct_fpr * len(members)), blind_test(members, others)
     blind_auc = separation(*blind[:2]).auc if blind else None
     # Scores that run the wrong way tell members apart as well.
     farthest = max(1 - own.auc, own.auc, *(each.auc for each in simpler))
     low, high = binomtest(found, len(members)).proportion_ci()
-    return Membership(
+    return MembershipEvidence(
+        **dict(shared),
         **dict(own),
         auc_interval=_auc_limits(own.auc, len(members), len(others), 0.975),
         tpr_interval=(low, high),
         members=len(members),
         non_members=len(others),
         found=found,
-        p_value=p,
         auc_at_most=_auc_limits(farthest, len(members), len(others), 0.95)[1],
         baselines=dict(zip(baselines, simpler, strict=True)),
         blind_auc=blind_auc,
-        unlike=bool(blind and blind[2] <= _UNLIKE_P and (blind_auc or 0) >= _UNLIKE_AUC),
+        unlike=bool(blind and blind[2] <= POLICY.unlike_p and (blind_auc or 0) >= POLICY.unlike_auc),
         roc=_roc(inside[:, 0], outside[:, 0]),
     )
 
@@ -144,15 +142,16 @@ def _roc(inside: np.ndarray, outside: np.ndarray) -> list[tuple[float, float]]:
     ]
 
 
-def _stands_clear(inside: np.ndarray, outside: np.ndarray) -> bool:
+def _is_above_noise(inside: np.ndarray, outside: np.ndarray) -> bool:
     """Whether the weakest member lies far beyond the others, by Student's prediction interval."""
     if len(outside) < 2 or inside.min() <= outside.max() or not outside.std():
         return False
     distance = (inside.min() - outside.mean()) / (outside.std(ddof=1) * (1 + 1 / len(outside)) ** 0.5)
-    return bool(stdtr(len(outside) - 1, -distance) < _CLEAR_P)
+    return bool(stdtr(len(outside) - 1, -distance) < POLICY.above_noise_p)
 
 
-def _linking(lineups: Sequence[Lineup], trained: set[tuple[int, ...]]) -> Linking | None:
+def score_linking(lineups: Sequence[Lineup], truths: Sequence[Sequence[Truth]]) -> LinkingEvidence | None:
+    trained = {tuple(record.ids) for parts in truths for truth in parts for record in truth.records}
     trials = defaultdict(list)
     for lineup in lineups:
         is_true = [tuple(ids) in trained for ids in lineup.records]
@@ -160,10 +159,12 @@ def _linking(lineups: Sequence[Lineup], trained: set[tuple[int, ...]]) -> Linkin
             # Records are shuffled, so the first of equal scores is a fair guess.
             trials[lineup.type].append((is_true[int(np.argmax(lineup.scores))], 1 / len(is_true)))
 
-    def tally(own: Sequence[tuple[bool, float]], **more: dict[str, Linking]) -> Linking:
+    def tally(own: Sequence[tuple[bool, float]], **more: dict[str, LinkingEvidence]) -> LinkingEvidence:
         right, chance = sum(hit for hit, _ in own), sum(each for _, each in own) / len(own)
         p = float(bdtrc(right - 1, len(own), chance))
-        return Linking(exposed=right, of=len(own), rate=right / len(own), chance=chance, p_value=p, **more)
+        return LinkingEvidence(
+            exposed=right, of=len(own), rate=right / len(own), chance=chance, p_value=p, **more
+        )
 
     by_type = {kind: tally(own) for kind, own in sorted(trials.items())}
     return tally([trial for own in trials.values() for trial in own], by_type=by_type) if trials else None

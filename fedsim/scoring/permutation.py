@@ -9,12 +9,12 @@ from scipy.optimize import minimize_scalar
 from scipy.special import logsumexp
 from scipy.stats import rankdata
 
+from fedsim.decision.policy import POLICY
+
 _DRAWS = 9999
 # A p-value near the least that those allow is measured again with more.
 _UNRESOLVED, _MORE_DRAWS, _MOST_FOR_MORE_DRAWS = 1e-3, 99_999, 600
 _DRAWS_AT_ONCE = 1000
-# With fewer possible batches than this, even the best result may fall short of a verdict.
-_FEWEST_BATCHES = 4000
 
 
 class Stratum(NamedTuple):
@@ -27,7 +27,7 @@ class Stratum(NamedTuple):
 def has_few_batches(strata: Sequence[Stratum], records: Sequence[int]) -> bool:
     """`records` counts the distinct ones of each."""
     batches = (math.comb(count, min(each.batch, count)) for each, count in zip(strata, records, strict=True))
-    return math.prod(batches) < _FEWEST_BATCHES
+    return math.prod(batches) < POLICY.fewest_batches
 
 
 def p_value(strata: Sequence[Stratum]) -> float | None:

@@ -1,22 +1,22 @@
 """Every score of a reconstruction, from 0 to 100, or None where it is undefined. See docs/scores.md."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
 from fedsim.models.text import as_text
 from fedsim.scoring.marks import Locator, runs, token_kinds
 from fedsim.scoring.rouge import ROUGES, pair, rouge
 from fedsim.scoring.significance import significance
-from fedsim.store.rows import METRICS, READABLE, Count, Marking, ScoredRecord, Scores
+from fedsim.store.evidence import METRICS, Count, ScoredRecord, Scores, TextEvidence, WordEvidence
 from fedsim.store.truth import TrueRecord, Truth, joined
 
 # The types that FedAttack counts as numeric. A mention of another type is, if half of it is digits.
 NUMERIC_TYPES = frozenset({"height", "weight", "date_of_birth", "id_number", "age", "contact_information"})
-
-# The truth bears out a certified token set from this precision on.
-_CONFIRMING_PRECISION = 90
 
 Ids = Sequence[int]
 
@@ -61,8 +61,8 @@ class Scorer:
             for mention in self._mentions_of(index, record)
         ]
 
-    def score_records(self, recovered: Sequence[Ids], certified: Sequence[bool] = ()) -> Marking:
-        chance = [self._text_scores(draw)[0] for draw in self.truth.decoys]
+    def score_records(self, recovered: Sequence[Ids], certified: Sequence[bool] = ()) -> TextEvidence:
+        chance = [self._text_scores(draw)[0] for draw in self.truth.chance_batches]
         (scores, records), offered = self._text_scores(recovered), self._offered(recovered)
         pairs = self.paired_ids(recovered, records)
         for record, (own, ids) in zip(records, pairs, strict=True):
@@ -70,19 +70,19 @@ class Scorer:
             record.marks = runs(ranges, token_kinds(own, ids, self._in_batch))
         put_out = {token for ids in offered for token in ids}
         claimed = [ids for ids, sure in zip(offered, certified, strict=False) if sure]
-        return Marking(
-            **dict(scores),
-            **significance(self.parts, offered, put_out, self._special),
-            scored=True,
-            chance=self._mean(chance),
-            records=records,
-            returned_records=len(recovered),
-            proven=bool(claimed) and all(ids in self._ids for ids in claimed) and any(claimed),
-            exposed_records=Count(
-                exposed=sum((record.rougeL or 0) >= READABLE for record in records), of=len(records)
-            ),
-            exposed_spans=self._mark_entities(records, lambda each: _holds(pairs[each.record][1], each.ids)),
+        found = significance(self.parts, offered, put_out, self._special).model_copy(
+            update={
+                "scores": scores,
+                "chance": self._mean(chance),
+                "records": records,
+                "proven": any(claimed) and all(ids in self._ids for ids in claimed),
+                "exposed_records": self._distinct((each.rougeL or 0) >= POLICY.readable for each in records),
+                "exposed_spans": self._mark_entities(
+                    records, lambda each: _holds(pairs[each.record][1], each.ids)
+                ),
+            }
         )
+        return TextEvidence(**dict(found), returned_records=len(recovered))
 
     def paired_ids(self, recovered: Sequence[Ids], records: Sequence[ScoredRecord]) -> list[tuple[Ids, Ids]]:
         """Each record's tokens, and those of the reconstruction that `records` pairs it with."""
@@ -92,21 +92,28 @@ class Scorer:
             for own, record in zip(self._ids, records, strict=True)
         ]
 
-    def score_token_set(self, tokens: Ids, certified: bool = False) -> Marking:
+    def score_token_set(self, tokens: Ids, certified: bool = False) -> WordEvidence:
         """A bare set claims no order and no records, so the scores of text are undefined."""
         put_out = set(list(dict.fromkeys(self._ordinary(tokens)))[: len(self._ids) * self.max_length])
-        decoys = [{token for ids in draw for token in self._ordinary(ids)} for draw in self.truth.decoys]
+        chance = [
+            {token for ids in draw for token in self._ordinary(ids)} for draw in self.truth.chance_batches
+        ]
         records, scores = [ScoredRecord(truth=text) for text in self._texts], self._token_scores(put_out)
-        return Marking(
-            **scores,
-            **significance(self.parts, [], put_out, self._special),
-            scored=True,
-            chance=self._mean([Scores(**self._token_scores(draw)) for draw in decoys]),
-            records=records,
-            proven=certified and (scores["token_precision"] or 0) >= _CONFIRMING_PRECISION,
-            exposed_records=Count(exposed=sum(map(put_out.issuperset, self._ids)), of=len(records)),
-            exposed_spans=self._mark_entities(records, lambda each: put_out.issuperset(each.whole)),
+        return significance(self.parts, [], put_out, self._special).model_copy(
+            update={
+                "scores": Scores(**scores),
+                "chance": self._mean([Scores(**self._token_scores(draw)) for draw in chance]),
+                "records": records,
+                "proven": certified and (scores["token_precision"] or 0) >= POLICY.confirming_precision,
+                "exposed_records": self._distinct(map(put_out.issuperset, self._ids)),
+                "exposed_spans": self._mark_entities(records, lambda each: put_out.issuperset(each.whole)),
+            }
         )
+
+    def _distinct(self, is_exposed: Iterable[bool]) -> Count:
+        """A record that several steps used counts once, as exposed if any of its uses is."""
+        keys = [(index, record.key) for index, part in enumerate(self.parts) for record in part.records]
+        return Count(exposed=len(set(itertools.compress(keys, is_exposed))), of=len(set(keys)))
 
     def _offered(self, recovered: Sequence[Ids]) -> list[list[int]]:
         # The first ones count and not the best, so that putting out more earns nothing.
@@ -115,14 +122,14 @@ class Scorer:
     def _mark_entities(
         self, records: list[ScoredRecord], is_found: Callable[[_Mention], bool]
     ) -> dict[str, Count]:
+        """Returns the counts of distinct values. One is exposed if any of its mentions is."""
         ranges = [self._locator.ranges(ids, text) for ids, text in zip(self._ids, self._texts, strict=True)]
-        counts = {kind: Count(exposed=0, of=0) for kind in sorted({each.type for each in self._mentions})}
+        values: dict[str, dict[tuple[int, ...], bool]] = defaultdict(lambda: defaultdict(bool))
         for each in self._mentions:
             own, found = ranges[each.record][each.place :][: len(each.ids)], is_found(each)
             records[each.record].entities.append((own[0][0], own[-1][1], each.type, found))
-            counts[each.type].exposed += found
-            counts[each.type].of += 1
-        return counts
+            values[each.type][tuple(each.whole)] |= found
+        return {kind: Count(exposed=sum(own.values()), of=len(own)) for kind, own in sorted(values.items())}
 
     def _text_scores(self, recovered: Sequence[Ids]) -> tuple[Scores, list[ScoredRecord]]:
         offered = self._offered(recovered)

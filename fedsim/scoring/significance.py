@@ -2,18 +2,16 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 from scipy.special import bdtrc
 
+from fedsim.decision.policy import POLICY
 from fedsim.scoring.permutation import Stratum, has_few_batches, p_value
 from fedsim.scoring.rouge import common_subsequences
-from fedsim.store.rows import Telltale
+from fedsim.store.evidence import UniqueTokens, WordEvidence
 from fedsim.store.truth import Truth
 
-# How often a token that no other record holds is in the batch by luck: at least, and where those tell little.
-_LEAST_LUCK, _USUAL_LUCK, _LUCK_WEIGHT = 0.02, 0.2, 5
 # Raised to this power, a few records that came back whole outweigh many that share a template.
 _POWER = 8
 
@@ -22,8 +20,8 @@ Ids = tuple[int, ...]
 
 def significance(
     truths: Sequence[Truth], texts: Sequence[Sequence[int]], put_out: set[int], special: Collection[int]
-) -> dict[str, Any]:
-    """The fields of a row that say how unusual its output is. `truths` has one entry a contributor."""
+) -> WordEvidence:
+    """How unusual an output is, without its scores. `truths` has one entry a contributor."""
     sides = [_batch_and_others(truth, special) for truth in truths]
     holders = Counter(token for batch, others in sides for ids in (*batch, *others) for token in set(ids))
 
@@ -39,12 +37,12 @@ def significance(
         Stratum(np.array([scores(ids) for ids in (*batch, *others)]), len(batch)) for batch, others in sides
     ]
     in_batch, elsewhere = ({ids for side in sides for ids in side[part]} for part in (0, 1))
-    return {
-        "p_value": p_value(strata),
-        "few_records": has_few_batches(strata, [len({*batch, *others}) for batch, others in sides]),
-        "telltale": _telltale(put_out, in_batch, elsewhere),
-        "stands_clear": any(ids and ids in in_batch for ids in map(tuple, texts)),
-    }
+    return WordEvidence(
+        p_value=p_value(strata),
+        few_records=has_few_batches(strata, [len({*batch, *others}) for batch, others in sides]),
+        unique_tokens=_unique_tokens(put_out, in_batch, elsewhere),
+        above_noise=any(ids and ids in in_batch for ids in map(tuple, texts)),
+    )
 
 
 def _batch_and_others(truth: Truth, special: Collection[int]) -> tuple[list[Ids], list[Ids]]:
@@ -53,15 +51,16 @@ def _batch_and_others(truth: Truth, special: Collection[int]) -> tuple[list[Ids]
     def ordinary(ids: Sequence[int]) -> Ids:
         return tuple(token for token in ids if token not in special)
 
-    batch = {(record.place, tuple(record.ids)): record.ids for record in truth.records}
+    batch = {record.key: record.ids for record in truth.records}
     return list(map(ordinary, batch.values())), [ordinary(record.ids) for record in truth.others]
 
 
-def _telltale(put_out: set[int], batch: set[Ids], others: set[Ids]) -> Telltale:
+def _unique_tokens(put_out: set[int], batch: set[Ids], others: set[Ids]) -> UniqueTokens:
     in_batch = {token for ids in batch for token in ids}
     seen = Counter(token for ids in others for token in set(ids))
     lone = [token in in_batch for token, count in seen.items() if count == 1]
-    rate = max(_LEAST_LUCK, (sum(lone) + _USUAL_LUCK * _LUCK_WEIGHT) / (len(lone) + _LUCK_WEIGHT))
+    least, prior, weight = POLICY.luck_of_unique_token
+    rate = max(least, (sum(lone) + prior * weight) / (len(lone) + weight))
     unseen = put_out - seen.keys()
     right = len(unseen & in_batch)
-    return Telltale(right=right, of=len(unseen), p=float(bdtrc(right - 1, len(unseen), rate)))
+    return UniqueTokens(right=right, of=len(unseen), p=float(bdtrc(right - 1, len(unseen), rate)))

@@ -9,9 +9,10 @@ from pydantic import Field, model_validator
 
 from fedsim.base.options import Options
 from fedsim.base.plugins import short_name
+from fedsim.store.attack_result import Method, Outcome, Update
+from fedsim.store.evidence import Kind
 from fedsim.store.folder import RunFolder, round_stem
 from fedsim.store.plans import Stored
-from fedsim.store.rows import Kind, Outcome
 
 
 class Lineup(Options):
@@ -22,7 +23,7 @@ class Lineup(Options):
     scores: list[float]
 
 
-class Attempt(Stored, Outcome):
+class Attempt(Stored, Outcome, Update, Method):
     max_length: int
     ids: list[list[int]] | None = None
     token_set: list[int] | None = None

@@ -92,12 +92,31 @@ class RunFolder:
     def canaries(self, client: str) -> Path:
         return self.path / "state" / "canaries" / f"{client}.safetensors"
 
+    def defense_state(self, client: str, round_number: int) -> Path:
+        """What the client's defenses kept after that round."""
+        return self.path / "state" / "defenses" / client / f"{round_number}.safetensors"
+
+    def defense_states(self, client: str) -> list[int]:
+        return [int(file.stem) for file in self.defense_state(client, 0).parent.glob("*.safetensors")]
+
+    @property
+    def kept_replies(self) -> Path:
+        """Each client's last reply, where its privacy budget paid for it."""
+        return self.path / "state" / "replies"
+
+    @property
+    def client_log(self) -> Path:
+        return self.path / "logs" / "clients.log"
+
     @property
     def checkpoints(self) -> Path:
         return self.path / "state" / "checkpoints"
 
     def truth(self, client: str, round_number: int) -> Path:
         return self.path / "truth" / f"{round_stem(client, round_number)}.json"
+
+    def participation(self, client: str, round_number: int) -> Path:
+        return self.path / "truth" / "participation" / f"{round_stem(client, round_number)}.json"
 
     def seen(self, client: str) -> Path:
         return self.path / "truth" / "seen" / f"{client}.json"

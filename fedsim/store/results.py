@@ -1,16 +1,19 @@
 """The model of results.json. Scoring writes it, and verdicts, the gate, the report and studies read it."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedsim.base.files import FORMAT, read_json, write_json
 from fedsim.config.validation import validate
+from fedsim.store.attack_result import SERVER
+from fedsim.store.evidence import Count, Kind
 from fedsim.store.plots import Plot
 from fedsim.store.redaction import Aliases, ByClient, ClientName, Public, Redact, Redactable, numbers_of
-from fedsim.store.rows import Count, Kind, Row
+from fedsim.store.rows import Row
 
 Answer = Literal["leaks", "no leak found", "inconclusive"]
 LEAKS: Answer = "leaks"
@@ -51,11 +54,17 @@ class Finding(Redactable):
     # The same without the defenses.
     control: "Finding | None" = None
 
+    @staticmethod
+    def counted_once(findings: Iterable["Finding | None"]) -> list["Finding"]:
+        """Of several clients' findings on one harm, those that can be summed."""
+        return list({(each.update, each.round): each for each in findings if each and each.update}.values())
+
 
 class Verdict(Redactable):
     """Its sentences never quote a record."""
 
     client: ClientName
+    observer: Public[str] = SERVER
     verdict: Public[Answer]
     leak: Public[Kind | None] = None
     # The smallest of its tests', corrected for their number.
@@ -88,6 +97,9 @@ class Privacy(Redactable):
     sample_rate: float
     steps: int
     history: Public[list[tuple[float, float, int]]]
+    # What epsilon protects, and whether it counts this run alone or all runs on a ledger.
+    unit: Public[Literal["record"]] = "record"
+    scope: Public[Literal["run", "ledger"]] = "run"
     # With 95% confidence. None without canaries.
     epsilon_lower_bound: float | None = None
     canaries: Canaries | None = None
@@ -139,12 +151,26 @@ class HeldOut(Redactable):
     test: float | None = None
 
 
-class Evaluation(HeldOut):
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class HeldOutScores(HeldOut):
+    """The task's metric, and beside it those that apply. Formats 1 and 2 have none of them."""
+
+    # The best score of giving every record the same answer.
+    trivial: HeldOut | None = Field(None, exclude_if=_is_none)
+    macro_f1: HeldOut | None = Field(None, exclude_if=_is_none)
+    # The score of the model's own answers, dealt out at random.
+    chance: HeldOut | None = Field(None, exclude_if=_is_none)
+
+
+class Evaluation(HeldOutScores):
     round: int
-    clients: ByClient[HeldOut]
+    clients: ByClient[HeldOutScores]
 
 
-class Utility(HeldOut):
+class Utility(HeldOutScores):
     metric: Public[str | None] = None
     value: float | None = None
     history: Public[list[Evaluation]] = Field(default_factory=list)
@@ -224,6 +250,14 @@ class Results(Redactable):
     study: StudySummary | None = None
     is_redacted: bool = Field(False, alias="redacted")
 
+    @model_validator(mode="after")
+    def _with_scope_of_epsilon(self) -> Self:
+        """Formats 1 and 2 did not state it."""
+        for client in self.clients:
+            if client.privacy and self.config.get("privacy_ledger"):
+                client.privacy.scope = "ledger"
+        return self
+
     @classmethod
     def load(cls, path: Path) -> Self:
         return validate(cls, read_json(path), str(path))
@@ -265,10 +299,13 @@ class Results(Redactable):
     def without_private_text(self) -> Self:
         """A client that `partition` made is numbered, since its name is a value in the data."""
         rows, chosen = [*self.attacks, *self.controls], self.config.get("clients", {})
-        names = [*(each.name for each in self.clients), *(name for row in rows for name in row.contributors)]
+        names = [
+            *(each.name for each in self.clients),
+            *(name for row in rows for name in row.update.contributors),
+        ]
         aliases = {
             name: name if name in chosen or re.fullmatch(r"node-\d+", name) else f"client {place}"
             for place, name in enumerate(dict.fromkeys([*names, *(each.client for each in self.verdicts)]), 1)
         }
-        aliases |= {row.client: "+".join(aliases[name] for name in row.contributors) for row in rows}
+        aliases |= {row.client: "+".join(aliases[name] for name in row.update.contributors) for row in rows}
         return self.redacted(aliases).model_copy(update={"is_redacted": True})

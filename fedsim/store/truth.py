@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from fedsim.base.errors import InputError
 from fedsim.base.files import read_json
@@ -18,7 +18,7 @@ from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Stored
 from fedsim.training.settings import Training
 
-DECOY_DRAWS = 5
+CHANCE_DRAWS = 5
 # A single record can only be ranked among the others, so their number sets its smallest p-value.
 _MOST_OTHERS, _MOST_OTHERS_FOR_ONE = 500, 2000
 Item = TypeVar("Item")
@@ -33,6 +33,9 @@ class TrueRecord(Options):
     place: int | None = None
     # Where the model was given other tokens than `ids`, as under masks. `labels` then belong to these.
     given: list[int] | None = None
+    # Those of its Record. Empty for someone else's app, and in formats 1 and 2.
+    id: str = ""
+    person: str = ""
 
     @classmethod
     def of(
@@ -42,7 +45,14 @@ class TrueRecord(Options):
         step = given or encoded
         own = None if step == encoded else step.ids
         return cls(
-            text=record.text, ids=encoded.ids, labels=step.labels, spans=encoded.spans, place=place, given=own
+            text=record.text,
+            ids=encoded.ids,
+            labels=step.labels,
+            spans=encoded.spans,
+            place=place,
+            given=own,
+            id=record.id,
+            person=record.person,
         )
 
     @classmethod
@@ -54,16 +64,23 @@ class TrueRecord(Options):
         return Encoded(self.given or self.ids, self.labels, self.spans)
 
     @property
+    def key(self) -> tuple[int | None, tuple[int, ...]]:
+        """Equal for one record of a client in every step that used it."""
+        return self.place, tuple(self.ids)
+
+    @property
     def own_labels(self) -> list[int]:
         """Those that belong to the record, and not to one step's masks."""
         return [] if self.given else self.labels
 
 
 class Truth(Stored):
+    model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
+
     # One batch for each local step. Under Poisson sampling a batch may be empty.
     batches: list[list[TrueRecord]]
     # Several draws of as many other records of the same client, as token ids. They set the chance level.
-    decoys: list[list[list[int]]]
+    chance_batches: list[list[list[int]]] = Field(alias="decoys")
     # A fair sample of the client's records that are not in this update. A text may occur in both.
     others: list[TrueRecord] = Field(default_factory=list)
     run_id: str | None = None
@@ -77,8 +94,19 @@ class Truth(Stored):
         return [record for batch in self.batches for record in batch]
 
 
+class Participation(Stored):
+    """Whose records a client trained on in one round. It is kept for every round, captured or not."""
+
+    # For each local step, each record's id and person.
+    steps: list[list[tuple[str, str]]]
+
+    @classmethod
+    def of(cls, batches: Sequence[Sequence[Record]]) -> "Participation":
+        return cls(steps=[[(record.id, record.person) for record in batch] for batch in batches])
+
+
 class Seen(Stored):
-    """Records, as token ids, that a client of someone else's app has run. Its decoys are drawn from them."""
+    """Records, as token ids, that a client of someone else's app has run. They set the chance level."""
 
     records: list[list[int]]
     labels: list[list[int]] = Field(default_factory=list)
@@ -96,7 +124,7 @@ def draw_others(
     return [others[index] for index in np.random.default_rng(seed).permutation(len(others))[:most].tolist()]
 
 
-def draw_decoys(splits: Splits, batches: Sequence[Sequence[int]], seed: int) -> list[list[Record]]:
+def draw_chance_batches(splits: Splits, batches: Sequence[Sequence[int]], seed: int) -> list[list[Record]]:
     """Other training records, and dev and test records where those run short."""
     used = {index for batch in batches for index in batch}
     count = sum(map(len, batches))
@@ -110,8 +138,8 @@ def _draws(others: Sequence[Item], count: int, seed: int) -> list[list[Item]]:
     if not others or not count:
         return []
     rng = np.random.default_rng(seed)
-    # A short pool is repeated: fewer decoys than records would understate chance.
-    draws = (np.resize(rng.permutation(len(others)), count) for _ in range(DECOY_DRAWS))
+    # A short pool is repeated: a smaller batch than the true one would understate chance.
+    draws = (np.resize(rng.permutation(len(others)), count) for _ in range(CHANCE_DRAWS))
     return [[others[index] for index in draw.tolist()] for draw in draws]
 
 
@@ -134,24 +162,24 @@ def read_truth(folder: RunFolder, contributors: Sequence[str], round_number: int
 
 
 def joined(parts: Sequence[Truth]) -> Truth:
-    draws = zip(*(part.decoys for part in parts), strict=False)
+    draws = zip(*(part.chance_batches for part in parts), strict=False)
     return Truth(
         batches=[batch for part in parts for batch in part.batches],
-        decoys=[[decoy for own in draw for decoy in own] for draw in draws],
+        chance_batches=[[ids for own in draw for ids in own] for draw in draws],
         others=[record for part in parts for record in part.others],
         undefended=parts[0].undefended,
     )
 
 
 def _with_others(truth: Truth, seen_file: Path) -> Truth:
-    """Someone else's app has only the records that it was seen to run, and format 1 only its decoys."""
+    """Someone else's app has only the records that it was seen to run. Format 1 has only chance batches."""
     if truth.others:
         return truth
-    seen = Seen(records=[ids for draw in truth.decoys for ids in draw])
-    if not truth.decoys and seen_file.exists():
+    seen = Seen(records=[ids for draw in truth.chance_batches for ids in draw])
+    if not truth.chance_batches and seen_file.exists():
         seen = Seen.load(seen_file)
     used = {tuple(record.ids) for record in truth.records}
     labels = dict(zip_longest(map(tuple, seen.records), seen.labels, fillvalue=()))
     others = [TrueRecord.bare(list(ids), own) for ids, own in labels.items() if ids not in used]
-    decoys = truth.decoys or _draws([record.ids for record in others], len(truth.records), seed=0)
-    return truth.model_copy(update={"others": others, "decoys": decoys})
+    chance = truth.chance_batches or _draws([record.ids for record in others], len(truth.records), seed=0)
+    return truth.model_copy(update={"others": others, "chance_batches": chance})

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fedsim.store.evidence import ALL_METRICS
 from fedsim.store.plots import Plot, Series
-from fedsim.store.rows import ALL_METRICS
 from fedsim.study.intervals import Estimate
 from fedsim.study.lines import UTILITY, Line, top_of
 from fedsim.study.schema import PlotSettings, Study

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fedsim.scoring.verdict import judge
+from fedsim.decision.decide import decide_all
+from fedsim.store.attack_result import AttackResult
+from fedsim.store.evidence import ALL_METRICS, MEMBERSHIP_METRICS
 from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Results
-from fedsim.store.rows import ALL_METRICS, MEMBERSHIP_METRICS, Row
 from fedsim.study.grid import Cell
 from fedsim.study.intervals import Estimate, estimate
 from fedsim.study.schema import Study
@@ -36,19 +37,22 @@ class Finished:
 class Line:
     labels: dict[str, str]
     finished: Finished
-    by_seed: dict[int, list[Row]] = field(default_factory=lambda: defaultdict(list))
+    by_seed: dict[int, list[AttackResult]] = field(default_factory=lambda: defaultdict(list))
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[AttackResult]:
         return [row for rows in self.by_seed.values() for row in rows]
 
     @property
     def batches(self) -> int:
-        return sum(row.scored for row in self.rows)
+        return sum(bool(row.evidence) for row in self.rows)
 
     def score(self, metric: str, chance: bool = False) -> Estimate | None:
         if metric == UTILITY:
-            return estimate([[results.utility.value] for results in self.finished.results])
+            utilities = (
+                results.utility.trivial if chance else results.utility for results in self.finished.results
+            )
+            return estimate([[utility.test if utility else None] for utility in utilities])
         return estimate([_scores(rows, metric, chance) for rows in self.by_seed.values()])
 
     def published(self, study: Study, metric: str) -> float | None:
@@ -66,7 +70,10 @@ class Line:
         for seed, own in self.by_seed.items():
             captures = {(row.client, row.round) for row in own}
             rows = [row for row in self.finished.results[seed].attacks if (row.client, row.round) in captures]
-            found |= {each.verdict + _LEAKED.get(each.leak, "") for each in judge([], rows)}
+            found |= {
+                each.answer + _LEAKED.get(each.leak.leak if each.leak else None, "")
+                for each in decide_all(rows).values()
+            }
         gravest_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, NO_LEAK_FOUND]
         return min(found, key=gravest_first.index, default=INCONCLUSIVE)
 
@@ -75,15 +82,13 @@ class Line:
         marks = {
             f"strongest that keeps {study.keep_utility or 0:.0%}": self.finished.chosen,
             f"keeps less than {study.keep_utility or 0:.0%}": self.finished.falls_short,
-            "not applicable": any(row.status == "not_applicable" for row in rows),
-            "failed": any(row.status == "failed" for row in rows),
-            "reduced budget": any(row.cut_short for row in rows),
-            "known to be weak here": any(
-                row.weaknesses or (row.reach and (row.tokens or 0) > row.reach.tokens) for row in rows
-            ),
-            "non-adaptive": any(row.status == "ok" and not row.adaptive for row in rows),
-            "tampered model, not honest-but-curious": any(row.tampered for row in rows),
-            f"given {' and '.join(rows[0].knowledge)}": bool(rows[0].knowledge),
+            "not applicable": any(row.outcome.status == "not_applicable" for row in rows),
+            "failed": any(row.outcome.status == "failed" for row in rows),
+            "reduced budget": any(row.outcome.cut_short for row in rows),
+            "known to be weak here": any(row.outcome.weaknesses or row.is_beyond_reach for row in rows),
+            "non-adaptive": any(row.outcome.status == "ok" and not row.outcome.adaptive for row in rows),
+            "tampered model, not honest-but-curious": any(row.update.tampered for row in rows),
+            f"given {' and '.join(rows[0].method.knowledge)}": bool(rows[0].method.knowledge),
         }
         return "; ".join(mark for mark, holds in marks.items() if holds)
 
@@ -98,7 +103,9 @@ class Between(Line):
 
     @property
     def batches(self) -> int:
-        return sum(row.scored for seed, pair in self.neighbours.items() for row in pair[0][0].by_seed[seed])
+        return sum(
+            bool(row.evidence) for seed, pair in self.neighbours.items() for row in pair[0][0].by_seed[seed]
+        )
 
     def score(self, metric: str, chance: bool = False) -> Estimate | None:
         def of_seed(seed: int) -> float | None:
@@ -110,7 +117,7 @@ class Between(Line):
             return total
 
         if metric == UTILITY:
-            return Estimate(self.utility, None, 1)
+            return super().score(metric, chance) if chance else Estimate(self.utility, None, 1)
         return estimate([[of_seed(seed)] for seed in self.neighbours])
 
     @property
@@ -165,9 +172,11 @@ def at_equal_utility(study: Study, lines: Sequence[Line]) -> Iterator[Between]:
         yield between
 
 
-def _scores(rows: Sequence[Row], metric: str, chance: bool) -> list[float | None]:
+def _scores(rows: Sequence[AttackResult], metric: str, chance: bool) -> list[float | None]:
     # A round whose evidence a later one holds too is no sample of its own.
-    pooled = {(row.client, number) for row in rows for number in row.pooled_rounds if number != row.round}
+    pooled = {
+        (row.client, number) for row in rows for number in row.outcome.pooled_rounds if number != row.round
+    }
     return [
         row.chance_of(metric) if chance else row.score(metric)
         for row in rows

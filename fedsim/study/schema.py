@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from fedsim.base.errors import suggest
 from fedsim.base.options import Options
 from fedsim.config.schema import PluginEntry, Seed
-from fedsim.store.rows import ALL_METRICS
+from fedsim.store.evidence import ALL_METRICS
 
 _RESERVED = ("defense", "strength", "attack", "client", "round", "utility", "batches", "verdict", "remarks")
 

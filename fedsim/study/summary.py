@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fedsim.store.evidence import ALL_METRICS, MEMBERSHIP_METRICS
 from fedsim.store.plots import Plot
-from fedsim.store.rows import ALL_METRICS, MEMBERSHIP_METRICS
 from fedsim.study.charts import plots_of
 from fedsim.study.lines import UTILITY, Finished, Line, at_equal_utility, lines_of, top_of
 from fedsim.study.schema import Study
@@ -41,6 +41,7 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
         "Means from 0 to 100, each with its 95% interval over batches and training seeds, and the"
         " chance level in (round) brackets."
     )
+    caption += " For utility, that is the trivial baseline." if utility else ""
     caption += " Scores of membership run from 0 to 1." * any(map(MEMBERSHIP_METRICS.get, study.metrics))
     caption += f" Figures in [square] brackets are from {study.published.source}." if study.published else ""
     headings = [
@@ -59,10 +60,10 @@ def _numbers(study: Study, line: Line, metric: str) -> dict[str, float | None]:
     """By the ending of their column in the CSV file."""
     own = line.score(metric)
     low, high = (own.interval(top_of(metric)) if own else None) or (None, None)
-    numbers = {"": own and own.mean, "_margin": own and own.margin}
+    chance = line.score(metric, chance=True)
+    numbers = {"": own and own.mean, "_margin": own and own.margin, "_chance": chance and chance.mean}
     if metric != UTILITY:
-        chance = line.score(metric, chance=True)
-        numbers |= {"_chance": chance and chance.mean, "_published": line.published(study, metric)}
+        numbers["_published"] = line.published(study, metric)
     return {**numbers, "_low": low, "_high": high}
 
 

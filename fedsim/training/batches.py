@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from fedsim.data.encoding import IGNORED, Encoded
 from fedsim.models import Model
 from fedsim.models.building import task_of
 from fedsim.models.families import family_of
-from fedsim.training.settings import Training
+from fedsim.training.settings import RecordLoss, Training
 
 
 def draw_batches(records: int, training: Training, round_number: int, seed: int) -> list[list[int]]:
@@ -40,11 +40,21 @@ def model_inputs(model: Model, mask: torch.Tensor) -> dict[str, torch.Tensor]:
 
 @dataclass(frozen=True)
 class Batch:
+    """Records padded to one length. Take losses from its methods, which apply the defenses' `loss` hooks.
+
+    Args:
+        ids: Token ids, a row for each record.
+        mask: 1 for a token and 0 for padding.
+        labels: A column for each of the task's targets, such as one class, or a tag for each token.
+        per_token: Whether the columns of `labels` are those of `ids`.
+        record_loss: Replaces each record's loss.
+    """
+
     ids: torch.Tensor
     mask: torch.Tensor
-    # A column for each of the task's targets, such as one class, or a tag for each token.
     labels: torch.Tensor
     per_token: bool = True
+    record_loss: RecordLoss | None = None
 
     @classmethod
     def of(cls, records: Sequence[Encoded], model: Model) -> "Batch":
@@ -66,7 +76,9 @@ class Batch:
     def __getitem__(self, rows: slice) -> "Batch":
         width = int(self.mask[rows].sum(1).max())
         labels = self.labels[rows, :width] if self.per_token else self.labels[rows]
-        return type(self)(self.ids[rows, :width], self.mask[rows, :width], labels, self.per_token)
+        # Opacus calls `view` on a layer's input, which a slice does not allow.
+        ids, mask = self.ids[rows, :width].contiguous(), self.mask[rows, :width].contiguous()
+        return replace(self, ids=ids, mask=mask, labels=labels.contiguous())
 
     def logits(self, model: Model) -> torch.Tensor:
         """Shaped like `labels`, with the classes as a last axis."""
@@ -82,4 +94,17 @@ class Batch:
         return self._losses(model).sum(1) / (self.labels != IGNORED).sum(1).clamp_min(1)
 
     def _losses(self, model: Model) -> torch.Tensor:
-        return task_of(model).losses(self.logits(model), self.labels)
+        """A row for each record, which sums to its loss times its number of targets."""
+        logits = self.logits(model)
+        losses = task_of(model).losses(logits, self.labels)
+        if self.record_loss is None:
+            return losses
+        # One record at a time, so that no hook can mix records, which would void DP-SGD's clipping.
+        totals = list(losses.sum(1))
+        for row, labelled in enumerate(self.labels != IGNORED):
+            if targets := int(labelled.sum()):
+                plain = totals[row] / targets
+                totals[row] = targets * self.record_loss(
+                    plain, logits[row, labelled], self.labels[row, labelled]
+                )
+        return torch.stack(totals)[:, None]

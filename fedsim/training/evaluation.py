@@ -1,28 +1,94 @@
-"""Utility: the F1 over a task's answers."""
+"""Utility: the F1 over a task's answers, beside what a model that has learnt nothing gets."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 
 from fedsim.data.encoding import IGNORED, Encoded
-from fedsim.data.tasks import find_task
+from fedsim.data.tasks import Task, find_task
 from fedsim.models import Model
 from fedsim.training.batches import Batch
 
 _BATCH_SIZE = 16
 
 
-class Tally(NamedTuple):
-    """Counts that add up over clients."""
+class Counts(NamedTuple):
+    """Of answers, such as classes or entities."""
 
     correct: int = 0
     predicted: int = 0
     expected: int = 0
 
+    @classmethod
+    def of(cls, found: Sequence[set[object]], wanted: Sequence[set[object]]) -> Self:
+        correct = sum(len(guess & truth) for guess, truth in zip(found, wanted, strict=True))
+        return cls(correct, sum(map(len, found)), sum(map(len, wanted)))
+
+    @property
+    def f1(self) -> float | None:
+        return 200 * self.correct / (self.predicted + self.expected) if self.expected else None
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts that add up over clients."""
+
+    records: int
+    overall: Counts
+    # With a label for each token: those of always giving the client's commonest one. Counts by label would
+    # list the tokens of masked-LM records.
+    constant: Counts
+    # With labels for whole records: one entry a label.
+    by_label: tuple[Counts, ...]
+
+    def as_list(self) -> list[int]:
+        return [
+            self.records,
+            *(count for each in (self.overall, self.constant, *self.by_label) for count in each),
+        ]
+
+    @classmethod
+    def from_list(cls, numbers: Sequence[int]) -> Self:
+        overall, constant, *by_label = (Counts(*numbers[at : at + 3]) for at in range(1, len(numbers), 3))
+        return cls(numbers[0], overall, constant, tuple(by_label))
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> Self:
+        return cls.from_list(
+            [sum(column) for column in zip(*(each.as_list() for each in tallies), strict=True)]
+        )
+
     @property
     def score(self) -> float | None:
-        return 200 * self.correct / (self.predicted + self.expected) if self.expected else None
+        return self.overall.f1
+
+    @property
+    def macro_f1(self) -> float | None:
+        """The mean over the labels that occur or are predicted."""
+        scores = [each.f1 or 0.0 for each in self.by_label if each.expected or each.predicted]
+        return statistics.fmean(scores) if scores and self.overall.expected else None
+
+    def trivial(self, task: Task) -> float | None:
+        """The best score of giving every record the same answer, such as the majority class."""
+        if not self.by_label or not self.overall.expected:
+            return self.constant.f1
+        commonest = sorted((each.expected for each in self.by_label), reverse=True)
+        sizes = range(1, task.choices(len(commonest))[0] + 1)
+        return max(
+            Counts(sum(commonest[:k]), k * self.records, self.overall.expected).f1 or 0.0 for k in sizes
+        )
+
+    @property
+    def chance(self) -> float | None:
+        """The expected score of the model's own answers, dealt out to the records at random."""
+        if not self.by_label or not self.overall.expected:
+            return None
+        correct = sum(each.predicted * each.expected for each in self.by_label) / self.records
+        return 200 * correct / (self.overall.predicted + self.overall.expected)
 
 
 @torch.no_grad()
@@ -30,12 +96,19 @@ def evaluate(model: Model, records: Sequence[Encoded], task: str, labels: Sequen
     goal = find_task(task)
     model.eval()
     by_length = sorted(records, key=lambda record: len(record.ids))
-    correct = predicted = expected = 0
+    guesses, truths = [], []
     for start in range(0, len(by_length), _BATCH_SIZE):
         batch = Batch.of(by_length[start : start + _BATCH_SIZE], model)
         for guess, truth in zip(goal.predict(batch.logits(model)), batch.labels, strict=True):
-            found, wanted = (goal.answers(row[truth != IGNORED].tolist(), labels) for row in (guess, truth))
-            correct += len(found & wanted)
-            predicted += len(found)
-            expected += len(wanted)
-    return Tally(correct, predicted, expected)
+            guesses.append(guess[truth != IGNORED].tolist())
+            truths.append(truth[truth != IGNORED].tolist())
+    found, wanted = ([goal.answers(row, labels) for row in rows] for rows in (guesses, truths))
+    if not goal.per_token:
+        by_label = (
+            Counts.of([each & {label} for each in found], [each & {label} for each in wanted])
+            for label in labels
+        )
+        return Tally(len(records), Counts.of(found, wanted), Counts(), tuple(by_label))
+    commonest = [target for target, _ in Counter(each for row in truths for each in row).most_common(1)]
+    constant = [goal.answers(commonest * len(row), labels) for row in truths]
+    return Tally(len(records), Counts.of(found, wanted), Counts.of(constant, wanted), ())

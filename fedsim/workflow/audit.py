@@ -15,7 +15,7 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.base.options import Options
 from fedsim.base.plugins import short_name
 from fedsim.config.schema import (
-    DEFAULT_ATTACKS,
+    DEFAULT_ATTACK_FOR,
     Bounds,
     BoundSettings,
     Device,
@@ -23,11 +23,12 @@ from fedsim.config.schema import (
     RaySettings,
     Seed,
 )
+from fedsim.decision.follow_up import beyond_reconstruction, lacking_kinds, lacking_only_membership
 from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_results
 from fedsim.fisher.capture import write_bounds
 from fedsim.report.page import write_report
-from fedsim.scoring.verdict import beyond_reconstruction, lacking_only_membership
+from fedsim.store.evidence import Kind
 from fedsim.store.folder import RunFolder
 from fedsim.store.lock import locked
 from fedsim.store.results import Results, Status
@@ -47,16 +48,20 @@ class AttackSettings(Options):
 
 
 def attack_folder(
-    folder: RunFolder, stage: AttackStage, control: bool, bounds: BoundSettings | None
+    folder: RunFolder,
+    stage: AttackStage,
+    control: bool,
+    bounds: BoundSettings | None,
+    needs: Sequence[tuple[Kind, ...]] = (),
 ) -> str | None:
-    """Returns a description of the attacks that failed, if any did."""
+    """Returns a description of the attacks that failed, if any did. `needs` is that of a gate."""
     failures = []
     for planned in stage.attacks:
         for caveat in planned.caveats:
             terminal.warn(f"{short_name(planned.entry.name)}: {caveat}")
     if stage.attacks:
         try:
-            failures += _attack_with_control(folder, stage, control)
+            failures += _attack_with_control(folder, stage, control, needs)
         finally:
             # They follow from the truth, and can be made again.
             shutil.rmtree(folder.control.captures, ignore_errors=True)
@@ -66,7 +71,9 @@ def attack_folder(
     return "\n".join(failures) or None
 
 
-def _attack_with_control(folder: RunFolder, stage: AttackStage, control: bool) -> list[str]:
+def _attack_with_control(
+    folder: RunFolder, stage: AttackStage, control: bool, needs: Sequence[tuple[Kind, ...]]
+) -> list[str]:
     """Tests of membership that run only where needed wait for the other attacks' results."""
     waiting = [each for each in stage.attacks if _waits(each.attack)]
     if len(waiting) == len(stage.attacks):
@@ -81,14 +88,25 @@ def _attack_with_control(folder: RunFolder, stage: AttackStage, control: bool) -
         terminal.say("The control: the same attacks on the same batches, undefended")
         return [f"Control: {line}" for line in replace(own, resume=True).run(folder.control, clients)]
 
-    failures += on_control(first)
-    rows = update_results(folder).attacks
-    # No client gets `no leak found` without such a test, whichever attacks were listed.
-    if clients := beyond_reconstruction(rows) if waiting else lacking_only_membership(rows):
-        second = replace(stage, attacks=waiting or _default_tests())
-        failures += second.run(folder, clients)
+    def follow_up(attacks: Sequence[PlannedAttack], clients: Collection[str]) -> list[str]:
+        if not clients:
+            return []
+        later = replace(stage, attacks=attacks)
         chosen = (each for each in CaptureFolder(folder.captures).observations() if each.client in clients)
-        failures += on_control(second, {name for each in chosen for name in each.contributors})
+        contributors = {name for each in chosen for name in each.contributors}
+        return later.run(folder, clients) + on_control(later, contributors)
+
+    failures += on_control(first)
+    results = update_results(folder).attacks
+    if waiting:
+        failures += follow_up(waiting, beyond_reconstruction(results))
+    else:
+        # No client gets `no leak found` without such a test, whichever attacks were listed.
+        failures += follow_up([_default_attack("membership")], lacking_only_membership(results))
+    for kinds in needs:
+        planned = (kinds == ("membership",) and next(iter(waiting), None)) or _default_attack(kinds[-1])
+        results = update_results(folder).attacks
+        failures += follow_up([planned], lacking_kinds(results, kinds, short_name(planned.entry.name)))
     return failures
 
 
@@ -96,9 +114,9 @@ def _waits(attack: Attack) -> bool:
     return isinstance(attack, MembershipAttack) and attack.when == "needed"
 
 
-def _default_tests() -> list[PlannedAttack]:
-    entries = map(PluginEntry.model_validate, DEFAULT_ATTACKS)
-    return [PlannedAttack(entry, attack, []) for entry in entries if _waits(attack := load_attack(entry))]
+def _default_attack(kind: Kind) -> PlannedAttack:
+    entry = PluginEntry.model_validate(DEFAULT_ATTACK_FOR[kind])
+    return PlannedAttack(entry, load_attack(entry), [])
 
 
 def attack_stored(

@@ -2,8 +2,9 @@
 
 import contextlib
 import shlex
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.base.files import remove_partial_files
 from fedsim.config.loading import ConfigSource, load_config
 from fedsim.config.schema import CaptureSettings, Config
+from fedsim.decision.gate import Gate
 from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_results
 from fedsim.models.hub import hub_access
+from fedsim.planning.gate import check_gate
 from fedsim.planning.launch import check_runtime
 from fedsim.planning.needs import Footprint, check_fit
 from fedsim.planning.origin import record_start, require_same_config, require_same_sources
@@ -36,9 +39,15 @@ from fedsim.workflow.stage import AttackStage
 def run(config: ConfigSource = None, out: str | Path | None = None, resume: bool = False) -> dict[str, Any]:
     """Run the job that a YAML file or a mapping describes, and return what results.json holds.
 
-    With `resume`, a run in `out` goes on from its last finished round or attack; `config` may be left out.
-    Raises InputError before anything starts if the config or the data is at fault, and RunError if the
-    federation or an attack fails.
+    Args:
+        config: The path of a YAML file, or a mapping with the same keys. None: the defaults.
+        out: The run folder. None: a new one in runs/.
+        resume: Whether a run in `out` goes on from its last finished round or attack. `config` may then be
+            left out.
+
+    Raises:
+        InputError: Before anything starts, if the config or the data is at fault.
+        RunError: If the federation or an attack fails.
     """
     folder = Path(out) if out else None
     return (
@@ -57,8 +66,8 @@ class Job:
     quiet: bool = False
     # Whether to print private text where the output is no terminal.
     show_text: bool = False
-    # May refuse the plan, before anything is written.
-    check: Callable[[RunPlan], None] = lambda plan: None
+    # The plan is checked against it, and the attacks that it needs are run. The caller applies it.
+    gate: Gate = field(default_factory=Gate)
 
     def run(self, out: Path | None, resume: bool = False) -> Results:
         with hub_access(self.config.offline), contextlib.ExitStack() as held:
@@ -70,7 +79,7 @@ class Job:
             if out:
                 refuse_existing(out)
             plan = plan_run(self.config, self.runtime.launch, self.here)
-            self.check(plan)
+            check_gate(self.gate, plan)
             needs = check_fit(
                 plan.server, plan.footprint, self.config, self.runtime.launch.backend, out or Path()
             )
@@ -105,6 +114,7 @@ class Job:
                 update_results(folder, status="running", error=None)
                 self._train(folder)
             forget_dropouts(folder)
+            shutil.rmtree(folder.kept_replies, ignore_errors=True)
             # From here on a run that is killed outright still has its utility on disk.
             results = update_results(
                 folder, status="running", error=None, **describe_progress(folder, config)
@@ -114,7 +124,7 @@ class Job:
             stage = AttackStage(
                 attacks, config.seed, config.device, True, config.ray, config.offline, resume=True
             )
-            failed_attacks = attack_folder(folder, stage, config.control, config.bounds)
+            failed_attacks = attack_folder(folder, stage, config.control, config.bounds, self.gate.needs)
             failures = "\n".join(filter(None, [*results.false_claims, failed_attacks])) or None
             results = update_results(folder, status="failed" if failures else "complete", error=failures)
             write_report(folder.report, results)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fedsim.base import terminal
 from fedsim.base.errors import InputError
+from fedsim.base.files import FORMAT, format_of
 from fedsim.report.page import write_report
 from fedsim.store.folder import RunFolder
 from fedsim.store.lock import locked
@@ -31,8 +32,8 @@ def report_on(path: Path, redact: bool) -> None:
 def _is_current(results: Results, folder: RunFolder) -> bool:
     if not folder.reconstructions.exists():
         return True
-    # Those of format 1 have no findings, and were judged by weaker rules.
-    if not results.verdicts or not all(each.findings for each in results.verdicts):
+    # An earlier format was judged by weaker rules.
+    if not results.verdicts or format_of(folder.results) < FORMAT:
         return False
     written = folder.results.stat().st_mtime_ns
     sources = (

@@ -9,11 +9,11 @@ from fedsim.config.schema import Config
 from fedsim.data.tasks import find_task
 from fedsim.planning.origin import config_as_data
 from fedsim.planning.run import RunPlan
-from fedsim.scoring.rows import RowMaker
-from fedsim.scoring.verdict import judge
+from fedsim.report.verdicts import describe_verdicts
+from fedsim.scoring.results import FolderScorer
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
-from fedsim.store.results import ClientSummary, Evaluation, HeldOut, Results, Round, Utility
+from fedsim.store.results import ClientSummary, Evaluation, HeldOutScores, Results, Round, Utility
 from fedsim.workflow.privacy import describe_privacy
 
 _PACKAGES = ("fedsim", "flwr", "ray", "torch", "transformers", "peft", "opacus")
@@ -37,8 +37,11 @@ def update_results(folder: RunFolder, **fields: Any) -> Results:
         else Results(versions=versions(), date=str(date.today()))
     )
     results = earlier.model_copy(update=fields)
-    results.attacks, results.controls = RowMaker(folder, earlier).attacks_and_controls()
-    results.verdicts = judge([client.name for client in results.clients], results.attacks, results.controls)
+    results.attacks, results.controls = FolderScorer(folder, earlier).attacks_and_controls()
+    clients = [client.name for client in results.clients]
+    results.verdicts = describe_verdicts(
+        results.attacks, results.controls, clients, results.private_seed_fixed
+    )
     results.save(folder.results)
     return results
 
@@ -68,17 +71,18 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, Any]:
     progress, clients = Progress.of(folder), Results.load(folder.results).clients
     rounds = list(map(Round.model_validate, progress.rounds))
     history = list(map(Evaluation.model_validate, progress.evaluations))
-    final, privacy = (
-        next((each for each in history if each.round == config.rounds), HeldOut()),
-        describe_privacy(folder),
-    )
+    final = next((each for each in history if each.round == config.rounds), HeldOutScores())
+    privacy = describe_privacy(folder)
     for client in clients:
         replies = [each.replies[client.name] for each in rounds if client.name in each.replies]
         client.bytes_sent = sum(reply.bytes_sent for reply in replies)
         client.defenses = replies[0].defenses if replies else client.defenses
         client.privacy = privacy.get(client.name)
+        if client.privacy and config.privacy_ledger:
+            client.privacy.scope = "ledger"
     metric = find_task(config.task).metric
-    utility = Utility(metric=metric, value=final.test, dev=final.dev, test=final.test, history=history)
+    scores = {name: getattr(final, name) for name in HeldOutScores.model_fields}
+    utility = Utility(**scores, metric=metric, value=final.test, history=history)
     return {"clients": clients, "rounds": rounds, "utility": utility}
 
 
@@ -87,3 +91,4 @@ def forget_dropouts(folder: RunFolder) -> None:
     for each in Progress.of(folder).rounds:
         for name in each.get("dropped", ()):
             folder.truth(name, each["round"]).unlink(missing_ok=True)
+            folder.participation(name, each["round"]).unlink(missing_ok=True)

@@ -66,7 +66,7 @@ class AttackStage:
         jobs: list[_Job] = []
         claimed: dict[Path, str] = {}
         passed_over = [
-            each._file.stem
+            each._capture.stem
             for each in captures.observations()
             if clients is not None and each.client not in clients
         ]

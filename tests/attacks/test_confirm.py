@@ -49,9 +49,8 @@ def candidates(records, task="classification"):
 
 
 def on_trial(observation, records=MEMBERS + OTHERS, reference=REFERENCE):
-    observation.candidates = candidates(records, observation.task)
-    observation.reference = candidates(reference, observation.task)
-    return observation
+    task = observation.task
+    return replace(observation, candidates=candidates(records, task), reference=candidates(reference, task))
 
 
 def confirm(observation, **context):
@@ -126,7 +125,9 @@ def test_a_wide_model_may_run_in_bfloat16(tmp_path):
 def test_one_noisy_record_stands_out_among_four_without_reference_or_labels(tmp_path, task):
     folder = capture(tmp_path, MEMBERS[:1], task, [FROZEN, {"name": "noise", "sigma": 1e-3}], dropout=None)
     observation = on_trial(observe(folder), MEMBERS[:4], ())
-    observation.candidates = [replace(each, labels=None) for each in observation.candidates]
+    observation = replace(
+        observation, candidates=[replace(each, labels=None) for each in observation.candidates]
+    )
     member, *others = confirm(observation).scores
     assert member > 2 * max(map(abs, others))
 
@@ -134,8 +135,12 @@ def test_one_noisy_record_stands_out_among_four_without_reference_or_labels(tmp_
 @pytest.mark.parametrize("task", ["classification", "ner"])
 def test_it_infers_labels(tmp_path, task):
     observation = on_trial(observe(capture(tmp_path, MEMBERS, task, [FROZEN], **EPOCH)))
-    observation.candidates = [replace(each, labels=None) for each in observation.candidates]
-    observation.reference = [replace(each, labels=None) for each in observation.reference]
+    observation = replace(
+        observation, candidates=[replace(each, labels=None) for each in observation.candidates]
+    )
+    observation = replace(
+        observation, reference=[replace(each, labels=None) for each in observation.reference]
+    )
     assert auc(confirm(observation).scores) > 0.9
 
 
@@ -189,10 +194,13 @@ def test_adam_stamps_a_rare_token_with_its_step(with_embeddings):
 def test_it_links_a_name_to_its_record(tmp_path, defenses):
     observation = on_trial(observe(capture(tmp_path, MEMBERS, "ner", defenses, **EPOCH)))
     names = [each.text.split()[0] for each in MEMBERS * 2]
-    observation.lineups = [
-        candidates([with_value(record, record.entities[0], name) for name in names[index:][:10]], "ner")
-        for index, record in enumerate(MEMBERS[:12])
-    ]
+    observation = replace(
+        observation,
+        lineups=[
+            candidates([with_value(record, record.entities[0], name) for name in names[index:][:10]], "ner")
+            for index, record in enumerate(MEMBERS[:12])
+        ],
+    )
     scores = confirm(observation).lineup_scores
     assert list(map(len, scores)) == [10] * 12
     assert sum(true > max(wrong) for true, *wrong in scores) >= 8

@@ -53,7 +53,7 @@ def folders(tmp_path_factory):
 
 def set_up(folder, attack, device="cpu", count=3):
     observation = observe(folder)
-    observation.lengths = [7, 11]
+    observation = replace(observation, lengths=[7, 11])
     models = [observation.model().to(device) for _ in range(2)]
     for model in models:
         # As after some training: in round 1 LoRA's B is zero, and A would go unchecked.
@@ -158,9 +158,8 @@ def test_the_true_batch_is_at_no_distance(folders, setting, loss):
 
 def assert_only_the_truth_fits(folder, loss, tolerance=1e-5, margin=1e-3):
     observation, records = observe(folder), read_truth(folder, ["a"], 1).records
-    observation.lengths, observation.labels = (
-        [len(each.ids) for each in records],
-        [each.labels for each in records],
+    observation = replace(
+        observation, lengths=[len(each.ids) for each in records], labels=[each.labels for each in records]
     )
     matcher = Engine(observation.model())
     (case,) = ATTACKS[loss].read([observation], matcher, AttackContext())

@@ -10,7 +10,7 @@ from defenses.dp_sgd.clipping import private_gradient
 from defenses.local_steps import LocalSteps
 from fedsim import Client, Training
 from fedsim.data.encoding import encode
-from fedsim.defense.base import DefenseError, configure_training
+from fedsim.defense.hooks import DefenseError, configure_training
 from fedsim.models import trained_tensors
 from fedsim.models.hub import load_tokenizer
 from fedsim.training.batches import Batch, draw_batches
@@ -105,7 +105,7 @@ def test_without_noise_epsilon_is_unbounded(tmp_path):
 
 
 def test_epsilon_is_never_negative(tmp_path):
-    assert spend([DpSgd(noise_multiplier=50, delta=0.1)], tmp_path / "a.json", 1)["epsilon"] == 0
+    assert spend([DpSgd(noise_multiplier=500, delta=0.009)], tmp_path / "a.json", 1)["epsilon"] == 0
 
 
 def test_the_tighter_accountant_reaches_what_rdp_cannot(tmp_path):
@@ -122,3 +122,18 @@ def test_steps_taken_side_by_side_on_one_ledger_are_all_booked(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(take_steps, range(3)))
     assert Client("a", 100, memory_file=tmp_path / "a.json").recall("privacy")["steps"] == 12
+
+
+@pytest.mark.parametrize(
+    ("records", "delta"), [(50, 1e-5), (10_000, 1e-5), (10_001, 1e-6), (2_500_000, 1e-8)]
+)
+def test_the_default_delta_is_well_below_one_over_the_records(records, delta):
+    client, (model, encoded) = Client("a", records), build(tunings=["lora"])
+    train_locally(model, [Batch.of(encoded, model)], DpSgd().configure(Training(), client), seed=0)
+    assert client.recall("privacy")["delta"] == delta
+
+
+@pytest.mark.parametrize(("records", "delta"), [(100, 0.01), (100, 0.5), (200_000, 1e-5)])
+def test_a_delta_that_would_allow_publishing_a_record_is_refused(records, delta):
+    with pytest.raises(ValueError, match="not below one over"):
+        DpSgd(delta=delta).configure(Training(), Client("a", records))

@@ -50,7 +50,7 @@ def test_every_defense_keeps_the_contract(entry):
         (lambda update: {name: tensor.mul_(2) for name, tensor in update.items()}, "modified its input"),
         (lambda update: {name: tensor.half() for name, tensor in update.items()}, "dtype"),
         (lambda update: {name: tensor.flatten() for name, tensor in update.items()}, "shape"),
-        (lambda update: dict(list(update.items())[1:]), "dropped or added"),
+        (lambda update: dict(list(update.items())[1:]), "dropped the tensor"),
         (lambda update: {name: tensor / tensor.norm() for name, tensor in update.items()}, "NaN"),
         (lambda update: {name: torch.randn_like(tensor) for name, tensor in update.items()}, "randomness"),
         (lambda update: None, "NoneType"),
@@ -63,16 +63,6 @@ def test_the_contract_check_names_a_breach(protect, breach):
 
     with pytest.raises(AssertionError, match=breach):
         check_defense(Faulty())
-
-
-def test_the_contract_check_notices_a_swallowed_error():
-    class Swallows(Defense):
-        def __call__(self, message, context, call_next):
-            call_next(message, context)
-            return message
-
-    with pytest.raises(AssertionError, match="error reply"):
-        check_defense(Swallows())
 
 
 @pytest.mark.parametrize("defense", [Prune(), Prune(method="magnitude"), Quantize(bits=2)])

@@ -34,6 +34,7 @@ def write_config(folder, **settings):
         "max_length": 24,
         "dropout": False,
         "attacks": [],
+        "private_seed": 0,
     }
     (folder / "config.yaml").write_text(yaml.safe_dump({**defaults, **settings}, sort_keys=False))
     return folder / "config.yaml"

@@ -133,6 +133,8 @@ def _recommended(config: Config, trial: Trial) -> dict[str, Any]:
         assign(settings, key, value)
     return {
         **settings,
+        # Never the search's own, nor one that an experiment's config brought along.
+        "private_seed": "random",
         "control": True,
         "defenses": [entry.model_dump(mode="json") for entry in trial.cell.defenses],
     }

@@ -6,9 +6,10 @@ from typing import Any
 
 from fedsim.config.schema import Config
 from fedsim.planning.origin import config_as_data
-from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Answer, Results
+from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Answer, Results, Utility
 from fedsim.study.grid import Cell
 from fedsim.study.rates import best_rate, lr_key, own_lr
+from fedsim.study.recommend.baseline import Baseline
 from fedsim.study.recommend.ladder import Rung, stack_name
 from fedsim.study.runs import Runs
 
@@ -30,6 +31,7 @@ class Trial:
     cell: Cell
     lr: float
     results: Results
+    baseline: Baseline
     # The same setting on a seed that the search did not use.
     repeat: Results | None = None
 
@@ -38,13 +40,17 @@ class Trial:
         return all(verdict_of(each) == NO_LEAK_FOUND for each in (self.results, self.repeat) if each)
 
     @property
+    def learns(self) -> bool:
+        return all(self.baseline.is_beaten_by(each) for each in (self.results, self.repeat) if each)
+
+    @property
     def dev_utility(self) -> float:
         return self.results.utility.dev or 0.0
 
 
 def as_configured(config: Config) -> Cell:
     has_own = any(client.defenses is not None for client in config.clients.values())
-    overrides = [("clients", config_as_data(config)["clients"])] * has_own
+    overrides = [("clients", config_as_data(config)["clients"])] if has_own else []
     label = stack_name(config.defenses) or ("each client's own" if overrides else "none")
     labels = {"defense": f"{label} (as configured)", "strength": "", "lr": f"{own_lr(config):g}"}
     return Cell(labels, [*overrides, *_central_dp(config)], config.defenses)
@@ -68,8 +74,13 @@ class Search:
         self.config, self.rungs, self.runs, self.shortcut = config, rungs, runs, shortcut
         self.trials: dict[str, Trial] = {}
         self.recommended: Trial | None = None
+        self.baseline = Baseline(Utility())
 
     def run(self) -> None:
+        untrained = Cell(
+            {"defense": "untrained"}, [("server.lr", 0), ("rounds", 1), ("training", {})]
+        ).unaudited()
+        self.baseline = Baseline(self.runs.run(untrained).results[0].utility)
         self._audit(as_configured(self.config), own_lr(self.config))
         while True:
             # Runs that were made already cost nothing, so a setting that fails its repeat just reopens this.
@@ -84,7 +95,7 @@ class Search:
 
     def _best(self) -> Trial | None:
         return max(
-            (each for each in self.trials.values() if each.passes),
+            (each for each in self.trials.values() if each.passes and each.learns),
             key=lambda each: each.dev_utility,
             default=None,
         )
@@ -114,5 +125,5 @@ class Search:
     def _audit(self, cell: Cell, lr: float) -> Trial:
         if cell.title not in self.trials:
             quick = replace(cell, overrides=[*cell.overrides, *self.shortcut])
-            self.trials[cell.title] = Trial(cell, lr, self.runs.run(quick).results[0])
+            self.trials[cell.title] = Trial(cell, lr, self.runs.run(quick).results[0], self.baseline)
         return self.trials[cell.title]

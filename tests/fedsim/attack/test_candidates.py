@@ -9,7 +9,7 @@ from fedsim import InputError, MembershipAttack, Reconstruction, check_attack
 from fedsim.attack.candidates import draw_grant
 from fedsim.base.errors import GateTripped
 from fedsim.config.schema import DEFAULT_ATTACKS
-from fedsim.scoring.gate import Gate
+from fedsim.decision.gate import Gate
 from fedsim.store.folder import RunFolder
 from fedsim.store.results import Results
 from fedsim.store.truth import Truth
@@ -51,7 +51,7 @@ def test_the_same_epoch_under_lora_and_dp_sgd_passes_the_gate(tmp_path):
     found = Results.load(tmp_path / "run/results.json")
     membership = found.verdicts[0].findings["membership"]
     assert (found.verdicts[0].verdict, membership.control.verdict) == ("no leak found", "leaks")
-    assert found.attacks[-1].noise_share > 0.9
+    assert found.attacks[-1].outcome.noise_share > 0.9
     Gate.parse(["rougeL=5", "auc=0.7"], False).apply(found)
 
 

@@ -4,9 +4,16 @@ import json
 import pytest
 import torch
 
+from attacks.token_set import TokenSet
 from fedsim import Attack, InputError, Reconstruction, RunError, check_attack
+from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.observer import Server
+from fedsim.attack.pipeline import AttackRun
+from fedsim.base.progress import untracked
 from fedsim.config.schema import PluginEntry
+from fedsim.store.results import Results
 from fedsim.workflow.audit import AttackSettings, attack_stored
+from tests.grid import run_job
 from tests.helpers import attack, capture, observe
 
 PLUGINS = """
@@ -194,3 +201,54 @@ def test_the_contract_check_notices_an_attack_that_does_not_repeat():
 
     with pytest.raises(AssertionError, match="another answer"):
         check_attack(Restless())
+
+
+POOLING = """
+from fedsim import MembershipAttack, NotApplicable, Reconstruction
+
+class Crashes(MembershipAttack):
+    def reconstruct_many(self, observations, context):
+        if len(observations) > 1:
+            raise self.error()
+        return [Reconstruction(scores=[0] * len(observations[0].candidates))]
+
+    def error(self):
+        return KeyError("on purpose")
+
+class Declines(Crashes):
+    def error(self):
+        return NotApplicable("on purpose")
+"""
+
+
+def test_a_pooled_test_is_never_run_again_round_by_round_in_silence(tmp_path):
+    (tmp_path / "mine.py").write_text(POOLING)
+    job = {"clients": {"a": "builtin:medical"}, "defenses": ["lora"], "control": False, "rounds": 2}
+    attacks = [f"{tmp_path}/mine.py:{name}" for name in ("Crashes", "Declines")]
+    with pytest.raises(RunError, match="'Crashes' failed on a, round 2: KeyError"):
+        run_job(tmp_path / "run", **job, capture={"rounds": [1, 2]}, attacks=attacks)
+    rows = Results.load(tmp_path / "run/results.json").attacks
+    assert [row.outcome.status for row in rows] == ["failed", "failed", "ok", "ok"]
+    assert all("rounds that it could not test together" in row.outcome.weaknesses for row in rows[2:])
+
+
+def test_an_observation_is_read_only(tmp_path):
+    observation = observe(capture(tmp_path))
+    before = dict(vars(observation))
+    observation.view()
+    assert vars(observation) == before
+    with pytest.raises(AttributeError):
+        observation.lengths = [3]
+
+
+def test_an_attack_is_shown_what_its_observer_sees(tmp_path):
+    class SeesOnlyB(Server):
+        name = "neighbour"
+
+        def changes(self, folder, run_id):
+            return [each for each in super().changes(folder, run_id) if each.capture.client == "b"]
+
+    folder, _ = capture(tmp_path), capture(tmp_path, client="b")
+    captures = CaptureFolder(folder.captures, observer=SeesOnlyB())
+    attempts = AttackRun("token_set", TokenSet(), folder, captures, 0, torch.device("cpu")).run(untracked)
+    assert [(each.observer, each.client, each.status) for each in attempts] == [("neighbour", "b", "ok")]

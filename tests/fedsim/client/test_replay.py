@@ -1,49 +1,48 @@
 """What a repeated round costs."""
 
-import pytest
+import json
 
-from fedsim import Client, RunError
+import pytest
+import torch
+
+from fedsim import Client, Refusal, RunError, Training
 from fedsim.client.replay import answer_once
-from fedsim.store.truth import Truth
+from fedsim.client.round import Reply
+from fedsim.flower.arrays import views
+from tests.experiments.running import observations
 from tests.grid import InProcessGrid, run_job
 from tests.helpers import model_plan
 
 
 @pytest.fixture
 def ask(tmp_path):
-    """Returns the reply's draw, and the steps that are booked after it."""
+    """Returns the reply's draw and the machine that computed it, and the steps that are booked after it."""
 
-    def ask(round_number, request=b"", run="0", machine=b"", fail=False, books=True):
-        def answer(client, draw):
+    def ask(round_number, request=b"", run="0", machine=0, fail=False, books=True):
+        def answer(draw):
             if books:
                 client.remember("steps", (client.recall("steps") or 0) + 1)
             if fail:
                 raise KeyError
-            return draw
+            return Reply({"w": torch.tensor([draw, machine])}, Training(), 1)
 
         model = model_plan().model_copy(update={"run_id": run})
         client = Client("a", 1, round_number, memory_file=tmp_path / "a.json", model=model)
-        draw = answer_once(client, [request], answer, lambda draw: [machine, bytes([draw])])
-        return {"draw": draw, "steps": client.recall("steps")}
+        draw, machine = answer_once(client, [request], tmp_path / f"kept-{run}", answer).tensors["w"].tolist()
+        return {"draw": draw, "machine": machine, "steps": client.recall("steps")}
 
     return ask
 
 
-def test_the_very_same_reply_is_booked_once(ask):
+def test_a_repeated_round_gets_the_kept_reply_and_is_booked_once(ask):
     assert [ask(number)["steps"] for number in (1, 1, 2, 2)] == [1, 1, 2, 2]
-
-
-def test_a_repeat_that_fails_lowers_nothing(ask):
-    ask(1)
-    with pytest.raises(KeyError):
-        ask(1, fail=True)
-    assert ask(2)["steps"] == 2
+    assert ask(2, machine=1, fail=True) == {"draw": 0, "machine": 0, "steps": 2}
 
 
 def test_an_answer_that_was_never_finished_is_booked_once(ask):
     with pytest.raises(KeyError):
         ask(1, fail=True)
-    assert ask(1, machine=b"other") == {"draw": 0, "steps": 1}
+    assert ask(1, machine=1) == {"draw": 0, "machine": 1, "steps": 1}
 
 
 @pytest.mark.parametrize(("round_number", "request_"), [(2, b"other weights"), (1, b"1")])
@@ -51,20 +50,29 @@ def test_another_request_for_an_answered_round_is_refused(ask, round_number, req
     ask(1, b"1")
     ask(2, b"2")
     ask(1, run="another")
-    with pytest.raises(RunError, match="again, in another way"):
+    with pytest.raises(Refusal, match="again, in another way"):
         ask(round_number, request_)
 
 
-def test_a_repeat_that_differs_is_drawn_anew_and_booked(ask):
+def test_without_the_kept_reply_a_round_is_drawn_anew_and_booked(ask, tmp_path):
     ask(1)
-    assert ask(1, machine=b"other") == {"draw": 1, "steps": 2}
-    assert ask(1, machine=b"other") == {"draw": 1, "steps": 2}
-    assert ask(1) == {"draw": 2, "steps": 3}
+    (tmp_path / "kept-0").unlink()
+    assert ask(1, machine=1) == ask(1) == {"draw": 1, "machine": 1, "steps": 2}
 
 
-def test_without_an_account_a_repeat_may_differ(ask):
+def test_a_ledger_of_an_earlier_format_is_carried_on(ask, tmp_path):
+    ask(1)
+    (tmp_path / "kept-0").unlink()
+    stored = json.loads((tmp_path / "a.json").read_text())
+    stored["_last_request"]["reply"], stored["format"] = "9f" * 32, 2
+    (tmp_path / "a.json").write_text(json.dumps(stored))
+    assert [ask(number)["steps"] for number in (1, 2)] == [2, 3]
+
+
+def test_without_an_account_nothing_is_kept_and_a_repeat_may_differ(ask, tmp_path):
     ask(1, books=False)
-    assert ask(1, machine=b"other", books=False)["draw"] == 0
+    assert ask(1, machine=1, books=False) == {"draw": 0, "machine": 1, "steps": None}
+    assert not (tmp_path / "kept-0").exists()
 
 
 def test_a_repeat_keeps_what_another_run_has_booked_since(ask):
@@ -77,19 +85,22 @@ def test_a_repeat_keeps_what_another_run_has_booked_since(ask):
     assert ask(2)["steps"] == 5
 
 
-def test_a_run_resumed_with_other_arithmetic_pays_for_new_batches_and_noise(tmp_path, monkeypatch):
+def test_a_run_resumed_with_other_arithmetic_sends_the_first_reply_again(tmp_path, monkeypatch):
+    lost = []
+
     class LosesTheReply(InProcessGrid):
         def deliver(self, message):
             reply = super().deliver(message)
             if message.metadata.message_type == "train":
+                lost.append(views(reply.content["arrays"]))
                 raise RunError("on purpose")
             return reply
 
-    job = {"defenses": ["lora", "dp_sgd"], "clients": {"a": "builtin:medical"}, "batch_size": 8}
+    job = {"defenses": ["lora", "dp_sgd"], "clients": {"a": "builtin:medical"}, "private_seed": "random"}
     with pytest.raises(RunError, match="on purpose"):
-        run_job(tmp_path / "run", LosesTheReply, **job)
-    first = Truth.load(tmp_path / "run/truth/a-r1.json")
+        run_job(tmp_path / "run", LosesTheReply, **job, batch_size=8)
     monkeypatch.setattr("defenses.dp_sgd.clipping._TOKENS_AT_ONCE", 1)
-    (client,) = run_job(tmp_path / "run", resume=True, **job)["clients"]
-    assert client["privacy"]["steps"] == 2
-    assert Truth.load(tmp_path / "run/truth/a-r1.json").batches != first.batches
+    (client,) = run_job(tmp_path / "run", resume=True, **job, batch_size=8)["clients"]
+    assert client["privacy"]["steps"] == 1
+    torch.testing.assert_close(observations(tmp_path / "run")["a"].reply(), lost[0], rtol=0, atol=0)
+    assert not (tmp_path / "run/state/replies").exists()

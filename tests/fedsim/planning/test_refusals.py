@@ -147,7 +147,7 @@ def test_truncation_and_unknown_tokens_are_warned_of():
 
 def test_attacks_scoring_and_defenses_load_neither_flower_nor_ray():
     code = (
-        "import sys, fedsim.scoring.rows, fedsim.attack.contract, attacks.lamp, attacks.untangle, "
+        "import sys, fedsim.scoring.results, fedsim.attack.contract, attacks.lamp, attacks.untangle, "
         "defenses.dp_sgd, defenses.prune, defenses.lora; print(sorted({'flwr', 'ray'} & set(sys.modules)))"
     )
     assert (

@@ -152,10 +152,10 @@ def test_across_hosts_the_truth_stays_on_the_nodes_until_it_is_copied(tmp_path):
     assert [row["token_recovery"] for row in results(folder)["attacks"]] == [100, 100]
 
 
-def test_a_node_refuses_another_model_and_keeps_the_reason(tmp_path, capsys):
-    with pytest.raises(RunError, match="The reason is in its SuperNode's log"):
+def test_a_node_refuses_another_model_and_keeps_the_reason(tmp_path):
+    with pytest.raises(RunError, match=r"planning raised InputError.*a/logs/clients\.log"):
         across_hosts(tmp_path, defenses=["lora"])
-    assert "model differs" in capsys.readouterr().out
+    assert "model differs" in (tmp_path / "a/logs/clients.log").read_text()
 
 
 def test_sampling_takes_that_many_and_follows_the_seed(tmp_path):

@@ -15,18 +15,21 @@ FIRST = Record("Anna Berg weighs 70 kg", "x", (Entity(0, 9, "name"), Entity(17, 
 SECOND = Record("the court met today", "x")
 
 
-def scorer(records, decoys=(), model=TINY, max_length=32):
+def scorer(records, others=(), model=TINY, max_length=32):
     tokenizer = load_tokenizer(model)
     encoded = encode(records, tokenizer, task="classification", labels=["x"], max_length=32)
-    draws = [[text_ids(text, tokenizer) for text in draw] for draw in decoys]
+    draws = [[text_ids(text, tokenizer) for text in draw] for draw in others]
     return Scorer(
-        [Truth(batches=[list(map(TrueRecord.of, records, encoded))], decoys=draws)], tokenizer, max_length
+        [Truth(batches=[list(map(TrueRecord.of, records, encoded))], chance_batches=draws)],
+        tokenizer,
+        max_length,
     )
 
 
 def score(records, texts, **options):
     own = scorer(records, **options)
-    return own.score_records([text_ids(text, own.tokenizer) for text in texts]).model_dump()
+    found = own.score_records([text_ids(text, own.tokenizer) for text in texts]).model_dump()
+    return found | found["scores"]
 
 
 def test_the_truth_in_any_order_case_and_spacing_scores_100():
@@ -93,8 +96,8 @@ def test_what_is_undefined_is_none():
     )
 
 
-def test_chance_is_the_mean_score_of_the_decoys():
-    chance = score([SECOND], ["dog"], decoys=[[SECOND.text], ["the jury met yesterday"]])["chance"]
+def test_chance_is_the_mean_score_of_other_batches():
+    chance = score([SECOND], ["dog"], others=[[SECOND.text], ["the jury met yesterday"]])["chance"]
     assert (chance["rougeL"], chance["exact"]) == (75, 50)
 
 
@@ -103,3 +106,9 @@ def test_chance_is_the_mean_score_of_the_decoys():
 def test_the_quick_subsequence_equals_rouge_scores_own(first, second):
     quick = 2 * common_subsequences(first, [second])[0] / (len(first) + len(second))
     assert quick == pytest.approx(rouge(" ".join(first), " ".join(second))["rougeL"])
+
+
+def test_a_record_or_value_that_several_steps_used_counts_once():
+    found = score([FIRST, SECOND, FIRST, FIRST], [FIRST.text])
+    assert found["exposed_records"] == {"exposed": 1, "of": 2}
+    assert found["exposed_spans"] == {kind: {"exposed": 1, "of": 1} for kind in ("name", "weight")}

@@ -13,9 +13,9 @@ import yaml
 from fedsim import InputError, RunError, Strength
 from fedsim.config.schema import PluginEntry
 from fedsim.report.plots import _error_bars, draw
+from fedsim.store.evidence import MembershipEvidence
 from fedsim.store.plots import Plot, Series
 from fedsim.store.results import Results, Utility
-from fedsim.store.rows import Membership, Row
 from fedsim.study import running
 from fedsim.study.grid import Cell, strength_at
 from fedsim.study.intervals import estimate
@@ -28,7 +28,7 @@ from fedsim.study.tables import as_csv, as_latex, as_markdown
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import require, results, table
 from tests.grid import DEFAULTS
-from tests.helpers import attack, capture
+from tests.helpers import attack, capture, changed
 
 HOSTILE = ["<script>", "=cmd()", r"\input{x}", "a|b_c%", "[x](y)", "\x1b[2J"]
 
@@ -147,13 +147,13 @@ def test_each_defense_gets_its_own_learning_rate_from_the_one_on_the_command_lin
 
 @pytest.fixture(scope="module")
 def row(tmp_path_factory):
-    return Row.model_validate(attack(capture(tmp_path_factory.mktemp("run")), "token_set"))
+    return Results(attacks=[attack(capture(tmp_path_factory.mktemp("run")), "token_set")]).attacks[0]
 
 
 def finished_with(row, place, by_seed):
     """`by_seed` has each seed's utility and token recovery."""
     runs = [
-        Results(utility=Utility(value=utility), attacks=[row.model_copy(update={"token_recovery": score})])
+        Results(utility=Utility(value=utility, test=utility), attacks=[changed(row, token_recovery=score)])
         for utility, score in by_seed
     ]
     labels = {"defense": "noise", "strength": str(place)}
@@ -190,10 +190,12 @@ def test_intervals_and_error_bars_stay_within_the_scale(row):
 @pytest.mark.parametrize(("pools", "expected"), [(True, (0.9, 1)), (False, (0.75, 2))])
 def test_rounds_that_pool_their_evidence_are_one_sample_of_membership(row, pools, expected):
     rounds = [
-        {"round": number, "membership": Membership.model_construct(auc=auc), "pooled_rounds": held * pools}
+        changed(row, round=number, pooled_rounds=held * pools).model_copy(
+            update={"evidence": MembershipEvidence.model_construct(auc=auc)}
+        )
         for number, auc, held in ((2, 0.9, [1, 2]), (1, 0.6, [1]))
     ]
-    line = Line({}, Finished(Cell({}, []), []), {0: [row.model_copy(update=each) for each in rounds]})
+    line = Line({}, Finished(Cell({}, []), []), {0: rounds})
     assert line.score("auc")[::2] == expected
 
 

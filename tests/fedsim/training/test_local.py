@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from fedsim import Training
-from fedsim.data.encoding import encode
+from fedsim.data.encoding import Encoded, encode
+from fedsim.data.tasks import find_task
 from fedsim.models.hub import load_tokenizer
 from fedsim.training.batches import Batch, draw_batches
-from fedsim.training.evaluation import Tally, evaluate
+from fedsim.training.evaluation import Counts, Tally, evaluate
 from fedsim.training.local import train_locally
 from tests.helpers import LABELS, RECORDS, TINY, model_plan
 
@@ -77,8 +78,8 @@ def test_f1_counts_whole_entities(model):
     model.classifier.bias.data = torch.tensor([0.0, 0, 0, 1, 0])
     # Every word is called a name of its own: two of the five entities are names of one word.
     tally = evaluate(model, ENCODED, "ner", LABELS["ner"])
-    assert tally == Tally(correct=2, predicted=27, expected=5)
-    assert (tally.score, Tally().score) == (12.5, None)
+    assert tally.overall == Counts(correct=2, predicted=27, expected=5)
+    assert (tally.score, tally.trivial(find_task("ner")), Counts().f1) == (12.5, 0, None)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -88,3 +89,20 @@ def test_cuda_gives_the_cpus_gradient(model):
         train_locally(each, [Batch.of(ENCODED, each)], Training(dropout=0), 0) for each in (model, gpu)
     )
     torch.testing.assert_close(on_gpu, on_cpu, check_device=False, atol=1e-4, rtol=1e-3)
+
+
+def test_always_answering_the_majority_class_scores_the_trivial_baseline():
+    model = model_plan().build()
+    model.classifier.weight.data.zero_()
+    model.classifier.bias.data = torch.tensor([1.0, 0])
+    clients = [[Encoded([101, 102], [label], []) for label in own] for own in ([0] * 22, [0, 1, 1])]
+    tally = Tally.total(evaluate(model, own, "classification", LABELS["classification"]) for own in clients)
+    assert (tally.score, tally.trivial(find_task("classification")), tally.chance) == (92, 92, 92)
+    assert tally.macro_f1 == pytest.approx((200 * 23 / 48 + 0) / 2)
+
+
+def test_the_trivial_baseline_of_several_labels_is_the_best_constant_set():
+    truths = [{"a", "b"}, {"a", "b"}, {"a"}, {"c"}]
+    by_label = tuple(Counts(0, 0, sum(label in each for each in truths)) for label in "abc")
+    best = max(Counts.of([set(guess)] * 4, truths).f1 for guess in ("a", "b", "c", "ab", "ac", "bc", "abc"))
+    assert Tally(4, Counts(0, 0, 6), Counts(), by_label).trivial(find_task("multilabel")) == best

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -9,18 +10,21 @@ from fedsim import InputError, Reconstruction
 from fedsim.base.errors import GateTripped
 from fedsim.config.schema import DEFAULT_ATTACKS
 from fedsim.data.records import Record
-from fedsim.scoring.gate import Gate
-from fedsim.scoring.leaks import mark_leaks
-from fedsim.scoring.verdict import judge
+from fedsim.decision.decide import decide
+from fedsim.decision.gate import Gate
+from fedsim.decision.leaks import mark_leaks
+from fedsim.decision.policy import POLICY
+from fedsim.decision.reasons import Cause
+from fedsim.report.verdicts import describe_verdicts
 from fedsim.store.results import Results
 from fedsim.store.truth import Truth
 from fedsim.workflow.audit import AttackSettings, attack_stored
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import command, results, write_config
 from tests.grid import run_job
-from tests.helpers import RECORDS, capture, entries
+from tests.helpers import RECORDS, capture, changed, entries, write_records
 
-NOISE = {"name": "noise", "sigma": 10}
+NOISE = {"name": "noise", "sigma": 1000}
 BOTH = ("token_set", "untangle")
 ROLL = """
 import torch
@@ -35,10 +39,10 @@ class Roll(Defense):
 
 class Drown(Defense):
     def protect(self, update, generator):
-        return {name: torch.normal(each, 10, generator=generator) for name, each in update.items()}
+        return {name: torch.normal(each, 1000, generator=generator) for name, each in update.items()}
 
     def allow_for(self, view):
-        return view.with_noise(dict.fromkeys(view.update, 10))
+        return view.with_noise(dict.fromkeys(view.update, 1000))
 """
 
 
@@ -47,7 +51,8 @@ def attacked(folder, attacks=BOTH, control=True):
 
 
 def audited(path, attacks=BOTH, control=True, records=RECORDS[:1], **setting):
-    return attacked(capture(path, records, **setting), attacks, control)
+    # Under one seed in four, noise ranks the one true record of four first, which is inconclusive.
+    return attacked(capture(path, records, seed=4, **setting), attacks, control)
 
 
 def verdict(path, *arguments, **setting):
@@ -74,15 +79,15 @@ def test_an_undefended_update_leaks_and_needs_no_control(bare):
     assert {each.verdict for each in found.verdicts[0].findings.values()} == {"leaks"}
     with pytest.raises(GateTripped, match=r"nerr is 100\.0, above 5"):
         Gate.parse(["nerr=5"], False).apply(found)
-    found.attacks[1].chance.rougeL = 20
+    found.attacks[1] = changed(found.attacks[1], chance={"rougeL": 20})
     Gate.parse(["rougeL=80"], True).apply(found)
     with pytest.raises(GateTripped, match="rougeL is 100"):
         Gate.parse(["rougeL=80"], False).apply(found)
 
 
 def test_a_finding_names_the_score_that_it_rests_on(bare):
-    row = bare.attacks[1].model_copy(update={"rougeL": 5, "best_rougeL": 5, "exact": 0})
-    (only,) = judge(row.contributors, [row])
+    row = changed(bare.attacks[1], rougeL=5, best_rougeL=5, exact=0)
+    (only,) = describe_verdicts([row])
     assert only.leak == "text"
     assert "an NERR of 100" in only.reasons[0]
 
@@ -96,8 +101,7 @@ def test_among_few_records_only_an_attack_that_cannot_know_them_is_believed(bare
         "telltale": None,
         "p_value": 0.01,
     }
-    rows = [bare.attacks[1].model_copy(update={**nearly, "knows_no_records": each}) for each in (True, False)]
-    mark_leaks(rows)
+    rows = mark_leaks([changed(bare.attacks[1], **nearly, knows_no_records=each) for each in (True, False)])
     assert [row.leak for row in rows] == ["text", None]
 
 
@@ -112,7 +116,7 @@ def test_no_leak_is_found_only_after_a_test_of_membership_and_beside_a_control_t
     Gate.parse(["nerr=5"], False).apply(drowned)
     with pytest.raises(InputError, match="nerr_numeric is undefined"):
         Gate.parse(["nerr_numeric=5"], False).apply(drowned)
-    assert judge([], drowned.attacks[:2])[0].verdict == "inconclusive"
+    assert [each.cause for each in decide(drowned.attacks[:2]).reasons] == [Cause.MEMBERSHIP_UNTESTED]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +158,7 @@ def test_a_plug_in_is_held_to_its_claim_and_a_verdict_that_rests_on_it_says_so(t
 
 def test_a_record_without_a_word_is_judged_and_scored_again(tmp_path):
     found = audited(tmp_path, records=[Record("?!#$", "legal")])
-    assert (found.verdicts[0].verdict, found.attacks[1].rougeL, found.attacks[1].exact) == (
+    assert (found.verdicts[0].verdict, found.attacks[1].score("rougeL"), found.attacks[1].score("exact")) == (
         "leaks",
         None,
         100,
@@ -173,7 +177,7 @@ def test_a_token_set_is_a_leak_though_no_sentence_comes_back(tmp_path):
         "name": (1, 1),
         "disease": (1, 1),
     }
-    with pytest.raises(GateTripped, match="inconclusive"):
+    with pytest.raises(GateTripped, match="a stronger attack might"):
         Gate.parse(["nerr=5"], False).apply(found)
 
 
@@ -272,7 +276,7 @@ def test_a_gate_that_cannot_work_is_exit_2_before_any_training(tmp_path, flag, m
 def test_an_exact_token_set_leaks_even_where_other_records_hold_the_same_words(tmp_path):
     folder = capture(tmp_path)
     truth = Truth.load(folder.truth("a", 1))
-    truth.model_copy(update={"decoys": [[truth.records[0].ids]], "others": truth.records}).save(
+    truth.model_copy(update={"chance_batches": [[truth.records[0].ids]], "others": truth.records}).save(
         folder.truth("a", 1)
     )
     assert attacked(folder, ["token_set"]).verdicts[0].leak == "tokens"
@@ -283,29 +287,134 @@ def test_the_clients_of_a_mean_count_its_records_once(tmp_path, capsys):
         tmp_path, defenses=["secure_aggregation"], attacks=["token_set"], task="classification", control=False
     )
     (row,) = Results.load(tmp_path / "results.json").attacks
-    values = sum(each.of for each in row.exposed_spans.values())
+    values = sum(each.of for each in row.evidence.exposed_spans.values())
     assert f" {values} of {values} identifiers exposed" in capsys.readouterr().out
 
 
-def test_a_strong_test_of_membership_settles_only_what_nothing_else_contradicts(drowned):
-    tokens, text, test = (row.model_copy(deep=True) for row in drowned.attacks)
-    strong = {
-        "members": 100,
-        "non_members": 100,
-        "auc": 0.5,
-        "auc_interval": (0.42, 0.58),
-        "auc_at_most": 0.57,
+STRONG = {"members": 100, "non_members": 100, "auc": 0.5, "auc_interval": (0.42, 0.58), "auc_at_most": 0.57}
+
+
+def with_test(drowned, confirmed=0, simpler=0, **membership):
+    """The attacks under noise, with a test of membership on 100 and 100 records."""
+    tokens, text, test = drowned.attacks
+    found = {
+        "tpr_at_1pct_fpr": confirmed / 100,
+        "baselines": {"cosine": {"auc": 0.5, "tpr_at_1pct_fpr": simpler / 100}},
     }
-    test.membership, text.weaknesses = test.membership.model_copy(update=strong), ["pruning"]
-    assert judge([], [tokens, text, test])[0].verdict == "no leak found"
-    assert judge([], [tokens.model_copy(update={"leak": "tokens"}), text, test])[0].doubts
-    test.membership.auc, test.membership.auc_interval = 0.1, (0.06, 0.16)
-    assert judge([], [tokens, text, test])[0].verdict == "inconclusive"
+    counts = {"exposed_records": {"exposed": confirmed, "of": 100}, "p_value": 0.4, "few_records": False}
+    return mark_leaks([tokens, text, changed(test, {**STRONG, **found, **membership}, **counts)])
+
+
+def test_a_strong_test_of_membership_settles_only_what_nothing_else_contradicts(drowned):
+    tokens, text, test = with_test(drowned)
+    text = changed(text, weaknesses=["pruning"])
+    assert decide([tokens, text, test]).answer == "no leak found"
+    assert decide([tokens, text, test], replace(POLICY, tolerated_auc=0.55)).answer == "inconclusive"
+    assert decide([changed(tokens, leak="tokens"), text, test]).reasons
+    assert decide(with_test(drowned, auc=0.1, auc_interval=(0.06, 0.16))).answer == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("counts", "answer"),
+    [
+        ({"confirmed": 3}, "no leak found"),
+        ({"confirmed": 10}, "inconclusive"),
+        ({"simpler": 10}, "inconclusive"),
+        ({"confirmed": 17}, "leaks"),
+    ],
+    ids=str,
+)
+def test_a_count_far_above_chance_rules_out_no_leak_found_whatever_the_auc(drowned, counts, answer):
+    (only,) = describe_verdicts(with_test(drowned, **counts))
+    assert only.verdict == answer
+    assert ("Guessing could do as well" in only.findings["membership"].summary) == (answer == "no leak found")
+
+
+def test_no_record_is_said_to_be_read_where_none_came_back(bare):
+    parts = changed(bare.attacks[1], exposed_records={"exposed": 0, "of": 2}, p_value=1e-6)
+    findings = describe_verdicts([parts])[0].findings
+    assert findings["text"].summary == "0 of 2 records came back whole or nearly so, but parts of them did."
+    assert findings["membership"].summary == "The exposed words tell which records were used."
+
+
+def test_untested_linking_gives_its_true_reason(bare, drowned):
+    def reason(results):
+        return describe_verdicts(results)[0].findings["linking"].summary
+
+    assert "test of membership, and none was scored" in reason([changed(bare.attacks[0], true_records=164)])
+    assert "30 records or more" in reason(drowned.attacks[2:])
+    assert "for want of a lineup" in reason(with_test(drowned, confirmed=17))
+
+
+def test_records_that_several_epochs_used_are_counted_once(tmp_path):
+    found = audited(
+        tmp_path,
+        ["token_set"],
+        records=RECORDS[:3],
+        batch_size=2,
+        steps=6,
+        sampling="epochs",
+        upload="weights",
+    )
+    words = found.verdicts[0].findings["words"]
+    assert (words.records.of, words.by_type["name"].of, found.attacks[0].size.record_uses) == (3, 3, 9)
+    assert "held 3 records" in (tmp_path / "report.html").read_text()
+
+
+def test_each_observer_gets_a_decision_of_its_own(bare, drowned):
+    seen_by_others = [changed(each, observer="client") for each in drowned.attacks]
+    verdicts = describe_verdicts(mark_leaks([*bare.attacks, *seen_by_others]))
+    assert [(each.observer, each.verdict) for each in verdicts] == [
+        ("server", "leaks"),
+        ("client", "no leak found"),
+    ]
+
+
+def test_a_row_of_results_json_gives_back_the_result_that_it_was_written_from(bare, drowned):
+    results = [*bare.attacks, *drowned.attacks, *drowned.controls]
+    rows = Results(attacks=results).as_data()["attacks"]
+    assert Results(attacks=rows).attacks == results
+    assert len({frozenset(row) for row in rows}) == 1
+
+
+@pytest.mark.parametrize("metric", ["nerr=5", "rougeL=99", "exact=50", "token_recovery_sensitive=99"])
+def test_a_client_that_leaks_does_not_pass_by_one_low_score(bare, metric):
+    low = {"nerr": 0, "rougeL": 80, "exact": 0, "token_recovery_sensitive": 50}
+    found = bare.model_copy(update={"attacks": [changed(each, **low) for each in bare.attacks]})
+    assert (found.verdicts[0].verdict, found.verdicts[0].doubts) == ("leaks", [])
+    with pytest.raises(GateTripped, match="a leaks"):
+        Gate.parse([metric], False).apply(found)
+
+
+def test_fail_on_leak_goes_by_the_verdict_alone(bare, drowned):
+    Gate(on_leak=True).apply(drowned)
+    undecided = drowned.model_copy(update={"verdicts": describe_verdicts(drowned.attacks[:2])})
+    for found, why in ((bare, "a leaks"), (undecided, "inconclusive")):
+        with pytest.raises(GateTripped, match=why):
+            Gate(on_leak=True).apply(found)
+
+
+@pytest.mark.parametrize(
+    ("attacks", "flag", "added"),
+    [
+        (DEFAULT_ATTACKS, "auc=0.6", "confirm"),
+        (["token_set"], "rougeL=50", "untangle"),
+        (["confirm"], "token_recovery=50", "token_set"),
+    ],
+)
+def test_a_gate_on_a_finished_run_runs_the_attack_that_it_needs(tmp_path, attacks, flag, added):
+    path = write_records(tmp_path / "a.jsonl", RECORDS)
+    config = write_config(tmp_path, clients={"a": path}, attacks=attacks, split=[1, 0, 0], batch_size=1)
+    assert command(tmp_path, "fedsim", "run", config, "--out", "run", "--fail-on-leak").returncode == 3
+    assert added not in [row["attack"] for row in results(tmp_path / "run")["attacks"]]
+    done = command(tmp_path, "fedsim", "run", "--out", "run", "--resume", "--fail-above", flag)
+    assert done.returncode == 3
+    assert f"{added} on a, round 1: {flag.partition('=')[0]} is" in done.stderr
 
 
 def test_a_config_that_cannot_pass_is_warned_of_and_the_log_quotes_no_record(tmp_path):
     rows = [
-        {"text": f"Mira Holt moved in {year}", "label": [[0, 8 + (year > 0), "PER"]]} for year in range(9)
+        {"text": f"Mira Holt moved in {year}", "label": [[int(year == 0), 9, "PER"]]} for year in range(9)
     ]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = write_config(tmp_path, clients={"a": "a.jsonl"}, attacks=["token_set"])
@@ -318,9 +427,9 @@ def test_a_config_that_cannot_pass_is_warned_of_and_the_log_quotes_no_record(tmp
 
 def test_an_empty_batch_decides_nothing(drowned):
     rows = drowned.attacks
-    empty = [row.model_copy(update={"round": 2, "tokens": 0, "scored": False}) for row in rows]
-    assert [judge([], each)[0].verdict for each in (rows, rows + empty)] == ["no leak found"] * 2
-    assert judge(["a"], empty)[0].verdict == "inconclusive"
+    empty = [changed(row, round=2, tokens=0, scored=False) for row in rows[:2]]
+    assert [decide(each).answer for each in (rows, rows + empty)] == ["no leak found"] * 2
+    assert decide(empty).answer == "inconclusive"
 
 
 def test_two_unfair_tries_do_not_add_up_to_a_fair_one(tmp_path):
@@ -331,7 +440,7 @@ def test_two_unfair_tries_do_not_add_up_to_a_fair_one(tmp_path):
 def test_a_starved_attack_does_not_pass_the_gate_by_leaking_a_little(tmp_path):
     found = audited(tmp_path, [{"name": "untangle", "max_seconds": 1e-6}], records=RECORDS[:2])
     assert found.verdicts[0].leak == "text"
-    assert found.attacks[0].exact < 99
+    assert found.attacks[0].score("exact") < 99
     with pytest.raises(GateTripped, match="too small a budget"):
         Gate.parse(["exact=99"], False).apply(found)
 

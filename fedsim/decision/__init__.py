@@ -1,0 +1,1 @@
+"""From evidence to verdicts, as pure functions. `decide.py` decides, and `policy.py` has every threshold."""

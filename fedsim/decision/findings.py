@@ -1,0 +1,133 @@
+"""For each kind of harm, the evidence that shows most of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from fedsim.decision.leaks import is_significant, links
+from fedsim.decision.policy import Policy
+from fedsim.decision.reasons import shows_a_sign
+from fedsim.store.attack_result import AttackResult
+from fedsim.store.evidence import Count, Kind
+from fedsim.store.results import Harm
+
+
+class Basis(Enum):
+    """What a finding rests on."""
+
+    RECORDS_READ = auto()
+    WORDS_NAMED = auto()
+    RANKING = auto()
+    LINEUPS = auto()
+    # Without the truth, a certificate shows a leak and not its size.
+    PROOF = auto()
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """One harm, in the round where it is greatest."""
+
+    basis: Basis
+    result: AttackResult
+    leaks: bool
+    records: Count | None = None
+    # Sensitive values, by their type.
+    by_type: Mapping[str, Count] = field(default_factory=dict)
+    # Where it is no leak: whether it is above chance all the same.
+    is_sign: bool = False
+
+
+def exposures(results: Sequence[AttackResult], policy: Policy) -> dict[Harm, Exposure | None]:
+    """None for a harm that no attack tested."""
+    text, words = _text(results, policy), _words(results, policy)
+    return {
+        "text": text,
+        "words": words,
+        "membership": _membership(results, text, policy),
+        "linking": _linking(results, text, policy),
+    }
+
+
+def _greatest(found: Iterable[Exposure], size: Callable[[Exposure], float]) -> Exposure | None:
+    """An honest server's comes first, since it holds against more people."""
+    return max(
+        found,
+        key=lambda each: (each.leaks, not each.result.update.tampered, size(each), -each.result.round),
+        default=None,
+    )
+
+
+def _records(exposure: Exposure) -> int:
+    return exposure.records.exposed if exposure.records else 0
+
+
+def _proof(results: Sequence[AttackResult], kinds: tuple[Kind, ...]) -> Exposure | None:
+    proofs = (
+        Exposure(Basis.PROOF, each, True) for each in results if not each.evidence and each.leak in kinds
+    )
+    return next(proofs, None)
+
+
+def _text(results: Sequence[AttackResult], policy: Policy) -> Exposure | None:
+    found = []
+    for result in results:
+        if text := result.text:
+            is_read = result.leak == "text"
+            spans = {
+                kind: Count(exposed=count.exposed if is_read else 0, of=count.of)
+                for kind, count in text.exposed_spans.items()
+            }
+            sign = shows_a_sign(result, policy)
+            found.append(Exposure(Basis.RECORDS_READ, result, is_read, text.exposed_records, spans, sign))
+    return _greatest(found, _records) or _proof(results, ("text",))
+
+
+def _words(results: Sequence[AttackResult], policy: Policy) -> Exposure | None:
+    def size(exposure: Exposure) -> float:
+        values = Count.total(exposure.by_type.values())
+        return values.exposed if values.of else exposure.result.score("token_recovery") or 0
+
+    found = (
+        Exposure(
+            Basis.WORDS_NAMED,
+            each,
+            bool(each.leak),
+            words.exposed_records,
+            words.exposed_spans,
+            shows_a_sign(each, policy),
+        )
+        for each in results
+        if (words := each.words)
+    )
+    return _greatest(found, size) or _proof(results, ("text", "tokens"))
+
+
+def _membership(results: Sequence[AttackResult], text: Exposure | None, policy: Policy) -> Exposure | None:
+    found = (
+        Exposure(
+            Basis.RANKING, each, bool(each.leak), test.exposed_records, is_sign=shows_a_sign(each, policy)
+        )
+        for each in results
+        if (test := each.membership)
+    )
+    ranking = _greatest(found, _records)
+    if ranking and ranking.leaks:
+        return ranking
+    if text and text.leaks and (text.basis is Basis.PROOF or _records(text)):
+        return replace(text, by_type={})
+    # Words that fit the true batch better than any other also tell which records it holds.
+    for result in results:
+        if result.words and result.leak and is_significant(result, policy):
+            return Exposure(Basis.WORDS_NAMED, result, True)
+    return ranking or _proof(results, ("membership",))
+
+
+def _linking(results: Sequence[AttackResult], text: Exposure | None, policy: Policy) -> Exposure | None:
+    if text and text.leaks and _records(text) and Count.total(text.by_type.values()).exposed:
+        return text
+    found = (
+        Exposure(Basis.LINEUPS, each, links(each, policy), linking, linking.by_type)
+        for each in results
+        if (linking := each.linking)
+    )
+    return _greatest(found, _records)

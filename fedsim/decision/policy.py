@@ -1,0 +1,75 @@
+"""Every threshold that a verdict rests on, each with its reason."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Policy:
+    # What counts as a leak.
+
+    false_alarm_rate: float = 0.002
+    """The corrected p-value of a leak. An audit has several clients, and should rarely accuse a sound one."""
+    fewest_batches: int = 4000
+    """With fewer possible batches, even a perfect result may not reach that p-value. The next three apply."""
+    rare_guess_p: float = 0.005
+    """An attack that may know the client's records is believed from here. A batch of one allows no less."""
+    nearly_whole_p: float = 0.02
+    """Text that came back nearly whole needs only this uncorrected p-value."""
+    above_noise_p: float = 5e-4
+    """Members stand above the noise if the weakest lies this far out in the others' prediction interval."""
+    luck_of_unique_token: tuple[float, float, int] = (0.02, 0.2, 5)
+    """How often a token that no other record holds is in the batch by luck: the least that is assumed, the
+    prior where the client's records tell little, and that prior's weight in records."""
+    confirming_precision: float = 90
+    """The truth bears out a certified token set from this precision on. Rounding can add a stray token."""
+
+    # What a leak is called, and how it is counted.
+
+    text_margins: Mapping[str, float] = field(
+        default_factory=lambda: {"rougeL": 20, "nerr": 20, "best_rougeL": 35, "exact": 1}
+    )
+    """A leak is text, and not only words, if one of these scores is so many points above chance."""
+    assumed_chance: Mapping[str, float] = field(
+        default_factory=lambda: {"rougeL": 25, "nerr": 25, "best_rougeL": 40, "exact": 0}
+    )
+    """Typical chance levels, for a client that has no other records to measure its own."""
+    readable: float = 80
+    """A record counts as read from this ROUGE-L on: at most one word in five is wrong."""
+    false_positive_rate: float = 0.01
+    """Records count as confirmed where so many unused ones are accused too (Carlini et al., 2022)."""
+    records_for_lineups: int = 30
+    """Linking is tested from so many records on, since a third of them then cannot be tested as members."""
+    smallest_lineup: int = 4
+    """Among fewer values, a guess is right too often for 30 lineups to show anything."""
+
+    # What rules out `no leak found`.
+
+    sign_p: float = 0.01
+    """A result this unlikely by chance is no leak yet, and no reassurance either."""
+    weak_test_sign_p: float = 0.02
+    """The same for a test of membership with few candidates, which is not corrected for other tests."""
+    noiseless_sign_p: float = 0.1
+    """The same where no noise hides the update, since all of the signal is then still in it."""
+    inverted_auc: float = 0.4
+    """Scores whose whole interval lies below this run the wrong way, which tells members apart as well."""
+    unlike_p: float = 0.005
+    unlike_auc: float = 0.6
+    """A test that never reads the update shows at this p-value and AUC that the comparison is unfair."""
+
+    # When an attack's failure counts.
+
+    tolerated_auc: float = 0.7
+    largest_auc_error: float = 0.1
+    """A test of membership settles an update alone if it rules out this AUC with at most this standard
+    error. Some 50 true and 50 unused records are enough for both."""
+    working_auc: float = 0.9
+    """A control of few records cannot be significant. It counts as a success from this AUC on."""
+    noise_dominates: float = 0.9
+    """From this share of an update's energy on, declared noise explains why an attack fails."""
+    noise_confirms: float = 0.5
+    """In someone else's app, declared noise must be more than this share, or something undeclared may be
+    what stops the attacks."""
+
+
+POLICY = Policy()

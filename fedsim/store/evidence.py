@@ -1,0 +1,167 @@
+"""What the truth says of an attack's output: one type for each kind of finding. See docs/scores.md."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from fedsim.store.redaction import Public, Redactable
+
+METRICS = {
+    "rouge1": "ROUGE-1",
+    "rouge2": "ROUGE-2",
+    "rougeL": "ROUGE-L",
+    "best_rougeL": "Best ROUGE-L",
+    "nerr": "NERR",
+    "nerr_numeric": "NERR, numeric",
+    "nerr_character": "NERR, words",
+    "nerr_anywhere": "NERR, anywhere",
+    "token_recovery": "Token recovery",
+    "token_precision": "Token precision",
+    "token_recovery_sensitive": "Sensitive tokens",
+    "token_recovery_other": "Other tokens",
+    "crosstalk": "Crosstalk",
+    "exact": "Exact",
+}
+MEMBERSHIP_METRICS = {"auc": "Membership AUC", "tpr_at_1pct_fpr": "Found at 1% false alarms"}
+ALL_METRICS = METRICS | MEMBERSHIP_METRICS
+
+# What an attack gives, and what it was shown to give away.
+Kind = Literal["text", "tokens", "membership"]
+Interval = tuple[float, float]
+
+
+class Frozen(Redactable):
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
+
+
+class Scores(Frozen):
+    """From 0 to 100. None where a score is undefined, which is never a score of 0."""
+
+    rouge1: float | None = None
+    rouge2: float | None = None
+    rougeL: float | None = None
+    best_rougeL: float | None = None
+    nerr: float | None = None
+    nerr_numeric: float | None = None
+    nerr_character: float | None = None
+    nerr_anywhere: float | None = None
+    crosstalk: float | None = None
+    exact: float | None = None
+    token_recovery: float | None = None
+    token_precision: float | None = None
+    token_recovery_sensitive: float | None = None
+    token_recovery_other: float | None = None
+    nerr_by_type: Public[dict[str, float | None]] = Field(default_factory=dict)
+
+
+class ScoredRecord(Redactable):
+    truth: str = ""
+    recovered: str = ""
+    # Which of the attack's texts it is paired with.
+    index: int | None = None
+    rougeL: float | None = None
+    # Ranges of characters: of `truth`, with a type and whether it came back, and of `recovered`, with a kind.
+    entities: list[tuple[int, int, str, bool]] = Field(default_factory=list)
+    marks: list[tuple[int, int, str]] = Field(default_factory=list)
+    # Whether a membership attack found it, at 1% false alarms.
+    confirmed: bool | None = None
+
+
+class Count(Frozen):
+    exposed: int
+    of: int
+
+    @staticmethod
+    def total(counts: Iterable["Count"]) -> "Count":
+        listed = list(counts)
+        return Count(exposed=sum(each.exposed for each in listed), of=sum(each.of for each in listed))
+
+
+class Evidence(Frozen):
+    """What every kind has. `chance` and intervals are the kind's own."""
+
+    # From the permutation test, corrected for this attack's scores. None without other records to draw.
+    p_value: float | None = None
+    # Whether the client has too few records for that test to reach a verdict.
+    few_records: bool = False
+    # Whether a record came back exactly, or every member's score lies far above the others'.
+    above_noise: bool = Field(False, alias="stands_clear")
+    # Whether the truth bears out what the attack certified.
+    proven: bool = False
+    # Distinct records that came back, or were confirmed.
+    exposed_records: Count = Count(exposed=0, of=0)
+    records: list[ScoredRecord] = Field(default_factory=list)
+
+
+class UniqueTokens(Frozen):
+    """Of the tokens put out that no other record of the client holds, how many are in the batch."""
+
+    right: int
+    of: int
+    p: float
+
+
+class WordEvidence(Evidence):
+    """Which of the update's tokens, and so which sensitive values, an attack named."""
+
+    scores: Scores = Scores()
+    chance: Scores = Scores()
+    # Distinct sensitive values, by their type.
+    exposed_spans: Public[dict[str, Count]] = Field(default_factory=dict)
+    unique_tokens: UniqueTokens | None = Field(None, alias="telltale")
+
+
+class TextEvidence(WordEvidence):
+    """Which records an attack rebuilt. Their words are exposed with them."""
+
+    # How many records it took the update to hold.
+    returned_records: int | None = None
+
+
+class Separation(Frozen):
+    """How well some scores tell members from other records. Both run from 0 to 1."""
+
+    auc: float
+    tpr_at_1pct_fpr: float
+
+
+class MembershipEvidence(Evidence, Separation):
+    """How well an attack told records that were trained on from unused ones."""
+
+    auc_interval: Public[Interval]
+    tpr_interval: Public[Interval]
+    members: int
+    non_members: int
+    found: int
+    # The highest AUC that the test and its baselines leave open, at 95% confidence.
+    auc_at_most: float
+    baselines: Public[dict[str, Separation]]
+    # Of a test that never reads the update, and whether that is too high for the two sides to be alike.
+    blind_auc: float | None
+    unlike: bool
+    # Points of the ROC curve: the false-positive rate and the true-positive rate.
+    roc: Public[list[Interval]]
+
+    @property
+    def tests(self) -> list[Separation]:
+        return [self, *self.baselines.values()]
+
+    @property
+    def best_auc(self) -> float:
+        return max(each.auc for each in self.tests)
+
+
+class LinkingEvidence(Count):
+    """How often the true value ranks first in its lineup. `rate` and `chance` run from 0 to 1."""
+
+    rate: float
+    chance: float
+    p_value: float
+    by_type: Public[dict[str, "LinkingEvidence"]] = Field(default_factory=dict)
+
+
+def auc_error(members: int, others: int, auc: float = 0.5) -> float:
+    """The standard error, from the counts alone (Hanley and McNeil, 1982)."""
+    spread = 1 + (members - 1) * (1 - auc) / (2 - auc) + (others - 1) * auc / (1 + auc)
+    return (auc * (1 - auc) * spread / (members * others)) ** 0.5
