@@ -32,7 +32,7 @@ def with_any_labels(record: Candidate, observation: Observation) -> Candidate:
     """Class 0 wherever the task puts a label."""
     task, tokenizer = find_task(observation.task), observation.tokenizer
     if not task.per_token:
-        return replace(record, labels=[0] * task.choices(len(observation._folder.plan.labels))[0])
+        return replace(record, labels=[0] * task.choices(len(observation.classes))[0])
     if record.label_names is not None:
         return replace(record, labels=[IGNORED if each is None else 0 for each in record.label_names])
     text = Record(tokenizer.decode(record.ids, skip_special_tokens=True))

@@ -61,7 +61,7 @@ def try_round(
     text = _first_tokens(_shuffled(records[: len(scored)]) + records[len(scored) : lineups_start])
     filters = layer_filters(path, view, as_given(text))
     whitened = {name: each.matrix for name, each in filters.items()} or view.update
-    classes, runners_up = observation._folder.plan.labels, list(records)
+    classes, runners_up = observation.classes, list(records)
     # Labels that are picked to match raise a score, so reference text gets them only if candidates do.
     picks = any(each.labels is None and each.label_names is None for each in observation.candidates)
     doubtful = [index for index in unlabelled if picks or records[index].label_names is not None]

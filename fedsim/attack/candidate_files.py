@@ -29,7 +29,7 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
     if task.learns_from != "label":
         # Beside records that have some, no entity or no label is an answer too.
         labelled = dict(enumerate(corpus.records))
-    records, classes = list(labelled.values()), observation._folder.plan.labels
+    records, classes = list(labelled.values()), observation.classes
     names = sorted({name for each in records for name in _names(each, task)})
     try:
         matched = match_labels(names, classes, task, {})

@@ -105,7 +105,7 @@ class CaptureFolder:
 class Observation:
     """One update as its observer saw it, with the weights that it answers. It is read-only.
 
-    The public settings are `training`, `defenses`, `task`, `label_names`, `language`, `records`, `client`,
+    The public settings are `training`, `defenses`, `task`, `classes`, `language`, `records`, `client`,
     `contributors` and `round`.
 
     Attributes:
@@ -156,7 +156,7 @@ class Observation:
         return self._folder.plan.task
 
     @property
-    def label_names(self) -> Sequence[str]:
+    def classes(self) -> Sequence[str]:
         return self._folder.plan.labels
 
     @property

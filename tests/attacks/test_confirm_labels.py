@@ -50,9 +50,8 @@ def on_trial(folder, task, head, trained, listed, shown=None):
     rehearsal.capture("a", trained[:24], Training(**{**EPOCH, "lr": 3e-4}))
     observation = observe(rehearsal.folder)
     observation._folder.plan = observation._folder.plan.model_copy(update={"labels": tuple(shown or head)})
-    observation.candidates = read_candidates(
-        write_records(folder / "mine.jsonl", listed), observation
-    ).candidates
+    granted = read_candidates(write_records(folder / "mine.jsonl", listed), observation)
+    observation = replace(observation, candidates=granted.candidates)
     true = encode(trained, observation.tokenizer, task=task, labels=head, max_length=64)
     return observation, [each.labels for each in true]
 
@@ -101,5 +100,7 @@ def test_missing_labels_cost_little(tmp_path, count):
     records = classes(NAMES[:count])
     observation, _ = on_trial(tmp_path, "classification", NAMES[:count], records, records)
     known = auc(confirm(observation).scores)
-    observation.candidates = [replace(each, labels=None) for each in observation.candidates]
+    observation = replace(
+        observation, candidates=[replace(each, labels=None) for each in observation.candidates]
+    )
     assert auc(confirm(observation).scores) > known - 0.05
