@@ -27,7 +27,7 @@ class LoadedStudy:
     # Paths in the file are relative to this.
     folder: Path
     # Config keys from the command line, which hold in every run.
-    overrides: list[tuple[str, Any]]
+    overrides: list[tuple[str, object]]
     command: str
 
     @property
@@ -43,21 +43,21 @@ def shipped_studies() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_study(name: str, scale: str, assignments: Sequence[tuple[str, Any]] = ()) -> LoadedStudy:
+def load_study(name: str, scale: str, assignments: Sequence[tuple[str, object]] = ()) -> LoadedStudy:
     shipped = shipped_studies()
     if name not in shipped and not name.lower().endswith((".yaml", ".yml")):
-        raise InputError(f"There is no study '{name}'. {suggest(name, shipped)}")
+        raise InputError(f"There is no study '{name}'. Give a YAML file, or one of: {', '.join(shipped)}.")
     path = shipped.get(name) or Path(name).expanduser().absolute()
     settings = read_settings(path)
     scales = settings.pop("scales", None) or {scale: {}}
-    if not isinstance(scales, dict) or not all(isinstance(each, dict | None) for each in scales.values()):
+    if not isinstance(scales, dict) or not all(isinstance(keys, dict | None) for keys in scales.values()):
         raise InputError(
             f"{path}: `scales` takes a mapping of the study's keys under each of {', '.join(SCALES)}."
         )
     if scale not in SCALES or scale not in scales:
         raise InputError(
             f"{path.name} has no scale '{scale}'."
-            f" {suggest(scale, [each for each in SCALES if each in scales] or SCALES)}"
+            f" {suggest(scale, [known for known in SCALES if known in scales] or SCALES)}"
         )
     for key, value in (scales[scale] or {}).items():
         both = key in _MERGED and isinstance(value, dict) and isinstance(settings.get(key), dict)
@@ -87,6 +87,6 @@ def load_study(name: str, scale: str, assignments: Sequence[tuple[str, Any]] = (
     return LoadedStudy(validate(Study, settings, path.name), scale, path.parent, overrides, command)
 
 
-def _stacks(value: Any, folder: Path) -> list[Any]:
+def _stacks(value: object, folder: Path) -> list[object]:
     stacks = value if isinstance(value, list) else [value]
     return [anchored_plugins(stack if isinstance(stack, list) else [stack], folder) for stack in stacks]

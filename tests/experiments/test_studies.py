@@ -11,6 +11,7 @@ from fedsim.study.grid import cells_of
 from fedsim.study.loading import SCALES, load_study, shipped_studies
 from tests.experiments.running import command, results, table
 from tests.grid import DEFAULTS
+from tests.helpers import ROOT
 
 MINE = """
 from fedsim import Defense, Strength
@@ -53,7 +54,7 @@ def test_a_shipped_study_runs(tmp_path, in_process, name):
         for row in rows
     )
     published = any(row[key] for row in rows for key in row if key.endswith("_published"))
-    assert published == (name not in ("sensitive", "optimal-defenses", "fedavg"))
+    assert published == (name not in ("optimal-defenses", "fedavg"))
     assert "The text of 3 of the clients is synthetic." in (tmp_path / "report.html").read_text()
 
 
@@ -76,6 +77,24 @@ def test_a_study_behind_a_verdict_has_three_seeds_ten_batches_and_full_budgets(n
             budget = attack.published_budget() if isinstance(attack, GradientMatching) else {}
             assert attack.max_seconds is None
             assert all(getattr(attack, option) in (None, full) for option, full in budget.items())
+
+
+def test_each_published_figure_has_its_setting_at_the_paper_scale():
+    loaded = load_study("claims-matching", "paper")
+    configs = {cell.labels["setting"]: cell.config(loaded, 0) for (cell,) in cells_of(loaded)}
+    for row in loaded.study.published.rows:
+        config = configs[row["setting"]]
+        assert row.get("attack", "lamp") in [entry.name for entry in config.attacks]
+        assert row.get("client", "legal") in config.clients
+        assert row.keys() - {"setting", "attack", "client"} <= set(loaded.study.metrics)
+    assert configs["LoRA"].server.lr > configs["en NER 8"].server.lr == 0
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("benchmarks/*.yaml")), ids=lambda file: file.stem)
+def test_a_benchmarks_study_is_valid(file):
+    loaded = load_study(str(file), "cpu")
+    for cell in (cell for point in cells_of(loaded) for cell in point):
+        assert [load_attack(entry) for entry in cell.config(loaded, 0).attacks]
 
 
 def test_the_paper_scale_says_its_cost_first_runs_on_ray_and_resumes_elsewhere(tmp_path):
