@@ -12,10 +12,11 @@ import re
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -44,8 +45,8 @@ CLINICAL_TUNING = 105
 class Setting:
     model: str = MINILM
     text: str = "reviews"
-    defenses: tuple[dict[str, Any], ...] = ({"name": "freeze_embeddings"},)
-    training: dict[str, Any] = field(default_factory=dict)
+    defenses: tuple[dict[str, object], ...] = ({"name": "freeze_embeddings"},)
+    training: dict[str, object] = field(default_factory=dict)
     rounds: int = 1
     clients: int = 1
     reference: int = REFERENCE
@@ -53,7 +54,7 @@ class Setting:
     labels: Literal["known", "renamed", "none"] = "known"
     task: str | None = None
 
-    def behind(self, **defense: Any) -> "Setting":
+    def with_defense(self, **defense: object) -> "Setting":
         return replace(self, defenses=(*self.defenses, defense))
 
 
@@ -62,7 +63,7 @@ CLINICAL = Setting(text="clinical", defenses=())
 GRADIENT = Setting(training={"upload": "gradients", "optimizer": "sgd", "steps": 1, "batch_size": 64})
 SETTINGS = {
     "frozen": FROZEN,
-    "pruned": FROZEN.behind(name="prune", ratio=0.99, method="magnitude"),
+    "pruned": FROZEN.with_defense(name="prune", ratio=0.99, method="magnitude"),
     "lora": LORA,
     "lora-renamed": replace(LORA, labels="renamed"),
     "lora-no-labels": replace(LORA, labels="none"),
@@ -72,15 +73,17 @@ SETTINGS = {
     "clinical": CLINICAL,
     "clinical-frozen": replace(CLINICAL, defenses=FROZEN.defenses),
     "mean-of-10": Setting(training={"steps": 5}, clients=10),
-    **{f"dp-{epsilon}": FROZEN.behind(name="dp_sgd", target_epsilon=epsilon) for epsilon in (1, 8, 100)},
+    **{
+        f"dp-{epsilon}": FROZEN.with_defense(name="dp_sgd", target_epsilon=epsilon) for epsilon in (1, 8, 100)
+    },
     "mlm": Setting("distilbert/distilbert-base-uncased", defenses=(), task="mlm"),
-    "signs": FROZEN.behind(name="quantize", bits=1),
+    "signs": FROZEN.with_defense(name="quantize", bits=1),
     "sgd": Setting(training={"optimizer": "sgd", "lr": 1e-2}),
     "no-reference": replace(FROZEN, reference=0),
     "no-labels": replace(FROZEN, labels="none"),
     "clinical-no-labels": replace(CLINICAL, labels="none"),
     "gradient": GRADIENT,
-    **{f"gradient-noise-{sigma}": GRADIENT.behind(name="noise", sigma=sigma) for sigma in (1e-3, 1e-2)},
+    **{f"gradient-noise-{sigma}": GRADIENT.with_defense(name="noise", sigma=sigma) for sigma in (1e-3, 1e-2)},
 }
 
 
@@ -217,7 +220,7 @@ def attack(setting: Setting, trial: Trial, path: Path, seed: int) -> tuple[list[
     return found, (time.process_time() - start) / setting.rounds, own_peak_bytes()
 
 
-def separation(scores: Any, members: int) -> tuple[float, float]:
+def separation(scores: Sequence[float], members: int) -> tuple[float, float]:
     """AUC, and the share of members above all but 1% of the others."""
     inside, outside = torch.as_tensor(scores).tensor_split([members])
     bar = outside.sort(descending=True).values[len(outside) // 100]
@@ -226,12 +229,12 @@ def separation(scores: Any, members: int) -> tuple[float, float]:
 
 
 def describe(seeds: list[Reconstruction], members: int) -> str:
-    def cell(scores: list[Any]) -> str:
+    def cell(scores: list[Sequence[float]]) -> str:
         aucs, shares = zip(*(separation(each, members) for each in scores), strict=True)
         each_seed = ", ".join(f"{share:.0%}" for share in shares)
         return f"AUC {statistics.mean(aucs):.3f}, found {statistics.mean(shares):.0%} ({each_seed})"
 
-    parts = [cell([each.scores for each in seeds])]
+    parts = [cell([each.scores or () for each in seeds])]
     parts += [f"{name} {cell([each.baselines[name] for each in seeds])}" for name in seeds[0].baselines]
     if lineups := [scores for each in seeds for scores in each.lineup_scores]:
         parts.append(f"linked {sum(true > max(wrong) for true, *wrong in lineups)} of {len(lineups)}")
@@ -241,7 +244,10 @@ def describe(seeds: list[Reconstruction], members: int) -> str:
 def measure(name: str, data: Path, folder: Path, seeds: int, tuning: bool) -> None:
     setting, found = SETTINGS[name], []
     for seed in range(seeds):
-        trial, path = draw(setting, data, seed, tuning), folder / f"{name}-{seed}{'-tuning' * tuning}"
+        trial, path = (
+            draw(setting, data, seed, tuning),
+            folder / f"{name}-{seed}{'-tuning' if tuning else ''}",
+        )
         trained = "kept" if path.exists() else f"{capture(setting, trial, path, seed):.0f} s"
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             rounds, seconds, peak = pool.submit(attack, setting, trial, path, seed).result()

@@ -6,7 +6,6 @@ python -m benchmarks.defenses
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import psutil
 import torch
@@ -22,7 +21,7 @@ from fedsim.models.building import build_model
 from fedsim.runtime.memory import own_peak_bytes
 from fedsim.training.batches import Batch
 
-DEFENSES: list[dict[str, Any]] = [
+DEFENSES: list[dict[str, object]] = [
     {"name": "prune"},
     {"name": "prune", "method": "magnitude"},
     {"name": "noise"},
@@ -33,7 +32,7 @@ DEFENSES: list[dict[str, Any]] = [
 ]
 
 
-def measure_mod(entry: dict[str, Any], shapes: dict[str, torch.Size]) -> str:
+def measure_mod(entry: dict[str, object], shapes: dict[str, torch.Size]) -> str:
     """From the gradient as training left it to the protected one."""
     defense, reply = (
         load_defense(PluginEntry(**entry)),

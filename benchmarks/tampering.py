@@ -34,14 +34,14 @@ from fedsim.data.clients import load_clients
 from fedsim.data.records import Record
 from fedsim.data.source import DataSource
 from fedsim.defense.agreed import AgreedModel
-from fedsim.models import trained_tensors
+from fedsim.models import Model, trained_tensors
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import read_truth
 from fedsim.training.batches import Batch
 from fedsim.workflow.results import update_results
 
 
-def true_batch(folder: RunFolder, observation: Observation, model: Any) -> Batch:
+def true_batch(folder: RunFolder, observation: Observation, model: Model) -> Batch:
     truth = read_truth(folder, observation.contributors, observation.round)
     assert truth
     return Batch.of([record.encoded() for record in truth.records], model)

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich import box
@@ -20,10 +19,10 @@ from fedsim.config.validation import validate
 from fedsim.workflow.results import versions
 
 _WIDTH = 108
-Rows = list[dict[str, Any]]
+Rows = list[dict[str, object]]
 
 
-def main(overrides: dict[str, Any], out: Path | None, check: bool = False) -> None:
+def main(overrides: dict[str, object], out: Path | None, check: bool = False) -> None:
     settings = validate(Settings, overrides)
     if out and out.exists():
         raise InputError(f"{out} exists already. Choose another file.")
@@ -78,9 +77,9 @@ def _check(settings: Settings, scratch: Path, hardware: str) -> Rows:
     )
     # Unwrapped, it is a Markdown table.
     terminal.out.print(table, crop=False)
-    for each in rows:
-        if each["remark"]:
-            terminal.out.print(plain(f"{each['work']}: {each['remark']}"))
+    for entry in rows:
+        if entry["remark"]:
+            terminal.out.print(plain(f"{entry['work']}: {entry['remark']}"))
     if choose_device(settings.device).type == "cpu":
         terminal.say("Both sides ran on the CPU, so this shows only that each part runs and repeats itself.")
     return rows

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -24,7 +24,7 @@ from fedsim.attack.loading import load_attack
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
 from fedsim.attack.rehearsal import Rehearsal
-from fedsim.base.plugins import installed_names, is_shipped
+from fedsim.base.plugins import Kind, installed_names, is_shipped
 from fedsim.base.progress import untracked
 from fedsim.base.seeds import seeded
 from fedsim.base.tensors import choose_device, total_norm
@@ -50,7 +50,7 @@ _MODEL = {
 }
 _BRIEF = {"steps": 3, "knowledge": ["labels", "lengths"]}
 _BRIEF_LAMP = {**_BRIEF, "init_draws": 4, "moves_every": 2, "move_candidates": 4, "lm_weight": 0}
-_ATTACKS: dict[str, dict[str, Any]] = {
+_ATTACKS: dict[str, Mapping[str, object]] = {
     "dlg": _BRIEF,
     "tag": _BRIEF,
     "lamp": _BRIEF_LAMP,
@@ -58,7 +58,7 @@ _ATTACKS: dict[str, dict[str, Any]] = {
     "fishing": {"records": _BATCH},
 }
 _PRIVATE = {"calibration": "private_batch", "probes": 2}
-_DEFENSES: dict[str, dict[str, Any]] = {
+_DEFENSES: dict[str, Mapping[str, object]] = {
     "dp_sgd": {"noise_multiplier": 0.01},
     # At a usual rate, the size of so small a batch's gradient varies twofold with the masks.
     "dropout": {"rate": 0.01},
@@ -68,7 +68,7 @@ _DEFENSES: dict[str, dict[str, Any]] = {
 }
 # They draw on the device, whose generator is not the CPU's.
 _RANDOM = {"dp_sgd", "dropout", "optimal_dp_sgd", "optimal_noise", "optimal_prune"}
-# What untangle reads in other ways than a plain gradient.
+# Settings in which untangle takes other code paths than for a plain gradient.
 _UNTANGLED: dict[str, dict[str, Any]] = {
     "under dropout": {"dropout": None},
     "with frozen embeddings": {"dropout": None, "defenses": ["freeze_embeddings"]},
@@ -106,17 +106,17 @@ class Row(NamedTuple):
         return self.difference is None or not self.difference <= self.tolerance
 
 
-def _apart(expected: Tensors, found: Tensors) -> float:
+def _relative_error(expected: Tensors, found: Tensors) -> float:
     return total_norm({name: found[name].cpu() - own for name, own in expected.items()}) / total_norm(
         expected
     )
 
 
-def _sizes_apart(expected: Tensors, found: Tensors) -> float:
+def _log_norm_ratio(expected: Tensors, found: Tensors) -> float:
     return abs(math.log(total_norm(found) / total_norm(expected)))
 
 
-def _words_apart(expected: Attempt, found: Attempt) -> float:
+def _bigram_difference(expected: Attempt, found: Attempt) -> float:
     """The share of neighbouring pairs of words that only one answer has."""
     first, second = (
         {pair for text in each.texts for pair in itertools.pairwise(["", *text.split(), ""])}
@@ -125,25 +125,25 @@ def _words_apart(expected: Attempt, found: Attempt) -> float:
     return len(first ^ second) / max(1, len(first) + len(second))
 
 
-def _bags_apart(expected: Attempt, found: Attempt) -> float:
+def _word_difference(expected: Attempt, found: Attempt) -> float:
     first, second = (set(" ".join(each.texts).split()) for each in (expected, found))
     return len(first ^ second) / max(1, len(first) + len(second))
 
 
-def _scores_apart(expected: Attempt, found: Attempt) -> float:
-    return _apart(*({"": torch.tensor(each.scores)} for each in (expected, found)))
+def _score_error(expected: Attempt, found: Attempt) -> float:
+    return _relative_error(*({"": torch.tensor(each.scores)} for each in (expected, found)))
 
 
 _ENTRIES, _SIZES = (
-    Measure("entries", _apart, 1e-3),
-    Measure("size", _sizes_apart, 0.1, _SEEDS_FOR_RANDOM_WORK),
+    Measure("entries", _relative_error, 1e-3),
+    Measure("size", _log_norm_ratio, 0.1, _SEEDS_FOR_RANDOM_WORK),
 )
 # Rounding can move an entry across a threshold.
 _CHANGED_ENTRIES = _ENTRIES._replace(tolerance=0.02)
-_TEXT = Measure("text", _words_apart, 0.25, _SEEDS_FOR_RANDOM_WORK)
-_WORDS = Measure("words", _bags_apart, 0.25, _SEEDS_FOR_RANDOM_WORK)
+_TEXT = Measure("text", _bigram_difference, 0.25, _SEEDS_FOR_RANDOM_WORK)
+_WORDS = Measure("words", _word_difference, 0.25, _SEEDS_FOR_RANDOM_WORK)
 _PLACES = _ENTRIES._replace(tolerance=0.05)
-_SCORES = Measure("scores", _scores_apart, 0.05)
+_SCORES = Measure("scores", _score_error, 0.05)
 
 
 class Check:
@@ -204,13 +204,13 @@ class Check:
         return CaptureFolder(rehearsal.folder.captures).observations()[0].update()
 
     def _attempt(
-        self, entry: PluginEntry, device: Device, seed: int, defenses: Sequence[str] = (), **training: Any
+        self, entry: PluginEntry, device: Device, seed: int, defenses: Sequence[str] = (), **training: object
     ) -> Attempt:
         """The update comes from the CPU, so that both sides attack the same one."""
         attack, rehearsal = load_attack(entry), self._rehearsal("cpu", "classification", defenses)
         if attack.tampers():
             rehearsal.tamper(attack)
-        _capture(rehearsal, **training)
+        _capture(rehearsal, 0, **training)
         attack.prepare("en")
         folder = rehearsal.folder
         work = AttackRun(
@@ -230,7 +230,7 @@ class Check:
         matcher = attack.make_matcher(observations[0], choose_device(device))
         (case,) = attack.read(observations, matcher, AttackContext(device=choose_device(device)))
         found = {}
-        # A lone guess takes other paths than a stack.
+        # A single guess takes other code paths than a stack of them.
         for count in (1, 2):
             distances, grads = matcher.value_and_grad(
                 [case.problem] * count, case.random_guesses(count, case.generator(seed), 1.0)
@@ -238,10 +238,12 @@ class Check:
             found[str(count)] = (grads.embeddings * distances.view(-1, 1, 1, 1)).cpu()
         return found
 
-    def _placement(self, device: Device, seed: int, defenses: Sequence[str] = (), **training: Any) -> Tensors:
+    def _placement(
+        self, device: Device, seed: int, defenses: Sequence[str] = (), **training: object
+    ) -> Tensors:
         """untangle's search is random, so what it starts from is compared too."""
         rehearsal = self._rehearsal("cpu", "classification", defenses)
-        _capture(rehearsal, **training)
+        _capture(rehearsal, 0, **training)
         (observation,) = CaptureFolder(rehearsal.folder.captures).observations()
         encoder = Encoder(observation.model().to(choose_device(device)), 1)
         gradients = Gradients(observation.view(), None, encoder)
@@ -252,11 +254,11 @@ class Check:
         return {"places": placement.probs[order].cpu(), "rows": (rows[order] / rows.norm()).cpu()}
 
 
-def _shipped(kind: Any) -> list[str]:
+def _shipped(kind: Kind) -> list[str]:
     return [name for name in installed_names(kind) if is_shipped(kind, name)]
 
 
-def _capture(rehearsal: Rehearsal, seed: int = 0, **training: Any) -> None:
+def _capture(rehearsal: Rehearsal, seed: int = 0, **training: object) -> None:
     records = [
         Record(text, _CLASSES[index % 2], (Entity(0, text.index(" "), "NAME"),))
         for index, text in enumerate(_TEXTS)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -120,7 +120,10 @@ def operations(work: Work) -> int:
         return 2 * math.prod(rows) * out_shape[-1]
 
     # torch counts neither its products in place nor oneDNN's.
-    uncounted: dict[Any, Any] = {torch.ops.aten.addmm_: added, torch.ops.aten.baddbmm_: added}
+    uncounted: dict[object, Callable[..., int]] = {
+        torch.ops.aten.addmm_: added,
+        torch.ops.aten.baddbmm_: added,
+    }
     if torch.backends.mkldnn.is_available():
         uncounted[torch.ops.mkldnn._linear_pointwise] = linear
     with FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
@@ -169,7 +172,7 @@ def _memory(workload: Workload) -> Iterator[Figure]:
         peaks = []
         for plain, precision in ((True, "float32"), (False, workload.settings.precision)):
             attack = validate(_LOSSES[loss], {"precision": precision})
-            # A process each, since a peak cannot be taken back.
+            # A process each, since a process's peak memory never falls.
             with ProcessPoolExecutor(1, spawn) as pool:
                 peaks.append(
                     pool.submit(

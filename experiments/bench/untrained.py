@@ -1,7 +1,6 @@
 """A BERT that needs no download."""
 
 from pathlib import Path
-from typing import Any
 
 import transformers
 
@@ -9,7 +8,7 @@ from fedsim.base.seeds import seeded
 from fedsim.models.hub import quietly
 
 
-def untrained_bert(folder: Path, text: str, **settings: Any) -> str:
+def untrained_bert(folder: Path, text: str, **settings: float) -> str:
     """It knows the words of `text`, and is BERT-base but for `settings`. Returns its name."""
     config = transformers.BertConfig(**settings)
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(text.split()))]

@@ -24,6 +24,8 @@ from fedsim.store.plots import Plot, Series
 from fedsim.study.summary import Summary
 
 _LOCAL_RATE = 1e-6
+# A row of table.csv.
+Figure = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -106,66 +108,18 @@ class TwoLayer(Options):
             [{"sweep": name, "value": value, **done[f"{name} {value}"]} for name, value in points]
         )
 
-    def _summary(self, figures: list[dict[str, Any]]) -> Summary:
+    def _summary(self, figures: list[Figure]) -> Summary:
         rows, plots = [], []
         for name, values in self.sweeps.items():
-            own, (label, *predicted), series, cells = (
-                [each for each in figures if each["sweep"] == name],
-                SWEEPS[name],
-                [],
-                [],
-            )
-            for kind, theory in zip(("attack", "bound"), predicted, strict=True):
-                measured = [each[kind] for each in own]
-                slope, expected = (
-                    float(np.polyfit(np.log(values), np.log(measured), 1)[0]),
-                    "–" if theory is None else f"{theory:g}",
-                )
-                cells += [f"{measured[0]:.3g} to {measured[-1]:.3g}", f"{slope:.2f}", expected]
-                series.append(
-                    Series(label=f"{kind}: slope {slope:.2f}, predicted {expected}", x=values, y=measured)
-                )
-                for each in own:
-                    each |= {f"{kind}_slope": slope, f"{kind}_slope_predicted": theory}
-            rows.append([label, f"{values[0]:g} to {values[-1]:g}", *cells])
-            plots.append(
-                Plot(
-                    name=name,
-                    title=label,
-                    x_label=label,
-                    y_label="Median error",
-                    series=series,
-                    log_x=True,
-                    log_y=True,
-                )
-            )
-        for each in (each for each in figures if each["sweep"] == "activation"):
-            error = f"only the {each['recovers']}" if each["attack"] is None else f"{each['attack']:.3g}"
-            rows.append(
-                [
-                    "Activation",
-                    each["value"],
-                    error,
-                    "",
-                    "",
-                    "singular" if each["bound"] is None else f"{each['bound']:.3g}",
-                    "",
-                    "",
-                ]
-            )
+            row, plot = _fit(name, values, [figure for figure in figures if figure["sweep"] == name])
+            rows.append(row)
+            plots.append(plot)
+        rows += [_activation_row(figure) for figure in figures if figure["sweep"] == "activation"]
         beaten = sum(each["attack"] < each["bound"] for each in figures if each["attack"] and each["bound"])
+        slopes = ("Slope", "Predicted")
         return Summary(
             answer=f"The attack's error lies below the lower bound in {beaten} of {len(figures)} settings.",
-            headings=[
-                "What varies",
-                "Values",
-                "Attack's error",
-                "Slope",
-                "Predicted",
-                "Lower bound",
-                "Slope",
-                "Predicted",
-            ],
+            headings=["What varies", "Values", "Attack's error", *slopes, "Lower bound", *slopes],
             rows=rows,
             figures=figures,
             caption=(
@@ -178,7 +132,30 @@ class TwoLayer(Options):
         )
 
 
-def _medians(setting: Setting, trials: int) -> dict[str, Any]:
+def _fit(name: str, values: list[float], figures: list[Figure]) -> tuple[list[str], Plot]:
+    """A sweep's row and plot. Its fitted slopes are added to `figures`."""
+    label, *predicted = SWEEPS[name]
+    row, series = [label, f"{values[0]:g} to {values[-1]:g}"], []
+    for kind, theory in zip(("attack", "bound"), predicted, strict=True):
+        measured = [figure[kind] for figure in figures]
+        slope = float(np.polyfit(np.log(values), np.log(measured), 1)[0])
+        expected = "–" if theory is None else f"{theory:g}"
+        row += [f"{measured[0]:.3g} to {measured[-1]:.3g}", f"{slope:.2f}", expected]
+        series.append(Series(label=f"{kind}: slope {slope:.2f}, predicted {expected}", x=values, y=measured))
+        for figure in figures:
+            figure |= {f"{kind}_slope": slope, f"{kind}_slope_predicted": theory}
+    return row, Plot(
+        name=name, title=label, x_label=label, y_label="Median error", series=series, log_x=True, log_y=True
+    )
+
+
+def _activation_row(figure: Figure) -> list[str]:
+    error = f"only the {figure['recovers']}" if figure["attack"] is None else f"{figure['attack']:.3g}"
+    bound = "singular" if figure["bound"] is None else f"{figure['bound']:.3g}"
+    return ["Activation", figure["value"], error, "", "", bound, "", ""]
+
+
+def _medians(setting: Setting, trials: int) -> Figure:
     kinds, errors, bounds = zip(*(_trial(setting, seed) for seed in range(trials)), strict=True)
     attack, bound = (None if None in each else statistics.median(each) for each in (errors, bounds))
     return {"recovers": kinds[0], "attack": attack, "bound": bound}
@@ -221,11 +198,11 @@ def _observer(problem: Problem, setting: Setting) -> Callable[[torch.Tensor], to
         for batch, targets in zip(
             inputs.split(setting.batch), problem.targets.split(setting.batch), strict=True
         ):
-            own = replace(problem, targets=targets).record_gradients(
+            gradients = replace(problem, targets=targets).record_gradients(
                 batch, 1 / setting.width - _LOCAL_RATE * total
             )
-            factors = (setting.clip / own.norm(dim=1, keepdim=True)).clamp(max=1) if setting.clip else 1
-            total = total + (own * factors).sum(0)
+            factors = (setting.clip / gradients.norm(dim=1, keepdim=True)).clamp(max=1) if setting.clip else 1
+            total = total + (gradients * factors).sum(0)
         return total
 
     return observe

@@ -1,4 +1,4 @@
-"""A helper process in a session of its own, which ends with its parent and takes all it started along.
+"""A helper process in a session of its own, which ends with its parent, as do its descendants.
 
 Flower, Ray and their memory live there, so Ctrl-C cannot hang in their threads and the caller's
 environment stays as it was. Requests go in on stdin, and answers come back through a pipe.
@@ -31,7 +31,7 @@ class Child:
     """Runs `serve(parent, scratch, **order)` of `module`."""
 
     def __init__(
-        self, module: str, order: Mapping[str, Any], environment: Mapping[str, str], verbose: bool = False
+        self, module: str, order: Mapping[str, object], environment: Mapping[str, str], verbose: bool = False
     ) -> None:
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
         self.order, self._scratch = order, Path(tempfile.mkdtemp(prefix="fedsim-", dir=parent))
@@ -60,7 +60,7 @@ class Child:
         self._answers: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=_read_lines, args=[os.fdopen(reading), self._answers], daemon=True).start()
 
-    def ask(self, request: Any, tick: Callable[[], None] = lambda: None) -> Iterator[Any]:
+    def ask(self, request: object, tick: Callable[[], None] = lambda: None) -> Iterator[Any]:
         """Yields what the child reports until it is done. Raises RunError if it fails or dies."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):
@@ -103,7 +103,7 @@ def _read_lines(stream: IO[str], into: "queue.Queue[Any]") -> None:
 
 
 class Parent:
-    """The child's end of the line."""
+    """The child's connection to its parent."""
 
     def __init__(self, pipe: int, scratch: Path) -> None:
         os.set_inheritable(pipe, False)
@@ -122,7 +122,7 @@ class Parent:
             else:
                 self._send({"error": None})
 
-    def report(self, value: Any) -> None:
+    def report(self, value: object) -> None:
         self._send({"report": value})
 
     def fail(self, error: BaseException) -> None:
@@ -131,12 +131,12 @@ class Parent:
         cause = error.__cause__ or error if type(error) is RuntimeError else error
         self._send({"error": describe_failure(cause) or type(cause).__name__})
 
-    def _send(self, answer: dict[str, Any]) -> None:
+    def _send(self, answer: dict[str, object]) -> None:
         print(json.dumps(answer), file=self._pipe, flush=True)
 
     def _listen(self) -> None:
         _read_lines(os.fdopen(os.dup(sys.stdin.fileno())), self._requests)
-        # The line is closed, so the parent was killed.
+        # stdin is closed, so the parent was killed.
         end_session(os.getpid())
         shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(1)

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import httpx
 
@@ -100,15 +99,17 @@ class Deployment:
                 self._start_node(index, name, address, port, key, node_settings(index, threads, gpus))
                 if plan.server.min_clients:
                     own = self._processes.keys() - earlier
-                    self._dispensable |= dict.fromkeys(own, partial(self._drop_node, control, node, own))
+                    self._dispensable |= dict.fromkeys(
+                        own, partial(self._drop_node, control.UnregisterNode, node, own)
+                    )
             self._submit(app, address)
             self._wait(self._has_finished)
 
-    def _drop_node(self, control: Any, node: int, own: Iterable[str]) -> None:
+    def _drop_node(self, unregister: Callable[[object], object], node: int, names: Iterable[str]) -> None:
         """The server then need not wait for the node's heartbeat to run out."""
-        for who in own:
+        for who in names:
             self._processes.pop(who)[0].kill()
-        control.UnregisterNode(private.UnregisterNodeRequest(node_id=node))
+        unregister(private.UnregisterNodeRequest(node_id=node))
 
     def _start_node(
         self, index: int, name: str, link: str, port: int, key: Path, settings: Mapping[str, str]
@@ -206,7 +207,7 @@ class Deployment:
             return False
 
     def _has_begun(self) -> bool:
-        """Every node must answer the roll call."""
+        """Until the server has heard from every node, none may drop out."""
         return Progress.of(self.folder).roll_called
 
     def _has_finished(self) -> bool:

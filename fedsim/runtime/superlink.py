@@ -3,7 +3,6 @@
 import os
 import secrets
 from collections.abc import Sequence
-from typing import Any
 
 from fedsim.flower import private
 from fedsim.runtime.environment import CONTROL_TOKEN
@@ -11,9 +10,9 @@ from fedsim.runtime.environment import CONTROL_TOKEN
 Metadata = Sequence[tuple[str, str | bytes]]
 
 
-def token_login(token: str) -> Any:
+def token_login(token: str) -> object:
     class TokenLogin(private.NoOpControlAuthnPlugin):
-        def validate_tokens_in_metadata(self, metadata: Metadata) -> tuple[bool, Any]:
+        def validate_tokens_in_metadata(self, metadata: Metadata) -> tuple[bool, object]:
             given = str(dict(metadata).get(private.ACCESS_TOKEN_KEY, ""))
             if not secrets.compare_digest(given.encode(), token.encode()):
                 return False, None

@@ -24,10 +24,10 @@ def plots_of(study: Study, settings: PlotSettings, lines: Sequence[Line]) -> Ite
         series = list(_trade_off(settings.y, own) if trade_off else _by_attack(settings, own))
         numbers = [x for each in series for x in each.x if isinstance(x, float)]
         yield Plot(
-            name=f"{settings.y}-by-{settings.x}" + f"-{number}" * (len(panels) > 1),
-            title=study.title + f": {panel}" * bool(panel),
+            name=f"{settings.y}-by-{settings.x}" + (f"-{number}" if len(panels) > 1 else ""),
+            title=f"{study.title}: {panel}" if panel else study.title,
             x_label="Utility on the test split" if trade_off else settings.x,
-            y_label=ALL_METRICS[settings.y] + " of the strongest attack" * trade_off,
+            y_label=ALL_METRICS[settings.y] + (" of the strongest attack" if trade_off else ""),
             series=series,
             log_x=not trade_off and bool(numbers) and 0 < 8 * min(numbers) <= max(numbers),
             pareto=trade_off,

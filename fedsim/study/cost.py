@@ -36,10 +36,11 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
         controlled = plan.config.control and any(client.stack for client in plan.clients)
         for planned in plan.attacks:
             steps, rounds = getattr(planned.attack, "steps", 0), getattr(planned.attack, "rounds", 0)
-            once = steps * _MATCHING * max(tokens, _FEWEST_TOKENS) + bool(
-                rounds
-            ) * _UNTANGLING * tokens * _growth(tokens)
-            once += isinstance(planned.attack, MembershipAttack) * _CONFIRMING * size.record_tokens
+            once: float = steps * _MATCHING * max(tokens, _FEWEST_TOKENS)
+            if rounds:
+                once += _UNTANGLING * tokens * _searched_share(tokens)
+            if isinstance(planned.attack, MembershipAttack):
+                once += _CONFIRMING * size.record_tokens
             limit = (planned.attack.max_seconds or float("inf")) * speed / size.encoder_weights
             work += captures * min(once, limit) * (2 if controlled else 1)
         seconds += times * (
@@ -50,15 +51,15 @@ def describe_cost(runs: Sequence[tuple[RunPlan, int]], keep_captures: bool) -> s
         attacks += times * captures * len(plan.attacks)
         disks += [disk_needed(server, size)] * times
     return (
-        f"{len(disks)} federation{'s' * (len(disks) != 1)} and {attacks} attack{'s' * (attacks != 1)}:"
-        " very roughly"
+        f"{len(disks)} federation{'' if len(disks) == 1 else 's'}"
+        f" and {attacks} attack{'' if attacks == 1 else 's'}: very roughly"
         f" {timedelta(minutes=max(1, round(seconds / 60)))} here, and"
         f" {amount(sum(disks) if keep_captures else max(disks))} of disk."
     )
 
 
-def _growth(tokens: int) -> float:
-    """Beyond these many tokens only anchors are read, which is quicker."""
+def _searched_share(tokens: int) -> float:
+    """untangle skips its search on a large update."""
     return 1 if tokens < 2500 else 0.2
 
 

@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from fedsim.base.plugins import short_name
 from fedsim.config.loading import anchored, load_config
@@ -19,7 +18,7 @@ from fedsim.defense.loading import load_defense
 from fedsim.study.loading import LoadedStudy
 
 NO_DEFENSE = "none"
-_NO_AUDIT: list[tuple[str, Any]] = [("attacks", []), ("capture.rounds", [])]
+_NO_AUDIT: list[tuple[str, object]] = [("attacks", []), ("capture.rounds", [])]
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,13 @@ class Cell:
     """One setting, which is run once for each seed."""
 
     labels: dict[str, str]
-    overrides: list[tuple[str, Any]]
+    overrides: list[tuple[str, object]]
     defenses: tuple[PluginEntry, ...] = ()
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     # How far along its range a swept defense is, from 0 to 1.
     place: float = 0.0
-    # What a search decides. These hold even against the command line.
-    settled: Sequence[tuple[str, Any]] = ()
+    # Config keys that a search chose. They override the command line.
+    searched: Sequence[tuple[str, object]] = ()
     audited: bool = True
 
     @property
@@ -51,23 +50,23 @@ class Cell:
 
     def config(self, loaded: LoadedStudy, seed: int) -> Config:
         # A study has its undefended setting, so a control would only repeat that.
-        settings: dict[str, Any] = {"control": False}
+        settings: dict[str, object] = {"control": False}
         for key, value in copy.deepcopy([*loaded.study.config.items(), *self.overrides]):
             assign(settings, key, value)
         settings = anchored({**settings, "seed": seed, "private_seed": seed}, loaded.folder)
-        config = load_config(settings, copy.deepcopy([*loaded.overrides, *self.settled]))
+        config = load_config(settings, copy.deepcopy([*loaded.overrides, *self.searched]))
         return config.model_copy(update={"defenses": (*config.defenses, *self.defenses)})
 
     def unaudited(self) -> "Cell":
-        """It only trains, for a search that needs its utility."""
+        """The same setting without captures or attacks, for a search that needs only its utility."""
         labels = {**self.labels, "audit": "no audit"}
-        return replace(self, labels=labels, settled=[*self.settled, *_NO_AUDIT], audited=False)
+        return replace(self, labels=labels, searched=[*self.searched, *_NO_AUDIT], audited=False)
 
     def at_rate(self, key: str, lr: float) -> "Cell":
-        return replace(self, labels={**self.labels, "lr": f"{lr:g}"}, settled=[*self.settled, (key, lr)])
+        return replace(self, labels={**self.labels, "lr": f"{lr:g}"}, searched=[*self.searched, (key, lr)])
 
     def open_strength(self) -> Strength | None:
-        """That of the last defense, if its entry does not set it."""
+        """The last defense's strength option, unless its entry fixes the value."""
         if not self.defenses:
             return None
         entry = self.defenses[-1]

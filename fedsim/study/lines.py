@@ -23,7 +23,7 @@ class Finished:
     cell: Cell
     # One for each seed.
     results: list[Results]
-    # Where the search for a strength settled on it: whether it keeps the utility over all seeds, or not.
+    # Set on the strength that a search chose: it keeps the utility over all seeds, or it falls short.
     chosen: bool = False
     falls_short: bool = False
 
@@ -65,7 +65,7 @@ class Line:
 
     @property
     def verdict(self) -> str:
-        """The gravest among the captures of this line, judged by all attacks on each."""
+        """The worst among the captures of this line, judged by all attacks on each."""
         found = set()
         for seed, own in self.by_seed.items():
             captures = {(row.client, row.round) for row in own}
@@ -74,8 +74,8 @@ class Line:
                 each.answer + _LEAKED.get(each.leak.leak if each.leak else None, "")
                 for each in decide_all(rows).values()
             }
-        gravest_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, NO_LEAK_FOUND]
-        return min(found, key=gravest_first.index, default=INCONCLUSIVE)
+        worst_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, NO_LEAK_FOUND]
+        return min(found, key=worst_first.index, default=INCONCLUSIVE)
 
     def remarks(self, study: Study) -> str:
         rows = self.rows
@@ -94,7 +94,7 @@ class Line:
 
 
 @dataclass
-class Between(Line):
+class Interpolated(Line):
     """A swept defense at a given utility. Each seed's scores are read off its own curve."""
 
     utility: float = 0.0
@@ -147,12 +147,12 @@ def lines_of(study: Study, finished: Finished) -> list[Line]:
     return list(lines.values())
 
 
-def at_equal_utility(study: Study, lines: Sequence[Line]) -> Iterator[Between]:
+def at_equal_utility(study: Study, lines: Sequence[Line]) -> Iterator[Interpolated]:
     """Where a seed's utility first falls to the one asked for, from no defense to the strongest."""
-    of_the_defense = {"defense", "strength", *["lr"] * study.tune_lr}
+    defense_labels = {"defense", "strength", "lr"} if study.tune_lr else {"defense", "strength"}
 
     def setting(line: Line) -> tuple[str, ...]:
-        return tuple(label for key, label in line.labels.items() if key not in of_the_defense)
+        return tuple(label for key, label in line.labels.items() if key not in defense_labels)
 
     undefended = {setting(line): [line] for line in lines if not line.finished.cell.defenses}
     curves = defaultdict(list)
@@ -160,7 +160,7 @@ def at_equal_utility(study: Study, lines: Sequence[Line]) -> Iterator[Between]:
         curves[line.labels["defense"], setting(line)].append(line)
     for utility, ((_, key), curve) in itertools.product(study.at_utility, curves.items()):
         labels = {**curve[0].labels, "strength": f"for utility {utility:g}"}
-        between = Between(labels, curve[0].finished, utility=utility)
+        between = Interpolated(labels, curve[0].finished, utility=utility)
         by_strength = sorted(curve, key=lambda line: line.finished.cell.place)
         for pair in itertools.pairwise([*undefended.get(key, []), *by_strength]):
             for seed in sorted(pair[0].by_seed.keys() & pair[1].by_seed.keys() - between.neighbours.keys()):
@@ -173,7 +173,7 @@ def at_equal_utility(study: Study, lines: Sequence[Line]) -> Iterator[Between]:
 
 
 def _scores(rows: Sequence[AttackResult], metric: str, chance: bool) -> list[float | None]:
-    # A round whose evidence a later one holds too is no sample of its own.
+    # A round that a later round's score pools is not an independent sample.
     pooled = {
         (row.client, number) for row in rows for number in row.outcome.pooled_rounds if number != row.round
     }

@@ -1,9 +1,10 @@
 """The files that a study leaves."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
+from pydantic import BaseModel
 from rich.table import Table
 
 from fedsim.base import terminal
@@ -18,6 +19,8 @@ from fedsim.study.loading import LoadedStudy
 from fedsim.study.summary import Summary
 from fedsim.study.tables import as_csv, as_latex, as_markdown
 from fedsim.workflow.results import versions
+
+Entry = TypeVar("Entry", bound=BaseModel)
 
 
 def write_study(
@@ -62,11 +65,9 @@ def _results(
     study = loaded.study
     runs = [(each.cell.title or "all", results) for each in finished for results in each.results]
 
-    def gathered(key: str) -> list[Any]:
+    def gathered(part: Callable[[Results], Sequence[Entry]]) -> list[Entry]:
         return [
-            each.model_copy(update={"setting": title})
-            for title, results in runs
-            for each in getattr(results, key)
+            entry.model_copy(update={"setting": title}) for title, results in runs for entry in part(results)
         ]
 
     return Results(
@@ -87,8 +88,8 @@ def _results(
         config={"clients": {name: {} for _, results in runs for name in results.config["clients"]}},
         private_seed_fixed=True,
         warnings=list(dict.fromkeys(warning for _, results in runs for warning in results.warnings)),
-        clients=gathered("clients"),
-        verdicts=gathered("verdicts"),
-        attacks=gathered("attacks"),
-        controls=gathered("controls"),
+        clients=gathered(lambda results: results.clients),
+        verdicts=gathered(lambda results: results.verdicts),
+        attacks=gathered(lambda results: results.attacks),
+        controls=gathered(lambda results: results.controls),
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from fedsim.config.schema import DEFAULT_SERVER_LR, Config
 
-# One more is tried where all of them were spent on a climb that gained nothing.
+# If that many higher rates gain nothing, one lower rate is tried as well.
 _LR_STEP, MOST_RATES = 3, 4
 
 
@@ -17,7 +17,7 @@ def own_lr(config: Config) -> float:
 
 
 def best_rate(start: float, utility_at: Callable[[float], float | None]) -> float:
-    """It climbs while that does no harm. If it gains nothing so, it goes down, at least once."""
+    """Raises the rate until utility falls. If none beats `start`, lowers it likewise."""
     utilities: dict[float, float] = {}
     for factor in (_LR_STEP, 1 / _LR_STEP):
         most = max(MOST_RATES, len(utilities) + 1)

@@ -1,9 +1,9 @@
-"""`fedsim study`: each setting is trained once for all its attacks, and what is finished stays finished."""
+"""`fedsim study`: each setting is trained once for all its attacks."""
 
 import contextlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol, cast
 
 from fedsim.base import terminal
 from fedsim.base.errors import InputError, RunError
@@ -17,7 +17,15 @@ from fedsim.study.loading import LoadedStudy
 from fedsim.study.output import write_study
 from fedsim.study.rates import MOST_RATES, best_rate, lr_key, own_lr
 from fedsim.study.runs import Runs, check_folder, opened, plan_cell
-from fedsim.study.summary import summarise
+from fedsim.study.summary import Summary, summarise
+
+
+class Experiment(Protocol):
+    """A study that runs no federation."""
+
+    def cost(self) -> str: ...
+
+    def run(self, state: Path) -> Summary: ...
 
 
 def run_study(loaded: LoadedStudy, out: Path | None, resume: bool = False, dry_run: bool = False) -> None:
@@ -45,18 +53,19 @@ def run_study(loaded: LoadedStudy, out: Path | None, resume: bool = False, dry_r
         )
 
 
-def _experiment(loaded: LoadedStudy) -> Any:
+def _experiment(loaded: LoadedStudy) -> Experiment | None:
     if not loaded.study.experiment:
         return None
     if loaded.overrides or loaded.study.defenses:
         raise InputError(
             "This study runs no federation, so it takes no config keys or defenses. Set `settings`."
         )
-    return validate(find("study", loaded.study.experiment, object), loaded.study.settings, "settings")
+    options = validate(find("study", loaded.study.experiment, object), loaded.study.settings, "settings")
+    return cast(Experiment, options)
 
 
 def _check(loaded: LoadedStudy, out: Path) -> str:
-    """Plans every setting, so that a fault in the last does not wait for the first."""
+    """Plans every setting, so that bad input is refused before any training. Returns the cost."""
     study = loaded.study
     runs: list[tuple[RunPlan, int]] = []
     for cell in (cell for point in cells_of(loaded) for cell in point):
@@ -130,5 +139,5 @@ class _Grid(Runs):
                 low = middle
             else:
                 high = middle
-        settled = self.run(cell.at(low or high))
-        settled.chosen, settled.falls_short = keeps(settled), not keeps(settled)
+        chosen = self.run(cell.at(low or high))
+        chosen.chosen, chosen.falls_short = keeps(chosen), not keeps(chosen)

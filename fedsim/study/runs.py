@@ -1,4 +1,4 @@
-"""A study's folder and the runs in it. What is finished stays finished."""
+"""A study's folder and the runs in it. A finished run is never repeated."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,7 +48,7 @@ def _record(folder: RunFolder) -> Path:
 
 
 def _require_same(folder: RunFolder, loaded: LoadedStudy) -> None:
-    """Settings may be added or shown in another way, as long as each finished run stays what it was."""
+    """Settings may be added or shown in another way, as long as no finished run's config changes."""
     stored, given = read_json(_record(folder))["definition"], loaded.definition
     changed = [
         key for key in ("config", "overrides") if binding_keys(stored[key]) != binding_keys(given[key])

@@ -1,6 +1,6 @@
 """Every key of a study's file. docs/studies.md describes them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -13,7 +13,8 @@ _RESERVED = ("defense", "strength", "attack", "client", "round", "utility", "bat
 
 Label = Annotated[str, BeforeValidator(str)]
 # Config keys, which may be dotted.
-Overrides = dict[str, Any]
+Overrides = dict[str, object]
+Axis = Annotated[dict[Label, Overrides], Field(min_length=1)]
 # One defense, or several that run together.
 Stack = Annotated[
     tuple[PluginEntry, ...],
@@ -39,7 +40,7 @@ class Study(Options):
     # How this scale falls short of the full protocol.
     reductions: str = ""
     config: Overrides = Field(default_factory=dict)
-    axes: dict[str, Annotated[dict[Label, Overrides], Field(min_length=1)]] = Field(default_factory=dict)
+    axes: dict[str, Axis] = Field(default_factory=dict)
     # Compared with each other, and with no defense.
     defenses: tuple[Stack, ...] = ()
     # How many strengths to try for a defense whose entry leaves its strength open.
@@ -48,7 +49,7 @@ class Study(Options):
     ranges: dict[str, tuple[int | float, int | float]] = Field(default_factory=dict)
     # Instead of spreading them evenly, search for the strongest that keeps this share of the utility.
     keep_utility: float | None = Field(None, gt=0, lt=1)
-    # Whether the strengths that this search passes over are attacked too, or only trained once.
+    # Whether the strengths that this search rejects are attacked too, or only trained once.
     attack_search: bool = True
     # Whether each defense, and none, gets the learning rate that is best for it.
     tune_lr: bool = False
@@ -62,7 +63,7 @@ class Study(Options):
     keep_captures: bool = True
     # For a study without federations: the class that makes its table and plots, and that class's options.
     experiment: str | None = Field(None, pattern=":")
-    settings: dict[str, Any] = Field(default_factory=dict)
+    settings: dict[str, object] = Field(default_factory=dict)
 
     @field_validator("metrics")
     @classmethod
@@ -73,7 +74,7 @@ class Study(Options):
 
     @field_validator("axes")
     @classmethod
-    def _have_free_names(cls, axes: dict[str, Any]) -> dict[str, Any]:
+    def _have_free_names(cls, axes: dict[str, Axis]) -> dict[str, Axis]:
         if taken := [name for name in axes if name in _RESERVED]:
             raise ValueError(f"'{taken[0]}' names a column of every table. Give the axis another name.")
         return axes

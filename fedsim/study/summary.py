@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fedsim.store.evidence import ALL_METRICS, MEMBERSHIP_METRICS
 from fedsim.store.plots import Plot
@@ -17,7 +16,7 @@ class Summary:
     headings: list[str]
     # As people read them, and as plain numbers for the CSV file.
     rows: list[list[str]]
-    figures: list[dict[str, Any]]
+    figures: list[dict[str, str | float | None]]
     caption: str
     plots: list[Plot]
 
@@ -27,8 +26,9 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
     labels = list(
         dict.fromkeys([*(key for each in finished for key in each.cell.labels), *study.split_by, "attack"])
     )
-    utility = [UTILITY] * any(line.score(UTILITY) for line in lines)
-    rows, figures = [], []
+    utility = [UTILITY] if any(line.score(UTILITY) for line in lines) else []
+    rows: list[list[str]] = []
+    figures: list[dict[str, str | float | None]] = []
     for line in (*lines, *at_equal_utility(study, lines)):
         named = {key: line.labels.get(key, "") for key in labels}
         numbers = {metric: _numbers(study, line, metric) for metric in (*utility, *study.metrics)}
@@ -42,7 +42,8 @@ def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
         " chance level in (round) brackets."
     )
     caption += " For utility, that is the trivial baseline." if utility else ""
-    caption += " Scores of membership run from 0 to 1." * any(map(MEMBERSHIP_METRICS.get, study.metrics))
+    if any(metric in MEMBERSHIP_METRICS for metric in study.metrics):
+        caption += " Scores of membership run from 0 to 1."
     caption += f" Figures in [square] brackets are from {study.published.source}." if study.published else ""
     headings = [
         *labels,
@@ -90,4 +91,6 @@ def _answer(study: Study, lines: Sequence[Line], finished: Sequence[Finished]) -
         answer += f", from {line.labels['attack']}" + (
             f" ({line.finished.cell.title})." if line.finished.cell.title else "."
         )
-    return answer + " Where none did, that shows only that these attacks failed." * (leaking < len(finished))
+    if leaking < len(finished):
+        answer += " Where none did, that shows only that these attacks failed."
+    return answer

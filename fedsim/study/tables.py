@@ -1,10 +1,9 @@
-"""A table as CSV, Markdown and LaTeX. In each, a cell stays the text that it is."""
+"""A table as CSV, Markdown and LaTeX. Cells are escaped for each format."""
 
 import csv
 import io
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from fedsim.base.terminal import printable
 
@@ -22,12 +21,13 @@ def _one_line(text: str) -> str:
     return printable(text).replace("\n", " ")
 
 
-def as_csv(rows: Sequence[dict[str, Any]]) -> str:
-    def cell(value: Any) -> Any:
+def as_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    def cell(value: object) -> object:
         if not isinstance(value, str):
             return float(f"{value:.6g}") if isinstance(value, float) else value
+        text = _one_line(value)
         # A spreadsheet would take it for a formula.
-        return "'" * _one_line(value).lstrip().startswith(("=", "+", "-", "@")) + _one_line(value)
+        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
     text, headings = io.StringIO(), list(dict.fromkeys(key for row in rows for key in row))
     writer = csv.writer(text, lineterminator="\n")
