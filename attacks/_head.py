@@ -2,8 +2,7 @@
 
 from collections.abc import Collection
 
-from fedsim import NotApplicable, Tensors
-from fedsim.models.families import Head, family_among
+from fedsim import Head, NotApplicable, Tensors, family_among
 
 # Of a LayerNorm's output entries, where its weights are not sent.
 _USUAL_SIZE = 0.6

@@ -12,8 +12,7 @@ from pydantic import Field
 
 from attacks._head import state_norm, trained_head
 from attacks.untangle import Untangle
-from fedsim import AttackContext, NotApplicable, Observation, Reconstruction, Tensors
-from fedsim.base.tensors import total_norm
+from fedsim import AttackContext, NotApplicable, Observation, Reconstruction, Tensors, total_norm
 
 # In float32, tanh's derivative is zero beyond this.
 _WINDOW = 9.0

@@ -1,8 +1,6 @@
 """Frozen embeddings."""
 
-from fedsim import Tuning
-from fedsim.models import Model
-from fedsim.models.families import family_of
+from fedsim import Model, Tuning, family_of
 
 
 class FreezeEmbeddings(Tuning):

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Refusal, Signal, Tensors, View
-from fedsim.models.families import family_among
-from fedsim.models.names import is_adapter_tensor
+from fedsim import Defense, Refusal, Signal, Tensors, View, family_among
 
 
 class Guard(Defense):
@@ -33,7 +31,7 @@ class Guard(Defense):
                     f"the head is implausible: {name} holds {largest:.3g}, past max_weight"
                     f" {self.max_weight:g}."
                 )
-            if tensor.dim() == 2 and not is_adapter_tensor(name) and not tensor.any(1).all():
+            if tensor.dim() == 2 and not family.is_in_adapter(name) and not tensor.any(1).all():
                 raise Refusal(f"the head is implausible: a row of {name} is all zeros.")
 
     def allow_for(self, view: View) -> View:

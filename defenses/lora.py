@@ -2,10 +2,7 @@
 
 from pydantic import Field
 
-from fedsim import Strength, Tuning
-from fedsim.base.errors import suggest
-from fedsim.models import Model
-from fedsim.models.families import family_of
+from fedsim import Model, Strength, Tuning, family_of
 
 
 class Lora(Tuning):
@@ -28,19 +25,7 @@ class Lora(Tuning):
         in_encoder = {id(tensor) for tensor in model.base_model.parameters()}
         head = [tensor for tensor in model.parameters() if id(tensor) not in in_encoder]
         targets = list(self.target_modules or family.lora_targets)
-        names = [name for name, _ in model.named_modules()]
-        # peft passes over a misspelt name as long as another one matches.
-        if unknown := [
-            target for target in targets if not any(f".{name}".endswith(f".{target}") for name in names)
-        ]:
-            known = sorted(
-                {
-                    name.rpartition(".")[2]
-                    for name, layer in model.named_modules()
-                    if hasattr(layer, "in_features")
-                }
-            )
-            raise ValueError(f"lora finds no module '{unknown[0]}'. {suggest(unknown[0], known)}")
+        family.check_lora_targets(model, targets)
         peft.inject_adapter_in_model(
             peft.LoraConfig(r=self.rank, lora_alpha=self.alpha, target_modules=targets), model
         )

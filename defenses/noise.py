@@ -6,8 +6,7 @@ from typing import Literal
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Signal, Strength, Tensors, View
-from fedsim.base.seeds import secure_normal, secure_rng_from
+from fedsim import Defense, Signal, Strength, Tensors, View, secure_normal, secure_rng_from
 
 
 class Noise(Defense):

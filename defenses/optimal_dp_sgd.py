@@ -5,8 +5,7 @@ from pydantic import Field
 
 from defenses._optimal.moments import Moments
 from defenses._optimal.noise import ShapedNoise
-from fedsim import Signal, Tensors, View
-from fedsim.base.seeds import secure_normal
+from fedsim import Signal, Tensors, View, secure_normal
 
 
 class OptimalDpSgd(ShapedNoise):

@@ -2,9 +2,7 @@
 
 from pydantic import Field, field_validator
 
-from fedsim import Training
-from fedsim.defense.base import Masking
-from fedsim.store.plans import MaskingSettings
+from fedsim import Masking, MaskingSettings, Training
 
 # Flower's default. The 2^30 levels within it are 1.5e-8 apart.
 _GRADIENT_RANGE = 8.0

@@ -11,7 +11,7 @@ import torch
 from attacks._engine.engine import Matcher
 from attacks._engine.guess import Guess, training_loss
 from attacks._engine.target import Problem
-from fedsim.models import trained_tensors
+from fedsim import trained_tensors
 
 
 class Baseline(Matcher):

@@ -13,10 +13,7 @@ from attacks._engine.lengths import SHORTEST, infer_lengths
 from attacks._engine.memory import free_bytes, guess_bytes
 from attacks._engine.target import Problem, Target
 from attacks._engine.tokens import leaked_tokens
-from fedsim import NotApplicable, Observation, View
-from fedsim.base.seeds import derive_seed
-from fedsim.data.tasks import cross_entropy, find_task
-from fedsim.models.families import family_of
+from fedsim import NotApplicable, Observation, View, derive_seed, family_of
 
 _LENGTH_TRIALS = 4
 _LENGTH_GROWTH = 1.3
@@ -67,8 +64,8 @@ class Reading:
         self.seed = derive_seed(seed, observation.client, observation.round)
         self.notes: list[str] = []
         model, tokenizer = matcher.model, observation.tokenizer
-        self.task = find_task(observation.task)
-        if self.task.losses is not cross_entropy:
+        self.task = observation.objective
+        if not self.task.uses_cross_entropy:
             raise NotApplicable(
                 f"gradient matching knows only cross-entropy, not the loss of {self.task.name}."
             )

@@ -9,9 +9,7 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
-from fedsim.models import Model
-from fedsim.models.families import family_of
-from fedsim.models.hub import quietly
+from fedsim import Model, family_of
 
 _ATTENTION = "fedsim_masked"
 
@@ -41,10 +39,10 @@ class DropoutMasks:
 
     def __init__(self, model: Model, rate: float | None) -> None:
         self.model = model
+        family = family_of(model.config)
         # DeBERTa and MPNet keep their own attention, which calls its dropout layer already.
-        with quietly():
-            model.set_attn_implementation(_ATTENTION)
-        layers = family_of(model.config).record_dropouts(model)
+        family.set_attention(model, _ATTENTION)
+        layers = family.record_dropouts(model)
         self._rates = {layer: layer.p if rate is None else rate for layer in layers}
         self._layers = [layer for layer in layers if self._rates[layer] > 0]
         self._layouts: dict[int, list[tuple[int, float]]] = {}

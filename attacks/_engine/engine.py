@@ -18,12 +18,7 @@ from attacks._engine.memory import guesses_at_once
 from attacks._engine.rest import Rest
 from attacks._engine.target import Problem, Target
 from attacks._engine.target_stack import TargetStack
-from fedsim import NotApplicable
-from fedsim.base.errors import is_out_of_memory
-from fedsim.models import Model
-from fedsim.models.building import task_of
-from fedsim.models.families import Block, family_of
-from fedsim.training.batches import model_inputs
+from fedsim import Block, Model, NotApplicable, family_of, is_out_of_memory, task_of
 
 Call = tuple[str, nn.Module, torch.Tensor, torch.Tensor]
 
@@ -71,9 +66,10 @@ class Matcher:
 
     def _logits(self, frames: Sequence[Frame], guess: Guess) -> torch.Tensor:
         embeddings, attention = fill(frames, guess)
-        inputs = model_inputs(self.model, attention)
+        family = family_of(self.model.config)
+        inputs = family.inputs(self.model, attention)
         # Already in its additive form: transformers would look into a plain mask, and so wait for the GPU.
-        if family_of(self.model.config).takes_additive_mask:
+        if family.takes_additive_mask:
             lowest = embeddings.new_full((), torch.finfo(embeddings.dtype).min)
             inputs["attention_mask"] = (~attention)[:, None, None] * lowest
         with self.dropout.applied(guess.masks, attention.shape[1]):

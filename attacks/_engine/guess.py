@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from fedsim.models import Model, Tokenizer
+from fedsim import Model, Tokenizer
 
 
 class Guess(NamedTuple):

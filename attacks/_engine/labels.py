@@ -6,10 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from attacks._engine.guess import Frame
-from fedsim import View
-from fedsim.data.encoding import IGNORED
-from fedsim.data.tasks import Task
-from fedsim.models import Model
+from fedsim import Batch, Model, Task, View
 
 # So far below the others that softmax gives exactly 0, and no gradient: such a label stays as it is.
 _RULED_OUT = -1e4
@@ -27,9 +24,9 @@ def granted_labels(
     labels: Sequence[Sequence[int]], frame: Frame, per_token: bool, targets: int, class_count: int
 ) -> torch.Tensor:
     width = frame.attention.shape[1] if per_token else targets
-    rows = [[*row, *[IGNORED] * width][:width] for row in labels]
+    rows = [[*row, *[Batch.IGNORED] * width][:width] for row in labels]
     classes = torch.tensor(rows, device=frame.attention.device)
-    unlabelled = (classes == IGNORED) | ~frame.attention if per_token else classes == IGNORED
+    unlabelled = (classes == Batch.IGNORED) | ~frame.attention if per_token else classes == Batch.IGNORED
     return fixed_labels(classes.masked_fill(unlabelled, class_count), class_count)
 
 

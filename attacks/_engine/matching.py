@@ -16,9 +16,7 @@ from attacks._engine.memory import free_bytes
 from attacks._engine.metrics import Metric
 from attacks._engine.search import Penalty, Search
 from attacks._engine.target import Target
-from fedsim import Attack, AttackContext, Observation, Reach, Reconstruction, Tensors
-from fedsim.data.records import Language
-from fedsim.models.families import family_among
+from fedsim import Attack, AttackContext, Language, Observation, Reach, Reconstruction, Tensors, family_among
 
 PUBLISHED_STEPS = 5000
 _STEPS_BETWEEN_DECAYS = 50

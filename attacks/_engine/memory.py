@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from fedsim.models import Model
+from fedsim import Model
 
 # Beyond this a CPU gains nothing from a larger stack, and loses its cache.
 _CPU_TOKENS_AT_ONCE = 1024

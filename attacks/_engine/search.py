@@ -10,7 +10,7 @@ from attacks._engine.case import Case
 from attacks._engine.engine import Matcher
 from attacks._engine.guess import Guess
 from attacks._engine.labels import fixed_labels
-from fedsim.base.files import read_tensors, write_tensors
+from fedsim import read_tensors, write_tensors
 
 # For the labels, the record scales and the dropout masks.
 _OTHER_RATES = (0.1, 0.03, 0.03)

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 from attacks._engine.spectra import gram_eigh
 from fedsim import View
-from fedsim.data.tasks import find_task
 
 _SAMPLE = 12_000
 # The inputs' rows are among the largest, and the smallest hold little but noise.
@@ -27,7 +26,7 @@ _NOISE_DEVIATIONS = 5
 
 
 def is_masked_lm(view: View) -> bool:
-    return view.model is not None and find_task(view.model.task).is_self_supervised
+    return view.model is not None and view.model.objective.is_self_supervised
 
 
 def input_rows(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:

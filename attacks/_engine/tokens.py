@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from attacks._engine.lora import lora_embedding_a
 from attacks._engine.tied import input_rows, is_masked_lm
 from fedsim import View
-from fedsim.models.names import lora_embedding_a
 
 # In robust standard deviations. Noise alone passes this in about one row in a million.
 _THRESHOLD = 4.8

@@ -6,8 +6,16 @@ import torch
 
 from attacks.confirm.evidence import less_their_values, over_rounds
 from attacks.confirm.trial import Findings, try_round
-from fedsim import AttackContext, Candidate, MembershipAttack, NotApplicable, Observation, Reconstruction
-from fedsim.base.seeds import derive_seed, seeded
+from fedsim import (
+    AttackContext,
+    Candidate,
+    MembershipAttack,
+    NotApplicable,
+    Observation,
+    Reconstruction,
+    derive_seed,
+    seeded,
+)
 
 
 class Confirm(MembershipAttack):

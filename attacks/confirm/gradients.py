@@ -7,10 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedsim import Candidate
-from fedsim.data.encoding import Encoded
-from fedsim.models import Model
-from fedsim.training.batches import Batch
+from fedsim import Batch, Candidate, Model
 
 # With padding. It bounds the memory of a pass, however many records there are.
 _TOKENS_AT_ONCE = 512
@@ -32,8 +29,7 @@ def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[i
     while order:
         count = max(1, _TOKENS_AT_ONCE // len(records[order[0]].ids))
         places, order = order[:count], order[count:]
-        encoded = [Encoded(records[index].ids, records[index].labels or [], []) for index in places]
-        yield places, Batch.of(encoded, model)
+        yield places, Batch.of([records[index] for index in places], model)
 
 
 def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -> dict[str, Factors]:

@@ -9,11 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from attacks.confirm.gradients import TINY, batches
 from attacks.confirm.path import Path, Point, unit
-from fedsim import Candidate, Observation, Tensors
-from fedsim.data.encoding import IGNORED, encode
-from fedsim.data.records import Record
-from fedsim.data.tags import OUTSIDE
-from fedsim.data.tasks import Task, find_task
+from fedsim import Batch, Candidate, Observation, Task, Tensors
 
 # For each weight. Small enough for the logits to follow it in a straight line.
 _STEP = 1e-5
@@ -30,17 +26,16 @@ class _Leaning(NamedTuple):
 
 def with_any_labels(record: Candidate, observation: Observation) -> Candidate:
     """Class 0 wherever the task puts a label."""
-    task, tokenizer = find_task(observation.task), observation.tokenizer
+    task, tokenizer = observation.objective, observation.tokenizer
     if not task.per_token:
         return replace(record, labels=[0] * task.choices(len(observation.classes))[0])
     if record.label_names is not None:
-        return replace(record, labels=[IGNORED if each is None else 0 for each in record.label_names])
-    text = Record(tokenizer.decode(record.ids, skip_special_tokens=True))
-    (again,) = encode([text], tokenizer, task=task.name, labels=["O"], max_length=len(record.ids))
+        return replace(record, labels=[Batch.IGNORED if each is None else 0 for each in record.label_names])
+    again = observation.untagged(tokenizer.decode(record.ids, skip_special_tokens=True), len(record.ids))
     if again.ids == record.ids:
         return replace(record, labels=again.labels)
     special = set(tokenizer.all_special_ids)
-    return replace(record, labels=[IGNORED if each in special else 0 for each in record.ids])
+    return replace(record, labels=[Batch.IGNORED if each in special else 0 for each in record.ids])
 
 
 def guessed(records: Sequence[Candidate], path: Path, update: Tensors) -> list[Candidate]:
@@ -110,7 +105,7 @@ def _assigned(
 
 def _best_assignment(names: Sequence[str], evidence: torch.Tensor, classes: Sequence[str]) -> dict[str, int]:
     """One name a class, unless there are too many. Any tag may have been left untrained, as O."""
-    shared = [index for index, name in enumerate(classes) if name == OUTSIDE or len(names) > len(classes)]
+    shared = [index for index, name in enumerate(classes) if name == "O" or len(names) > len(classes)]
     columns = [*range(len(classes)), *shared * len(names)]
     _, chosen = linear_sum_assignment(evidence[:, columns].numpy(), maximize=True)
     return {name: columns[column] for name, column in zip(names, chosen, strict=True)}
@@ -125,7 +120,7 @@ def _leanings(records: Sequence[Candidate], path: Path, point: Point, gradient: 
     for nudge in (None, step):
         with path.at(point, exact=True, nudge=nudge) as model:
             found = {
-                place: own[labels != IGNORED].cpu()
+                place: own[labels != Batch.IGNORED].cpu()
                 for places, batch in batches(records, model)
                 for place, own, labels in zip(places, batch.logits(model), batch.labels, strict=True)
             }
@@ -136,4 +131,4 @@ def _leanings(records: Sequence[Candidate], path: Path, point: Point, gradient: 
 def _with(record: Candidate, classes: torch.Tensor) -> Candidate:
     """`classes` has one for each label that is not ignored."""
     labels = torch.tensor(record.labels)
-    return replace(record, labels=labels.masked_scatter(labels != IGNORED, classes.long()).tolist())
+    return replace(record, labels=labels.masked_scatter(labels != Batch.IGNORED, classes.long()).tolist())

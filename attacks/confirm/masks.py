@@ -6,9 +6,7 @@ from dataclasses import replace
 import torch
 
 from attacks._engine.tied import masked_tokens
-from fedsim import Candidate, Observation, View
-from fedsim.data.encoding import IGNORED
-from fedsim.data.tasks.mlm import MASKED_SHARE
+from fedsim import Batch, Candidate, Observation, View
 
 # Without evidence, more masks are likelier to meet the true ones.
 _BLIND_SHARE = 0.25
@@ -23,10 +21,11 @@ class Masks:
         self._mask, size = observation.tokenizer.mask_token_id, observation.model_config.vocab_size
         counts = torch.tensor([each for record in text for each in record.ids]).bincount(minlength=size)
         elsewhere = (counts - 0.5).clamp_min(0.5) * observation.records / len(text)
-        never = torch.exp(-MASKED_SHARE * elsewhere)
+        share = observation.objective.masked_share
+        never = torch.exp(-share * elsewhere)
         shown = masked_tokens(view, size)
-        self._chance = MASKED_SHARE * (1 - _RECALL * never)
-        self._chance[shown] = MASKED_SHARE / (1 - (1 - MASKED_SHARE) * never[shown])
+        self._chance = share * (1 - _RECALL * never)
+        self._chance[shown] = share / (1 - (1 - share) * never[shown])
         if not len(shown):
             self._chance.fill_(_BLIND_SHARE)
 
@@ -42,5 +41,5 @@ class Masks:
         return replace(
             record,
             ids=ids.masked_fill(chosen, self._mask).tolist(),
-            labels=ids.where(chosen, IGNORED).tolist(),
+            labels=ids.where(chosen, Batch.IGNORED).tolist(),
         )

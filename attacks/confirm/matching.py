@@ -12,8 +12,7 @@ from attacks.confirm.gradients import TINY, Factors, batches, factors, squared_n
 from attacks.confirm.path import Path
 from attacks.confirm.vocabulary import Vocabulary
 from attacks.confirm.whitening import Filter, noise_to_signal
-from fedsim import Candidate, View
-from fedsim.base.tensors import total_norm
+from fedsim import Candidate, View, total_norm
 
 # For the records that are not among the rivals, beside a kernel with a diagonal of 1.
 _RIDGE = 0.6

@@ -9,11 +9,7 @@ import torch
 
 from attacks._engine.matmul import FixedMatrix
 from attacks.confirm.gradients import TINY
-from fedsim import Observation, Tensors, View
-from fedsim.base.tensors import total_norm
-from fedsim.models import Model
-from fedsim.models.names import is_adapter_tensor
-from fedsim.training.local import set_up
+from fedsim import Model, Observation, Tensors, View, total_norm
 
 # Narrower models and matrices gain nothing from bfloat16.
 _NARROWEST_MODEL, _NARROWEST_MATRIX = 256, 64
@@ -32,7 +28,7 @@ def points(view: View) -> list[Point]:
     dropout = view.training.dropout != 0
     if view.training.steps == 1:
         return [Point(0), *[Point(0, True)] * dropout]
-    if any(map(is_adapter_tensor, view.update)):
+    if any(map(view.family.is_in_adapter, view.update)):
         # Adapters move the model so little that dropout is the larger unknown.
         return [Point(0.7), Point(0.3, dropout), Point(0.9, dropout)]
     return [Point(0.85), Point(0.35), Point(0.6, dropout), Point(0.1)]
@@ -84,7 +80,7 @@ class Path:
                 self.model.get_parameter(name).data += move
             for layer in linear:
                 vars(layer)["forward"] = partial(self.fixed(layer.weight, exact).linear, bias=layer.bias)
-            with set_up(self.model, self.training):
+            with self.training.applied_to(self.model):
                 yield self.model.train(point.dropout)
         finally:
             for name, tensor in sent.items():

@@ -16,7 +16,6 @@ from attacks.confirm.path import Path, Point
 from attacks.confirm.vocabulary import Vocabulary
 from attacks.confirm.whitening import layer_filters
 from fedsim import AttackContext, Candidate, Observation
-from fedsim.data.tasks import find_task
 
 # Reference records that are scored beside the candidates, to show what no membership looks like.
 _UNUSED = 64
@@ -51,7 +50,7 @@ def try_round(
     if view.family.word_table in view.update:
         vocabulary = Vocabulary(view, records[:lineups_start], observation.records, context.device)
 
-    task = find_task(observation.task)
+    task = observation.objective
     as_given = Masks(observation, view, records[:lineups_start]).on if task.is_self_supervised else list
     unlabelled = [
         index for index, record in enumerate(records) if record.labels is None and not task.is_self_supervised

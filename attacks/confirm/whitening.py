@@ -11,8 +11,7 @@ from attacks._engine.matmul import product
 from attacks._engine.spectra import gram_eigh
 from attacks.confirm.gradients import TINY, Factors, batches, factors
 from attacks.confirm.path import Path, unit
-from fedsim import Candidate, View
-from fedsim.base.tensors import total_norm
+from fedsim import Candidate, View, total_norm
 
 # Shares of the mean eigenvalue. A covariance of few tokens for its width is trusted less.
 _DAMPING = 0.01

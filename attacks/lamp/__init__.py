@@ -14,8 +14,7 @@ from attacks._engine.search import Penalty, Search
 from attacks.lamp.language_model import DEFAULT_LANGUAGE_MODELS, LanguageModel
 from attacks.lamp.moves import DiscretePhase
 from attacks.lamp.start import best_start
-from fedsim import AttackContext, Observation
-from fedsim.data.records import Language
+from fedsim import AttackContext, Language, Observation
 
 _SHARE_BEFORE_MOVES = 0.1
 
@@ -78,7 +77,7 @@ class Lamp(GradientMatching):
 
     def discrete_phase(self, observation: Observation, context: AttackContext) -> DiscretePhase:
         prior = self.load_prior(observation.language, context.device)
-        return DiscretePhase(self.move_candidates, prior, self.lm_weight, observation.tokenizer, context)
+        return DiscretePhase(self.move_candidates, prior, self.lm_weight, observation.decode, context)
 
     def after_step(self, observation: Observation, context: AttackContext) -> AfterStep:
         phase = self.discrete_phase(observation, context)

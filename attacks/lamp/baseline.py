@@ -29,4 +29,4 @@ class BaselineLamp(Lamp):
 
     def discrete_phase(self, observation: Observation, context: AttackContext) -> DiscretePhase:
         prior = self.load_prior(observation.language, context.device, packed=False)
-        return EveryCandidate(self.move_candidates, prior, self.lm_weight, observation.tokenizer, context)
+        return EveryCandidate(self.move_candidates, prior, self.lm_weight, observation.decode, context)

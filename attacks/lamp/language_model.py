@@ -6,13 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from attacks._engine.matmul import FixedMatrix
-from fedsim.models.checkpoints import load_weights, refuse_random
-from fedsim.models.hub import load_model_config, load_tokenizer
+from fedsim import load_language_model
 
 DEFAULT_LANGUAGE_MODELS = {"en": "openai-community/gpt2", "zh": "google-bert/bert-base-chinese"}
 _TOKENS_AT_ONCE = 1024
@@ -25,13 +22,8 @@ class LanguageModel:
     """
 
     def __init__(self, name: str, device: torch.device, passes: int, packed: bool = True) -> None:
-        self.tokenizer, self.passes = load_tokenizer(name), passes
-        config = load_model_config(name)
-        self.masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        kind = transformers.AutoModelForMaskedLM if self.masked else transformers.AutoModelForCausalLM
-        loaded = load_weights(kind, name)
-        refuse_random(name, loaded, list(loaded.random), " Give a language model that has its head.")
-        self.model = loaded.model.to(device).eval().requires_grad_(False)
+        model, self.tokenizer, self.masked = load_language_model(name)
+        self.model, self.passes = model.to(device).eval().requires_grad_(False), passes
         self._scored: dict[str, float] = {}
         if packed:
             self._use_fixed_matrices()

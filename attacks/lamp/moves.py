@@ -1,7 +1,7 @@
 """LAMP's discrete phase: try other orders of a record's tokens, and keep the best."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,10 +9,7 @@ import torch
 from attacks._engine.guess import Guess
 from attacks._engine.search import Search
 from attacks.lamp.language_model import LanguageModel
-from fedsim import AttackContext
-from fedsim.base.seeds import derive_seed
-from fedsim.models import Tokenizer
-from fedsim.models.text import as_text
+from fedsim import AttackContext, derive_seed
 
 Order = tuple[int, ...]
 
@@ -62,7 +59,7 @@ class DiscretePhase:
     candidates: int
     prior: LanguageModel | None
     prior_weight: float
-    tokenizer: Tokenizer
+    decode: Callable[[Sequence[int]], str]
     context: AttackContext
 
     def run(self, search: Search) -> None:
@@ -103,7 +100,7 @@ class DiscretePhase:
         if self.prior is None:
             return [0.0] * len(orders)
         tokens = search.rows[row].decoder.nearest(search.guess.embeddings[row, record, 1:]).tolist()
-        texts = [as_text([tokens[place] for place in order], self.tokenizer) for order in orders]
+        texts = [self.decode([tokens[place] for place in order]) for order in orders]
         return [self.prior_weight * entropy for entropy in self.prior.cross_entropies(texts)]
 
 

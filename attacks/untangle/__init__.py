@@ -21,9 +21,17 @@ from attacks.untangle.placement import embedding_rows, place
 from attacks.untangle.reading import TokenCount, read_spans, sample_activations, token_count
 from attacks.untangle.search import Search
 from attacks.untangle.vocabulary import find_vocabulary
-from fedsim import Attack, AttackContext, NotApplicable, Observation, Reach, Reconstruction, View
-from fedsim.data.records import Language
-from fedsim.models.families import family_of
+from fedsim import (
+    Attack,
+    AttackContext,
+    Language,
+    NotApplicable,
+    Observation,
+    Reach,
+    Reconstruction,
+    View,
+    family_of,
+)
 
 # Heaps' law: estimates the number of tokens from the number of distinct ones.
 _HEAPS_EXPONENT = 1.08

@@ -11,7 +11,6 @@ import torch
 
 from attacks._engine.spectra import gram_eigh
 from fedsim import Observation, Tensors, View
-from fedsim.training.settings import ADAMW_WEIGHT_DECAY
 
 # The relative rounding error of the optimizer's float32 arithmetic.
 _ROUNDING = 2e-7
@@ -44,7 +43,7 @@ def without_adam(observation: Observation, view: View, low_rank: Sequence[Sequen
     for names in [*groups, *([name] for name in others if name in view.update)]:
         before, after = (torch.cat([side[name] for name in names]).float() for side in (sent, returned))
         if training.optimizer == "adamw":
-            before.mul_(1 - training.lr * ADAMW_WEIGHT_DECAY)
+            before.mul_(1 - training.lr * training.weight_decay)
         used = (before != after).reshape(len(before), -1).any(1)
         if not (bounds := _bounds(before[used], after[used], training.lr)):
             return None

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fedsim import NotApplicable
-from fedsim.models import Model
-from fedsim.models.adapters import embedding_table
-from fedsim.models.families import Block, family_of
+from attacks._engine.lora import embedding_table
+from fedsim import Block, Model, NotApplicable, family_of
 
 # Bounds the memory of one pass through the layers.
 TOKENS_AT_ONCE = 512

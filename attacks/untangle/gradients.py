@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from attacks._engine.lora import adapter_has_trained, lora_a
 from attacks._engine.spectra import gram_eigh
 from attacks.untangle.encoder import Encoder
 from fedsim import Tensors, View
-from fedsim.models.adapters import adapter_has_trained
-from fedsim.models.names import lora_a
 
 # The deviation of a float32's rounding error, as a share of its size.
 ROUNDING = 3e-8

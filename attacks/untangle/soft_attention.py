@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd.function import FunctionCtx
 
-from fedsim.models.families import Block
+from fedsim import Block
 
 # Entries of the tables that are worked on at once. They then stay in the processor's cache.
 _AT_ONCE = 1 << 20

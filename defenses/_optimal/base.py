@@ -7,11 +7,19 @@ from pydantic import Field
 
 from defenses._optimal.calibration import calibrate
 from defenses._optimal.moments import Moments
-from fedsim import Client, Defense, InputError, Refusal, Tensors, Training
-from fedsim.defense.agreed import AgreedModel
-from fedsim.fisher.probes import Linearised, draw_probe
-from fedsim.models import Model, trained_tensors
-from fedsim.training.batches import Batch
+from fedsim import (
+    AgreedModel,
+    Batch,
+    Client,
+    Defense,
+    InputError,
+    Linearised,
+    Model,
+    Refusal,
+    Tensors,
+    Training,
+    trained_tensors,
+)
 
 
 class Calibrated(Defense):
@@ -41,9 +49,7 @@ class Calibrated(Defense):
             tensors = trained_tensors(model)
             if not public:
                 linear = Linearised(model, batch)
-                sensitivities = linear.sensitivities(
-                    draw_probe(model, batch, generator) for _ in range(self.probes)
-                )
+                sensitivities = linear.sensitivities(linear.draw_probe(generator) for _ in range(self.probes))
                 values = {name: tensor.clone() for name, tensor in linear.gradient.items()}
                 self.change(values, Moments.of(sensitivities, linear.gradient), generator)
             elif calibrated is None:

@@ -9,27 +9,24 @@ import functools
 import hashlib
 import json
 import os
-import random
 from collections import defaultdict
 from pathlib import Path
 
 import torch
 
 from defenses._optimal.moments import Moments
-from fedsim import Refusal, Tensors
-from fedsim.base.files import read_tensors, write_tensors
-from fedsim.base.seeds import seeded
-from fedsim.data.corpus import read_corpus
-from fedsim.data.encoding import IGNORED, Encoded, as_given
-from fedsim.data.source import DataSource
-from fedsim.data.synthetic import DOMAINS, generate
-from fedsim.data.tasks import find_task
-from fedsim.defense.agreed import AgreedModel
-from fedsim.fisher.probes import Linearised, draw_probe
-from fedsim.models import trained_tensors
-from fedsim.models.families import family_of
-from fedsim.models.hub import fingerprint
-from fedsim.training.batches import Batch
+from fedsim import (
+    AgreedModel,
+    Batch,
+    Linearised,
+    Refusal,
+    Tensors,
+    family_of,
+    read_tensors,
+    seeded,
+    trained_tensors,
+    write_tensors,
+)
 
 _VERSION = 1
 _RECORDS, _TOKENS = 4, 32
@@ -39,7 +36,7 @@ _PUBLIC_SEED = 7919
 
 def calibrate(plan: AgreedModel, text: str | None, batches: int) -> Moments:
     content = hashlib.sha256(Path(text).read_bytes()).hexdigest() if text and Path(text).is_file() else text
-    sources = [fingerprint(name) for name in (plan.name, plan.adapter_folder) if name]
+    sources = plan.fingerprint()
     agreed = plan.model_dump_json(exclude={"run_id"})
     key = hashlib.sha256(json.dumps([_VERSION, agreed, sources, content, batches]).encode()).hexdigest()[:32]
     cache = Path(os.environ.get("FEDSIM_CACHE") or Path.home() / ".cache" / "fedsim")
@@ -76,14 +73,14 @@ def _measure(plan: AgreedModel, text: str | None, batches: int) -> Tensors:
         if tensor.dim() == 2 and not tensor.any():
             # LoRA's B starts at zero, and until it has moved, A has no gradient to measure.
             torch.nn.init.normal_(tensor, std=1e-3)
-    records = _public_records(plan, text, batches * _RECORDS)
+    records = plan.public_records(text, batches * _RECORDS, _TOKENS, _PUBLIC_SEED)
     sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
     for start in range(0, len(records), _RECORDS):
         batch = Batch.of(records[start : start + _RECORDS], model)
         linear = Linearised(model, batch)
         for kind, tensors in (
             ("energy", linear.gradient),
-            ("sensitivity", linear.along(draw_probe(model, batch, generator))),
+            ("sensitivity", linear.along(linear.draw_probe(generator))),
         ):
             for name, tensor in tensors.items():
                 squares = torch.atleast_2d(tensor.square()) / batches
@@ -97,21 +94,3 @@ def _measure(plan: AgreedModel, text: str | None, batches: int) -> Tensors:
         **sums,
         **{f"shape/{name}": torch.tensor(tensor.shape) for name, tensor in trained_tensors(model).items()},
     }
-
-
-def _public_records(plan: AgreedModel, text: str | None, count: int) -> list[Encoded]:
-    """Public text has no labels of the federation's, so they are drawn at random."""
-    if text:
-        records = read_corpus(DataSource(path=text), plan.language).records
-    else:
-        records = [
-            record for domain in DOMAINS for record in generate(domain, plan.language, _PUBLIC_SEED).train
-        ]
-    rng, tokenizer, encoded = random.Random(_PUBLIC_SEED), plan.tokenizer(), []
-    task = find_task(plan.task)
-    targets, classes = task.choices(len(plan.labels))
-    for record in rng.choices(records, k=count):
-        ids = tokenizer(record.text, truncation=True, max_length=_TOKENS).input_ids
-        labels = rng.choices(range(classes or 1), k=len(ids) - 2 if task.per_token else targets)
-        encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if task.per_token else labels, []))
-    return as_given(encoded, tokenizer, plan.task, _PUBLIC_SEED)

@@ -7,8 +7,7 @@ from pydantic import Field
 
 from defenses._optimal.base import Calibrated
 from defenses._optimal.moments import Moments
-from fedsim import Signal, Strength, Tensors, View
-from fedsim.base.seeds import secure_normal
+from fedsim import Signal, Strength, Tensors, View, secure_normal
 
 
 class ShapedNoise(Calibrated):

@@ -7,9 +7,7 @@ from pydantic import Field, model_validator
 
 from defenses.dp_sgd.accounting import Budget, checked_delta, noise_for_epsilon
 from defenses.dp_sgd.clipping import private_gradient
-from fedsim import Client, Defense, Refusal, Signal, Strength, Training, View
-from fedsim.models import Model
-from fedsim.training.batches import Batch
+from fedsim import Batch, Client, Defense, Model, Refusal, Signal, Strength, Training, View
 
 _DEFAULT_NOISE_MULTIPLIER = 1.0
 

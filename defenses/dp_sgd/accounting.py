@@ -9,7 +9,6 @@ from opacus.accountants import create_accountant
 from opacus.accountants.utils import get_noise_multiplier
 
 from fedsim import Client, Refusal
-from fedsim.defense.base import PRIVACY
 
 # Runs of equal steps, as Opacus keeps them: noise multiplier, sample rate, count.
 History = list[tuple[float, float, int]]
@@ -81,10 +80,10 @@ class Budget:
                 "steps": sum(count for _, _, count in history),
                 "history": history,
             }
-            self.client.remember(PRIVACY, spent)
+            self.client.book(spent)
 
     def _history_after(self, steps: int) -> History:
-        history = [tuple(run) for run in (self.client.recall(PRIVACY) or {}).get("history", [])]
+        history = [tuple(run) for run in (self.client.account() or {}).get("history", [])]
         if history and history[-1][:2] == (self.noise, self.rate):
             steps += history.pop()[2]
         return [*history, (self.noise, self.rate, steps)]

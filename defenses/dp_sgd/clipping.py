@@ -7,10 +7,7 @@ import torch
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from torch import nn
 
-from fedsim.base.seeds import secure_normal
-from fedsim.models import Model, tied_copies, trained_tensors
-from fedsim.models.families import family_of
-from fedsim.training.batches import Batch
+from fedsim import Batch, Model, family_of, secure_normal, trained_tensors
 
 _TOKENS_AT_ONCE, _TOKENS_AT_ONCE_ON_A_GPU = 1024, 4096
 # Opacus's guard against a norm of zero.
@@ -38,7 +35,8 @@ def _suits_ghost_clipping(model: Model) -> bool:
         family = family_of(model.config)
         if family.shares_layers or not family.has_batch_axis:
             return False
-    return not tied_copies(model) and all(
+    has_tied = len(list(model.named_parameters(remove_duplicate=False))) > len(list(model.parameters()))
+    return not has_tied and all(
         # Opacus fails on a norm without a bias.
         type(layer) in (nn.Linear, nn.Embedding) or (type(layer) is nn.LayerNorm and layer.bias is not None)
         for layer in model.modules()

@@ -8,7 +8,6 @@ import torch
 from fedsim.base.tensors import Tensors, total_norm
 from fedsim.defense.base import Defense, overrides
 from fedsim.defense.view import View
-from fedsim.training.local import is_frozen
 
 _STANDARD_ERRORS = 4
 # From the norm of a small gradient to that of DP-SGD's noise on a large model.
@@ -18,7 +17,7 @@ _ORDINARY_NORMS = (1.0, 1e5)
 def plain_view(received: View, decay: Tensors) -> View:
     """Only the protocol is undone: a weight difference is divided by the distance that SGD travels."""
     training = received.training
-    update = {name: tensor for name, tensor in received.update.items() if not is_frozen(name, training)}
+    update = {name: tensor for name, tensor in received.update.items() if not training.freezes(name)}
     if training.upload == "gradients":
         return received.replace(update=update)
     factor, imitate = -training.lr * training.steps, received.imitate

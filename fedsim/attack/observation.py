@@ -17,18 +17,20 @@ from fedsim.base.errors import InputError
 from fedsim.base.plugins import names_code, short_name
 from fedsim.base.tensors import Tensors, total_norm
 from fedsim.config.schema import PluginEntry
-from fedsim.data.records import Language
-from fedsim.data.tasks import TaskName, find_task
+from fedsim.data.encoding import encode
+from fedsim.data.records import Language, Record
+from fedsim.data.tags import OUTSIDE
+from fedsim.data.tasks import Task, TaskName
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
 from fedsim.models import Model, Tokenizer, tied_copies
 from fedsim.models.building import blank_model, fit_head
 from fedsim.models.hub import load_model_config, load_tokenizer, refuse_damaged
+from fedsim.models.text import as_text
 from fedsim.store import captures
 from fedsim.store.captures import Capture
-from fedsim.training.local import is_frozen
-from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
+from fedsim.training.settings import Training
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,10 @@ class Observation:
         return self._folder.plan.task
 
     @property
+    def objective(self) -> Task:
+        return self._folder.plan.objective
+
+    @property
     def classes(self) -> Sequence[str]:
         return self._folder.plan.labels
 
@@ -182,6 +188,17 @@ class Observation:
     @property
     def tampered(self) -> bool:
         return self._capture.tampered
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of token ids, as it is scored."""
+        return as_text(ids, self.tokenizer)
+
+    def untagged(self, text: str, max_length: int) -> Candidate:
+        """For a task with a label for each token: the text with class 0 wherever a tag belongs."""
+        (encoded,) = encode(
+            [Record(text)], self.tokenizer, task=self.task, labels=[OUTSIDE], max_length=max_length
+        )
+        return Candidate(encoded.ids, encoded.labels)
 
     def holding(self, records: int) -> "Observation":
         """A copy that is taken to hold this many records."""
@@ -220,7 +237,7 @@ class Observation:
             stored = {**frozen, **weights}
             model.load_state_dict(stored | {copy: stored[own] for copy, own in tied_copies(model).items()})
         for name, tensor in model.named_parameters():
-            tensor.requires_grad_(name in self._capture.tensors and not is_frozen(name, self.training))
+            tensor.requires_grad_(name in self._capture.tensors and not self.training.freezes(name))
         return model.eval()
 
     def view(self) -> View:
@@ -249,7 +266,7 @@ class Observation:
             sent, reply = self.weights(), self.reply()
             for name in filter(family.is_embedding_table, sent):
                 # A masked-LM head gives every word's row a gradient.
-                if name != family.word_table or not find_task(self.task).is_self_supervised:
+                if name != family.word_table or not self.objective.is_self_supervised:
                     received.update[name][unused_rows(sent[name], reply[name])] = 0
 
     @property
@@ -265,7 +282,7 @@ class Observation:
         for name, sent in self.weights().items():
             decayed = sent.clone()
             for _ in range(training.steps):
-                decayed.mul_(1 - training.lr * ADAMW_WEIGHT_DECAY)
+                decayed.mul_(1 - training.lr * training.weight_decay)
             decay[name] = torch.sub(decayed, sent, out=decayed)
         return decay
 

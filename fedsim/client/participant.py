@@ -12,7 +12,7 @@ from fedsim.client.round import ClientRound, Reply, Wrapper, load_weights
 from fedsim.data.encoding import Encoded, as_given, encode
 from fedsim.data.records import Record, Splits
 from fedsim.defense.agreed import AgreedModel
-from fedsim.defense.base import PRIVACY, Client, Defense
+from fedsim.defense.base import Client, Defense
 from fedsim.defense.faults import Shapes, shapes_of
 from fedsim.defense.hooks import Defenses, configure_training, rewrite_record
 from fedsim.defense.loading import Mod
@@ -165,7 +165,7 @@ class Participant:
         # A resumed run may repeat a round that is booked only once.
         if tally.round < client.round:
             canaries.train_round(evidence, training, client.records, client.round, seed)
-            booked = [tally.booked_noise, (client.recall(PRIVACY) or {}).get("noise_multiplier")]
+            booked = [tally.booked_noise, (client.account() or {}).get("noise_multiplier")]
             tally.booked_noise = min((each for each in booked if each is not None), default=None)
             evidence.save(file)
 

@@ -1,14 +1,20 @@
 """Building the model that a federation agreed on, with its adapter and its tunings."""
 
+import random
 from pathlib import Path
 from typing import Self
 
 from fedsim.base.seeds import derive_seed, seeded
+from fedsim.data.corpus import read_corpus
+from fedsim.data.encoding import IGNORED, Encoded, as_given
+from fedsim.data.source import DataSource
+from fedsim.data.synthetic import DOMAINS, generate
+from fedsim.data.tasks import Task, find_task
 from fedsim.defense.loading import load_tunings
 from fedsim.models import Model, Tokenizer
 from fedsim.models.adapters import inject_adapter, load_adapter
 from fedsim.models.building import build_model
-from fedsim.models.hub import load_tokenizer
+from fedsim.models.hub import fingerprint, load_tokenizer
 from fedsim.store.plans import ModelPlan
 
 
@@ -18,6 +24,10 @@ class AgreedModel(ModelPlan):
     @classmethod
     def of(cls, plan: ModelPlan) -> Self:
         return cls(**dict(plan))
+
+    @property
+    def objective(self) -> Task:
+        return find_task(self.task)
 
     def build(self) -> Model:
         model = build_model(self.name, self.task, self.labels, self.seed, self.new_head)
@@ -37,3 +47,21 @@ class AgreedModel(ModelPlan):
     def tokenizer(self) -> Tokenizer:
         own = self.adapter_folder and Path(self.adapter_folder, "tokenizer_config.json").is_file()
         return load_tokenizer(str(self.adapter_folder) if own else self.name)
+
+    def fingerprint(self) -> list[list[tuple[str, int, int]]]:
+        """A JSON value that changes with the files of its weights, for the key of a cache."""
+        return [fingerprint(name) for name in (self.name, self.adapter_folder) if name]
+
+    def public_records(self, file: str | None, count: int, max_length: int, seed: int) -> list[Encoded]:
+        """Records for `Batch.of` with random labels, drawn from a file of public text or else synthetic."""
+        if file:
+            records = read_corpus(DataSource(path=file), self.language).records
+        else:
+            records = [record for domain in DOMAINS for record in generate(domain, self.language, seed).train]
+        rng, tokenizer, task, encoded = random.Random(seed), self.tokenizer(), self.objective, []
+        targets, classes = task.choices(len(self.labels))
+        for record in rng.choices(records, k=count):
+            ids = tokenizer(record.text, truncation=True, max_length=max_length).input_ids
+            labels = rng.choices(range(classes or 1), k=len(ids) - 2 if task.per_token else targets)
+            encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if task.per_token else labels, []))
+        return as_given(encoded, tokenizer, self.task, seed)

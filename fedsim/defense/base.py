@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from fedsim.defense.agreed import AgreedModel
 
 # The key under which a defense that reports an epsilon remembers its account.
-PRIVACY = "privacy"
+_PRIVACY = "privacy"
 
 
 class Strength(NamedTuple):
@@ -79,9 +79,17 @@ class Client:
             if self.memory_file:
                 write_json(self.memory_file, self._memory)
 
+    def account(self) -> Any:
+        """The differential privacy account that was last booked, or None."""
+        return self.recall(_PRIVACY)
+
+    def book(self, account: Mapping[str, object]) -> None:
+        """Replace the account. Read and book it inside one `exclusively` block."""
+        self.remember(_PRIVACY, account)
+
     def detached(self) -> "Client":
         """A copy that starts with the same memory, and stores nothing."""
-        self.recall(PRIVACY)
+        self.recall(_PRIVACY)
         twin = replace(self, memory_file=None)
         twin._memory.update(copy.deepcopy(self._memory))
         return twin
@@ -102,7 +110,7 @@ class Defense(Options):
     Attributes:
         strength: The option that a study or `fedsim recommend` sweeps.
         configures_last: Whether `configure` must see the final settings, as one that counts steps does.
-        reports_epsilon: Whether it remembers a differential privacy account under the key `PRIVACY`.
+        reports_epsilon: Whether it keeps a differential privacy account with `Client.book`.
         file_options: The options that name data files. In a config file, they are relative to that file.
         plain_training: The settings that `configure` changes, as they are without it. The control needs them
             for captures of another app.

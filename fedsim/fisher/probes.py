@@ -30,6 +30,7 @@ class Linearised:
 
     @torch.enable_grad()
     def __init__(self, model: Model, batch: Batch) -> None:
+        self._model, self._batch = model, batch
         self._tensors, words = trained_tensors(model), model.get_input_embeddings()
         shift = words.weight.new_zeros(*batch.ids.shape, words.weight.shape[1]).requires_grad_()
         with words.register_forward_hook(lambda layer, inputs, output: output + shift):
@@ -40,6 +41,9 @@ class Linearised:
         self.gradient = {
             name: graph.detach() for name, graph in zip(self._tensors, self._graphs, strict=True)
         }
+
+    def draw_probe(self, generator: torch.Generator) -> torch.Tensor:
+        return draw_probe(self._model, self._batch, generator)
 
     @torch.enable_grad()
     def along(self, probe: torch.Tensor, drift: Tensors | None = None) -> Tensors:

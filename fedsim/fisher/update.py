@@ -14,7 +14,6 @@ from fedsim.defense.signal import Signal
 from fedsim.fisher.probes import Linearised, draw_probe, in_parts
 from fedsim.models import Model, trained_tensors
 from fedsim.training.batches import Batch
-from fedsim.training.local import set_up
 from fedsim.training.settings import Training
 
 # A second backward pass holds about four times the activations of a first.
@@ -30,7 +29,7 @@ def mean_gradient(
         raise NotApplicable("the bound follows local steps of SGD only.")
     if several and training.proximal_mu:
         raise NotApplicable("the bound does not follow FedProx's local steps.")
-    with set_up(model, training), seeded(seed), torch.no_grad():
+    with training.applied_to(model), seeded(seed), torch.no_grad():
         tensors = trained_tensors(model)
         start = {name: tensor.clone() for name, tensor in tensors.items()} if several else {}
         zeros = {name: tensor.new_zeros(()).expand_as(tensor) for name, tensor in tensors.items()}

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fedsim.base.errors import InputError
 from fedsim.base.files import read_tensors
 from fedsim.base.tensors import Tensors
@@ -129,16 +127,3 @@ def _drop_spare_copies(model: Model) -> None:
     for name, layer in list(model.named_modules()):
         if isinstance(layer, ModulesToSaveWrapper) and ".original_module." not in f"{name}.":
             model.set_submodule(name, layer.modules_to_save["default"])
-
-
-@torch.no_grad()
-def embedding_table(layer: Any) -> torch.Tensor:
-    """The vectors that an embedding layer gives, with its adapter if it has one."""
-    if isinstance(layer, torch.nn.Embedding):
-        return layer.weight
-    return layer(torch.arange(len(layer.weight), device=layer.weight.device)[None])[0]
-
-
-def adapter_has_trained(layer: Any) -> bool:
-    """Whether the layer has an adapter whose matrix B is no longer zero."""
-    return any(each.weight.any() for each in getattr(layer, "lora_B", {}).values())

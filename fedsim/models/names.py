@@ -41,16 +41,6 @@ def is_spare_copy(name: str) -> bool:
     return ".original_module." in name
 
 
-def lora_a(layer: str) -> str:
-    """The name of the matrix A of the adapter on the layer at this path."""
-    return f"{layer}.lora_A.default.weight"
-
-
-def lora_embedding_a(table: str) -> str:
-    """The name of the matrix A of the adapter on an embedding table. It has a column for each row of that."""
-    return f"{table.removesuffix('.weight')}.lora_embedding_A.default"
-
-
 def is_constant_buffer(name: str) -> bool:
     """Older checkpoints store these index tensors, which transformers now makes anew."""
     return name.endswith((".position_ids", ".token_type_ids"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.config.schema import Config
-from fedsim.defense.base import PRIVACY, Client
+from fedsim.defense.base import Client
 from fedsim.store.folder import RunFolder
 
 
@@ -23,6 +23,6 @@ def claim_seed(config: Config, memory: Path) -> int:
         return config.private_seed
     client = Client("", 0, memory_file=memory)
     with client.exclusively():
-        earlier = client.recall("_runs") or int(client.recall(PRIVACY) is not None)
+        earlier = client.recall("_runs") or int(client.account() is not None)
         client.remember("_runs", earlier + 1)
     return derive_seed(private_seed(config.private_seed), "run", earlier) if earlier else config.private_seed

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
 
 from fedsim.base.seeds import derive_seed, secure_rng
-from fedsim.data.encoding import IGNORED, Encoded
+from fedsim.data.encoding import IGNORED
 from fedsim.models import Model
 from fedsim.models.building import task_of
 from fedsim.models.families import family_of
@@ -30,12 +31,12 @@ def draw_batches(records: int, training: Training, round_number: int, seed: int)
     return [orders[step // per_epoch][step % per_epoch * size :][:size].tolist() for step in steps]
 
 
-def model_inputs(model: Model, mask: torch.Tensor) -> dict[str, torch.Tensor]:
-    """Positions are spelt out for each record: per-record gradients need a batch axis on every layer."""
-    positions = torch.arange(mask.shape[1], device=mask.device) + family_of(model.config).first_position(
-        model
-    )
-    return {"attention_mask": mask, "position_ids": positions.expand_as(mask).contiguous()}
+class Tokenized(Protocol):
+    @property
+    def ids(self) -> list[int]: ...
+
+    @property
+    def labels(self) -> list[int] | None: ...
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Batch:
         record_loss: Replaces each record's loss.
     """
 
+    IGNORED: ClassVar[int] = IGNORED
+
     ids: torch.Tensor
     mask: torch.Tensor
     labels: torch.Tensor
@@ -57,7 +60,7 @@ class Batch:
     record_loss: RecordLoss | None = None
 
     @classmethod
-    def of(cls, records: Sequence[Encoded], model: Model) -> "Batch":
+    def of(cls, records: Sequence[Tokenized], model: Model) -> "Batch":
         def padded(rows: list[list[int]], fill: int) -> torch.Tensor:
             width = max(map(len, rows), default=0)
             table = [row + [fill] * (width - len(row)) for row in rows]
@@ -66,7 +69,7 @@ class Batch:
         return cls(
             padded([record.ids for record in records], model.config.pad_token_id or 0),
             padded([[1] * len(record.ids) for record in records], 0),
-            padded([record.labels for record in records], IGNORED),
+            padded([record.labels or [] for record in records], IGNORED),
             task_of(model).per_token,
         )
 
@@ -82,7 +85,7 @@ class Batch:
 
     def logits(self, model: Model) -> torch.Tensor:
         """Shaped like `labels`, with the classes as a last axis."""
-        logits = model(input_ids=self.ids, **model_inputs(model, self.mask)).logits
+        logits = model(input_ids=self.ids, **family_of(model.config).inputs(model, self.mask)).logits
         return task_of(model).class_logits(logits).view(*self.labels.shape, -1)
 
     def loss(self, model: Model) -> torch.Tensor:

@@ -1,8 +1,6 @@
 """One client's training in one round."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -22,10 +20,6 @@ def make_optimizer(name: OptimizerName, tensors: Iterable[torch.Tensor], lr: flo
     return torch.optim.AdamW(tensors, lr=lr, weight_decay=ADAMW_WEIGHT_DECAY)
 
 
-def is_frozen(name: str, training: Training) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in training.frozen)
-
-
 def train_locally(model: Model, batches: Sequence[Batch], training: Training, seed: int) -> Tensors:
     """What the client uploads: the mean of its steps' gradients, or its weights after them.
 
@@ -34,7 +28,7 @@ def train_locally(model: Model, batches: Sequence[Batch], training: Training, se
     sent = trained_tensors(model)
     generator = torch_generator(derive_seed(seed, "gradient"), model.device)
     sums: Tensors = {}
-    with set_up(model, training), seeded(derive_seed(seed, "dropout")):
+    with training.applied_to(model), seeded(derive_seed(seed, "dropout")):
         trained = trained_tensors(model)
         optimizer = make_optimizer(training.optimizer, trained.values(), training.lr)
         # FedProx pulls towards the weights that were sent, which the first step starts at.
@@ -61,30 +55,3 @@ def train_locally(model: Model, batches: Sequence[Batch], training: Training, se
         name: sums[name].div_(len(batches)) if name in sums else torch.zeros_like(tensor)
         for name, tensor in sent.items()
     }
-
-
-@contextmanager
-def set_up(model: Model, training: Training) -> Iterator[None]:
-    """Apply the round's settings, and undo them: clients that share a process share the model."""
-    # ModernBERT keeps its attention's rate as a number.
-    rates = {
-        (layer, name): rate
-        for layer in model.modules()
-        for name in ["p" if isinstance(layer, torch.nn.Dropout) else "attention_dropout"]
-        if isinstance(rate := getattr(layer, name, None), int | float) and (rate or name == "p")
-    }
-    frozen = [tensor for name, tensor in trained_tensors(model).items() if is_frozen(name, training)]
-    # Dropout goes off by its rate and not by eval(), under which Opacus records nothing.
-    model.train()
-    for (layer, name), rate in rates.items():
-        setattr(layer, name, rate if training.dropout is None else training.dropout)
-    for tensor in frozen:
-        tensor.requires_grad_(False)
-    try:
-        yield
-    finally:
-        model.zero_grad()
-        for (layer, name), rate in rates.items():
-            setattr(layer, name, rate)
-        for tensor in frozen:
-            tensor.requires_grad_(True)

@@ -1,12 +1,15 @@
 """How a client trains in one round. All of it is public: the reply states it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
 from fedsim.base.options import Options
 from fedsim.config.schema import OptimizerName, Upload
+from fedsim.models import Model, trained_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,3 +55,40 @@ class Training(Options):
     def replace(self, **changes: object) -> "Training":
         """A checked copy with these fields changed."""
         return Training.model_validate({**dict(self), **changes})
+
+    @property
+    def weight_decay(self) -> float:
+        """AdamW's, and 0 under another optimizer."""
+        return ADAMW_WEIGHT_DECAY if self.optimizer == "adamw" else 0.0
+
+    def freezes(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.frozen)
+
+    @contextmanager
+    def applied_to(self, model: Model) -> Iterator[None]:
+        """Put the model in train mode, with this dropout and these tensors frozen, for one block."""
+        import torch
+
+        # ModernBERT keeps its attention's rate as a number.
+        rates = {
+            (layer, name): rate
+            for layer in model.modules()
+            for name in ["p" if isinstance(layer, torch.nn.Dropout) else "attention_dropout"]
+            if isinstance(rate := getattr(layer, name, None), int | float) and (rate or name == "p")
+        }
+        frozen = [tensor for name, tensor in trained_tensors(model).items() if self.freezes(name)]
+        # Dropout goes off by its rate and not by eval(), under which Opacus records nothing.
+        model.train()
+        for (layer, name), rate in rates.items():
+            setattr(layer, name, rate if self.dropout is None else self.dropout)
+        for tensor in frozen:
+            tensor.requires_grad_(False)
+        try:
+            yield
+        finally:
+            # Clients that share a process share the model.
+            model.zero_grad()
+            for (layer, name), rate in rates.items():
+                setattr(layer, name, rate)
+            for tensor in frozen:
+                tensor.requires_grad_(True)

@@ -1,6 +1,6 @@
 """What each client's defenses claim to have spent, and what its canaries say of that claim."""
 
-from fedsim.defense.base import PRIVACY, Client
+from fedsim.defense.base import Client
 from fedsim.defense.stacking import load_stack, reports_epsilon
 from fedsim.scoring.epsilon import lower_bound, measured_noise, noise_is_too_small, refutes_below
 from fedsim.store.canaries import CanaryEvidence
@@ -17,7 +17,7 @@ def describe_privacy(folder: RunFolder) -> dict[str, Privacy | None]:
 
 
 def _account(folder: RunFolder, plan: ClientPlan, clients: int) -> Privacy | None:
-    booked = Client(plan.name, 0, memory_file=plan.memory_file).recall(PRIVACY)
+    booked = Client(plan.name, 0, memory_file=plan.memory_file).account()
     account = Privacy.model_validate(booked) if booked else None
     if account and folder.canaries(plan.name).exists():
         evidence = CanaryEvidence.load(folder.canaries(plan.name))

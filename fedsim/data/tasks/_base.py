@@ -33,6 +33,8 @@ class Task(ABC):
     losses: Callable[["Tensor", "Tensor"], "Tensor"]
     # The name of the F1 over `answers`, as results show it.
     metric: str
+    # The share of a record's tokens that a step hides.
+    masked_share: float = 0.0
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -48,6 +50,10 @@ class Task(ABC):
     def is_self_supervised(self) -> bool:
         """It has no labels of the user's, and its head comes with any pretrained model."""
         return self.learns_from == "text"
+
+    @property
+    def uses_cross_entropy(self) -> bool:
+        return self.losses is cross_entropy
 
     def for_a_step(
         self, ids: Sequence[int], tokenizer: Any, rng: random.Random

@@ -9,7 +9,6 @@ from fedsim.data.pieces import Pieces
 from fedsim.data.records import Record
 from fedsim.data.tasks._base import Task, cross_entropy
 
-MASKED_SHARE = 0.15
 # Of the chosen tokens. The rest stay as they are.
 _HIDDEN, _REPLACED = 0.8, 0.1
 
@@ -22,6 +21,7 @@ class Mlm(Task):
     losses = staticmethod(cross_entropy)
     # Of the masked tokens.
     metric = "accuracy"
+    masked_share = 0.15
 
     def targets(self, record: Record, pieces: Pieces, label_ids: Mapping[str, int]) -> list[int | None]:
         return []
@@ -34,7 +34,7 @@ class Mlm(Task):
             raise InputError(f"`task: {self.name}` needs a tokenizer with a mask token.")
         inner = range(1, len(ids) - 1)
         given, targets = list(ids), list[int | None]([None] * len(ids))
-        for place in rng.sample(inner, min(len(inner), max(1, round(MASKED_SHARE * len(inner))))):
+        for place in rng.sample(inner, min(len(inner), max(1, round(self.masked_share * len(inner))))):
             targets[place], draw = ids[place], rng.random()
             if draw < _HIDDEN:
                 given[place] = tokenizer.mask_token_id

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fedsim.base.errors import suggest
 from fedsim.models import Model
 from fedsim.models.families._block import Block
-from fedsim.models.names import without_adapter
+from fedsim.models.hub import quietly
+from fedsim.models.names import is_adapter_tensor, without_adapter
 
 
 class Layer(NamedTuple):
@@ -80,6 +82,16 @@ class Family(ABC):
     def longest_input(self, model: Model) -> int:
         return model.config.max_position_embeddings - self.first_position(model)
 
+    def inputs(self, model: Model, mask: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Positions are spelt out for each record: per-record gradients need a batch axis on every layer."""
+        positions = torch.arange(mask.shape[1], device=mask.device) + self.first_position(model)
+        return {"attention_mask": mask, "position_ids": positions.expand_as(mask).contiguous()}
+
+    def set_attention(self, model: Model, implementation: str) -> None:
+        """A family with attention of its own keeps that, without transformers' warning."""
+        with quietly():
+            model.set_attn_implementation(implementation)
+
     def plain_layers(self, model: Model) -> int:
         """How many of the first layers compute as `block` does."""
         return model.config.num_hidden_layers if self.block else 0
@@ -97,6 +109,15 @@ class Family(ABC):
         """What LoRA adapts by default: the query and value projections."""
         paths = (self.layer_parts.query, self.layer_parts.value)
         return tuple(dict.fromkeys(path.rpartition(".")[2] for path in paths))
+
+    def check_lora_targets(self, model: Model, targets: Collection[str]) -> None:
+        """peft passes over a misspelt name as long as another one matches."""
+        modules = dict(model.named_modules())
+        for target in targets:
+            if not any(f".{name}".endswith(f".{target}") for name in modules):
+                linear = [name for name, layer in modules.items() if hasattr(layer, "in_features")]
+                known = {name.rpartition(".")[2] for name in linear}
+                raise ValueError(f"lora finds no module '{target}'. {suggest(target, known)}")
 
     def path(self, within_encoder: str) -> str:
         return f"{self.prefix}.{within_encoder}"
@@ -138,6 +159,9 @@ class Family(ABC):
     def has_no_gradient(self, name: str) -> bool:
         """Softmax ignores a key's bias, so its gradient is rounding error."""
         return without_adapter(name).endswith(f".{self.layer_parts.key}.bias")
+
+    def is_in_adapter(self, name: str) -> bool:
+        return is_adapter_tensor(name)
 
     def is_in_encoder(self, name: str) -> bool:
         return name.startswith(f"{self.prefix}.")

@@ -1,0 +1,22 @@
+"""Pretrained language models, which attacks use as a prior on text."""
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from fedsim.models import Model, Tokenizer
+from fedsim.models.checkpoints import load_weights, refuse_random
+from fedsim.models.hub import load_model_config, load_tokenizer
+
+
+def load_language_model(name: str) -> tuple[Model, Tokenizer, bool]:
+    """The model with its head, its tokenizer, and whether it is masked rather than causal.
+
+    Args:
+        name: A folder or a hub name. `InputError` if it does not load whole.
+    """
+    tokenizer = load_tokenizer(name)
+    masked = load_model_config(name).model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    kind = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    loaded = load_weights(kind, name)
+    refuse_random(name, loaded, list(loaded.random), " Give a language model that has its head.")
+    return loaded.model, tokenizer, masked
