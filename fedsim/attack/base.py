@@ -16,11 +16,18 @@ from fedsim.data.records import Language
 
 
 class NotApplicable(Exception):
-    """The attack cannot work on this observation. The message says why, and is shown in place of scores."""
+    """The attack cannot work on this observation. Its message is shown in place of scores."""
 
 
 class Reach(NamedTuple):
-    """The largest update on which an attack is known to work. Beyond it, its failure shows nothing."""
+    """The largest update on which an attack is known to work.
+
+    Beyond it, the attack's failure shows nothing.
+
+    Args:
+        tokens: In all its records.
+        steps: Local steps.
+    """
 
     tokens: int
     steps: int = 1
@@ -28,24 +35,31 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Reconstruction:
-    """What an attack recovered. Give exactly one of `texts`, `ids`, `token_set` and `scores`."""
+    """What an attack recovered: exactly one of `texts`, `ids`, `token_set` and `scores`.
+
+    Args:
+        texts, ids: Each record's text or token ids.
+        token_set: Token ids without order or records, surest first.
+        steps_run: Of its optimizer.
+        notes: For a reader of the scores.
+        confidence, certified: For each record: from 0 to 1, and whether the update proves it.
+        cut_short: Whether the budget ran out.
+        weaknesses: What in this update it is weak against, such as "pruning". They reach redacted reports, so
+            must quote no text.
+        scores: One a candidate, higher for a member.
+        baselines: Simpler tests' scores, by name.
+        lineup_scores: One list a lineup.
+    """
 
     texts: Sequence[str] | None = None
-    # One list of token ids a record.
     ids: Sequence[Sequence[int]] | None = None
-    # Token ids with no claim about order or records, surest first.
     token_set: Sequence[int] | None = None
     steps_run: int = 0
-    # What a reader of the scores should know, such as a budget that ran out.
     notes: Sequence[str] = ()
-    # One entry a record, worked out without the truth: from 0 to 1, and whether the update proves it.
     confidence: Sequence[float] | None = None
     certified: Sequence[bool] | None = None
-    # Whether the budget ran out, and what in this update the attack is weak against, such as "pruning".
     cut_short: bool = False
     weaknesses: Sequence[str] = ()
-    # From a MembershipAttack: one entry a candidate, higher for a member. Simpler tests may stand beside it
-    # by name. `lineup_scores` has one list a lineup.
     scores: Sequence[float] | None = None
     baselines: Mapping[str, Sequence[float]] = field(default_factory=dict)
     lineup_scores: Sequence[Sequence[float]] = ()
@@ -62,13 +76,19 @@ class Reconstruction:
 
 @dataclass(frozen=True)
 class AttackContext:
+    """What a run gives an attack.
+
+    Args:
+        seed, device: To draw from, and to compute on.
+        deadline: In `time.monotonic()`. Ask `out_of_time()`.
+        checkpoints: A folder for these options and observations. It may not exist yet.
+        progress: Takes the work done and the total.
+    """
+
     seed: int = 0
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    # On the clock of time.monotonic().
     deadline: float | None = None
-    # A folder for this attack with these options on these observations. It may not exist yet.
     checkpoints: Path | None = None
-    # Takes the work done and the work in all, for the progress bar.
     progress: Callable[[float, float], None] = lambda done, total: None
 
     def out_of_time(self) -> bool:
@@ -76,25 +96,32 @@ class AttackContext:
 
 
 class Attack(Options):
-    """Recovers text from what the server saw. Fields are its options."""
+    """Recovers text from what the server saw. Fields are its options.
 
-    # The conditions under which the attack is known to work. They are stored with its scores.
+    Args:
+        knowledge, adaptive, max_seconds: [Every attack's options](attacks.md).
+
+    Attributes:
+        works_when: Where it is known to work. Stored with its scores.
+        decisive: Whether it is the strongest known attack on text. Without one, text counts as untested.
+        knows_no_records: Whether it has no idea which records a client holds. One exact record is then a
+            leak, even among few.
+    """
+
     works_when: ClassVar[str] = "Not stated."
-    # Whether it is the strongest known attack on text. Without one, text counts as untested.
     decisive: ClassVar[bool] = False
-    # Whether it has no idea which records a client holds. Only then is one right record more than a guess.
     knows_no_records: ClassVar[bool] = False
 
     knowledge: tuple[Literal["labels", "lengths"], ...] = ()
     adaptive: bool = True
-    # For each observation.
     max_seconds: float | None = Field(None, gt=0)
 
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
+        """Return a `Reconstruction`, or raise `NotApplicable`."""
         raise NotImplementedError
 
     def group(self, observations: Sequence[Observation]) -> list[list[Observation]]:
-        """Which of a run's observations to attack together, through `reconstruct_many`."""
+        """Which observations go to `reconstruct_many` together."""
         return [[observation] for observation in observations]
 
     def reconstruct_many(
@@ -103,18 +130,19 @@ class Attack(Options):
         return [self.reconstruct(observation, context) for observation in observations]
 
     def reach(self, observation: Observation) -> Reach | None:
-        """Without one, the attack's failure never supports the verdict `no leak found`."""
+        """Without a `Reach`, its failure never supports `no leak found`."""
         return None
 
     def prepare(self, language: Language) -> list[str]:
-        """Called before any work. Fetch what is needed or raise InputError.
-
-        Return a sentence for each way in which the options fall short of a full budget.
+        """Before the run, fetch what is needed or raise `InputError`. Return a sentence for each way in which
+        the budget falls short.
         """
         return []
 
     def tamper(self, weights: Tensors, round_number: int) -> Tensors:
-        """Change the weights that go out in a captured round. A server that does so is no longer honest."""
+        """Change the weights that go out in captured rounds, which then do not train the model. Every score
+        of the run is marked `tampered`.
+        """
         return weights
 
     def tampers(self) -> bool:

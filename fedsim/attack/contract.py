@@ -24,9 +24,14 @@ _UNUSED = (Record("the jury was sworn in", "legal"), Record("her blood pressure 
 
 
 def check_attack(attack: Attack, model: str = TINY_MODEL) -> None:
-    """Raise AssertionError unless `attack` runs on a real capture of two short records, and repeats itself.
+    """Raise AssertionError unless an attack runs on a real capture, and repeats itself.
 
-    Unless it asks for `knowledge` or tests membership, the truth is deleted first.
+    The capture holds two short records. Unless the attack asks for `knowledge` or tests membership, the truth
+    is deleted first.
+
+    Args:
+        attack: An instance.
+        model: By default the two-layer BERT.
     """
     name = type(attack).__name__
     with tempfile.TemporaryDirectory() as scratch:

@@ -38,9 +38,8 @@ def check_defense(defense: Defense, model: str = TINY_MODEL, task: str = "classi
     hook is given, and all state passes through `state_dict`.
 
     Args:
-        defense: An instance, which is left as it is.
-        model: The model for two rounds of training. Only hooks on training need it.
-        task: `classification` or `ner`, for those rounds.
+        defense: An instance, left unchanged.
+        model, task: For two rounds of `classification` or `ner`, if it has hooks on training.
     """
     faults: list[str] = []
     try:

@@ -10,23 +10,30 @@ from fedsim.data.source import DataSource
 
 
 class MembershipAttack(Attack):
-    """Scores `observation.candidates`, higher for a record that was trained on."""
+    """An `Attack` that scores `observation.candidates`.
+
+    Args:
+        candidates, reference: Data files. By default, true and unused records are drawn, shuffled and
+            unmarked.
+        when: `needed` skips a client whose updates are undefended and within other attacks' reach.
+
+    Attributes:
+        file_options: As for a `Defense`.
+    """
 
     file_options: ClassVar[tuple[str, ...]] = ("candidates", "reference")
 
-    # Data files. Without `candidates`, true and unused records are drawn from truth/, shuffled and unmarked.
     candidates: str | DataSource | None = None
     reference: str | DataSource | None = None
-    # `needed` passes over a client whose updates are undefended and within the other attacks' reach.
     when: Literal["always", "needed"] = "always"
 
     def group(self, observations: Sequence[Observation]) -> list[list[Observation]]:
-        """A client's rounds, in their order. They share their candidates."""
+        # A client's rounds share their candidates.
         by_client = defaultdict(list)
         for observation in observations:
             by_client[observation.client].append(observation)
         return list(by_client.values())
 
     def pools_rounds(self) -> bool:
-        """Whether a round's scores hold earlier rounds' evidence too, as those of `reconstruct_many` do."""
+        # The scores of `reconstruct_many` hold the evidence of earlier rounds too.
         return type(self).reconstruct_many is not Attack.reconstruct_many

@@ -35,19 +35,18 @@ from fedsim.training.settings import Training
 
 @dataclass(frozen=True)
 class Candidate:
-    """A record that may or may not have been trained on.
+    """A record that may have been trained on.
 
     Args:
-        ids: Its token ids, with special tokens.
-        labels: As the loss takes them. None where they are not known.
-        span: In a lineup, the range of `ids` that holds the value on trial.
+        ids: With special tokens.
+        labels: As the loss takes them, if known.
+        span: In a lineup, the range of `ids` on trial.
+        label_names: Where a file's names are not the model's: its class, its labels, or each id's tag.
     """
 
     ids: list[int]
     labels: list[int] | None = None
     span: tuple[int, int] | None = None
-    # In place of `labels`, where a file's names are not the model's: its class, all its labels, or a tag or
-    # None for each id.
     label_names: list[str | None] | None = None
 
 
@@ -105,23 +104,21 @@ class CaptureFolder:
 
 @dataclass(frozen=True, eq=False)
 class Observation:
-    """One update as its observer saw it, with the weights that it answers. It is read-only.
-
-    The public settings are `training`, `defenses`, `task`, `classes`, `language`, `records`, `client`,
-    `contributors` and `round`.
+    """One update as its observer saw it, read-only. It has the public settings `training`, `defenses`, `task`
+    (a name), `objective` (its `Task`), `classes`, `language`, `client`, `contributors`, `round`,
+    `model_config` and `tokenizer`.
 
     Attributes:
-        labels: The true ones, in the order of the batch, if the attack's `knowledge` names them.
-        lengths: The same for the records' lengths, with special tokens.
-        candidates: For a MembershipAttack, the records to score.
-        reference: For a MembershipAttack, other records of the same kind that were not trained on.
-        lineups: The records of a lineup differ in one span, and one of them was trained on.
+        labels, lengths: The true ones, in the batch's order. None unless granted in `knowledge`.
+        candidates, reference: Records to score for membership, and others that were not trained on.
+        lineups: Lists of records that differ in one span. One of each was trained on.
     """
 
     _folder: CaptureFolder
     _change: Change
     _adaptive: bool = True
     labels: Sequence[list[int]] | None = None
+    # With special tokens.
     lengths: Sequence[int] | None = None
     candidates: Sequence[Candidate] = ()
     reference: Sequence[Candidate] = ()
@@ -175,14 +172,14 @@ class Observation:
 
     @property
     def records(self) -> int:
-        """How many records went into the update: nominally, unless granted knowledge tells."""
+        """How many it holds: nominally, unless granted knowledge tells."""
         granted = self.labels if self.lengths is None else self.lengths
         nominal = self.training.batch_size * self.training.steps * len(self.contributors)
         return (self._capture.records or nominal) if granted is None else len(granted)
 
     @property
     def weights_id(self) -> str:
-        """Equal for the observations of a run that answer the same weights."""
+        """Equal where the weights sent are."""
         return self._capture.weights
 
     @property
@@ -190,38 +187,38 @@ class Observation:
         return self._capture.tampered
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of token ids, as it is scored."""
+        """The text, as it is scored."""
         return as_text(ids, self.tokenizer)
 
     def untagged(self, text: str, max_length: int) -> Candidate:
-        """For a task with a label for each token: the text with class 0 wherever a tag belongs."""
+        """A `Candidate` with class 0 wherever a tag belongs."""
         (encoded,) = encode(
             [Record(text)], self.tokenizer, task=self.task, labels=[OUTSIDE], max_length=max_length
         )
         return Candidate(encoded.ids, encoded.labels)
 
     def holding(self, records: int) -> "Observation":
-        """A copy that is taken to hold this many records."""
+        """A copy taken to hold this many records."""
         capture = self._capture.model_copy(update={"records": records})
         return replace(self, _change=replace(self._change, capture=capture))
 
     def weights(self) -> Tensors:
-        """The trained tensors as the server sent them."""
+        """The trained tensors as sent."""
         return self._change.before()
 
     def reply(self) -> Tensors:
-        """The gradients or weights as they arrived, after every mod."""
+        """What arrived, after every mod."""
         return self._change.after()
 
     def update(self) -> Tensors:
-        """The gradients, or the weights less those that were sent."""
+        """The raw gradient or weight difference."""
         update = {name: tensor.float() for name, tensor in self.reply().items()}
         if self.training.upload == "gradients":
             return update
         return {name: update[name] - sent for name, sent in self.weights().items()}
 
     def model(self) -> Model:
-        """A new copy of the model that was sent, in eval mode. Trained tensors have `requires_grad`."""
+        """A new copy of the model sent, in eval mode. Trained tensors have `requires_grad`."""
         folder, plan = self._folder.path / captures.MODEL_FOLDER, self._folder.plan
         if barred := [entry.name for entry in plan.tunings if not self._folder.may_load(entry)]:
             raise InputError(
@@ -241,7 +238,9 @@ class Observation:
         return model.eval()
 
     def view(self) -> View:
-        """The update as a mean gradient, with the defenses allowed for if the attack adapts."""
+        """The update as a mean gradient, with the defenses allowed for. An attack that never calls it is
+        labelled non-adaptive.
+        """
         received = View(self.update(), self.training, model=self._folder.plan)
         self._clear_unused_rows(received)
         if not self._adaptive:

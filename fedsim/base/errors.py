@@ -13,10 +13,10 @@ class RunError(RuntimeError):
 
 
 class Refusal(ValueError):
-    """Why a client sends no update. Unlike any other error's, its message goes to the server and the report.
+    """Why a client sends no update.
 
     Args:
-        message: A sentence that holds nothing of the client's records.
+        message: Unlike any other error's, it goes to the server, so must hold nothing private.
     """
 
 
@@ -42,7 +42,13 @@ LESS_MEMORY = "Lower batch_size or max_length, or on a GPU set device=cpu."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """By name, since the command line starts without torch."""
+    """Whether memory ran out, on any device.
+
+    It goes by name, since the command line starts without torch.
+
+    Args:
+        error: Any exception.
+    """
     named = type(error).__name__ in ("MemoryError", "OutOfMemoryError")
     return named or any(
         each in str(error) for each in ("can't allocate memory", "CUDA error: out of memory", "_ALLOC_FAILED")

@@ -90,6 +90,11 @@ def _read_json(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def write_tensors(path: Path, tensors: "Tensors", **metadata: str) -> None:
+    """Write a safetensors file, whole or not at all.
+
+    Args:
+        path, tensors, metadata: The file, its content, and texts for its header.
+    """
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -102,6 +107,11 @@ def write_tensors(path: Path, tensors: "Tensors", **metadata: str) -> None:
 
 
 def read_tensors(path: Path) -> "Tensors":
+    """Read a safetensors file.
+
+    Args:
+        path: `InputError` if missing or damaged.
+    """
     with open_tensors(path) as stored:
         return {name: stored.get_tensor(name) for name in stored.offset_keys()}
 

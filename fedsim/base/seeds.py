@@ -23,7 +23,13 @@ def private_seed(number: int) -> int:
 
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
-    """63 bits, which any library takes, or a Secret of 256 from a Secret."""
+    """An independent seed.
+
+    It has 63 bits, which any library takes, or is a Secret of 256 if `seed` is a Secret.
+
+    Args:
+        seed, purpose: Its parent, and texts or numbers that name it.
+    """
     digest = _digest(seed, *purpose)
     return Secret(int.from_bytes(digest)) if isinstance(seed, Secret) else int.from_bytes(digest[:8]) >> 1
 
@@ -49,7 +55,13 @@ def torch_generator(seed: int, device: torch.device | str = "cpu") -> torch.Gene
 
 
 def secure_rng_from(generator: torch.Generator) -> np.random.Generator:
-    """A new stream with each call, as strong as the seed that `torch_generator` was given, on any device."""
+    """A new cryptographic NumPy generator.
+
+    It is as strong as the seed that `torch_generator` was given, on any device.
+
+    Args:
+        generator: The hook's.
+    """
     drawn = torch.randint(1 << 62, (4,), generator=generator, device=generator.device)
     return secure_rng(getattr(generator, "secret", 0), *drawn.tolist())
 
@@ -62,7 +74,7 @@ def secure_normal(like: torch.Tensor, generator: torch.Generator) -> torch.Tenso
 
     Args:
         like: Gives the shape, dtype and device.
-        generator: The one that the defense's hook was given.
+        generator: The hook's.
     """
     values = secure_rng_from(generator).standard_normal(tuple(like.shape), dtype=np.float32)
     return torch.from_numpy(values).to(like)
@@ -70,7 +82,11 @@ def secure_normal(like: torch.Tensor, generator: torch.Generator) -> torch.Tenso
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's global generators, which dropout and initialisers use, for one block."""
+    """Seed torch's global generators for one block.
+
+    Args:
+        seed: For dropout and initialisers.
+    """
     # Saving a GPU's generator would start CUDA, which a run on the CPU must not need.
     with torch.random.fork_rng(
         devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)

@@ -7,9 +7,15 @@ import torch
 from fedsim.base.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
+"""Tensors by name."""
 
 
 def total_norm(tensors: Tensors) -> float:
+    """The L2 norm, in float64.
+
+    Args:
+        tensors: Taken as one vector.
+    """
     # In float32, squares vanish below 1e-23 and overflow above 1e19. Pieces keep the float64 copies small.
     pieces = (piece for tensor in tensors.values() for piece in tensor.detach().flatten().split(1 << 18))
     return math.hypot(*(float(torch.linalg.vector_norm(piece.double())) for piece in pieces))

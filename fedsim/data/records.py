@@ -5,10 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 Language = Literal["en", "zh"]
+"""`en` or `zh`."""
 
 
 class Entity(NamedTuple):
-    """A span of characters; `end` is exclusive."""
+    """A span of a record's text.
+
+    Args:
+        start, end, type: Its characters, `end` exclusive, and its kind.
+    """
 
     start: int
     end: int
@@ -17,18 +22,18 @@ class Entity(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One text with its annotations. Two records are equal if all but `id` and `person` are.
+    """One text with its annotations.
+
+    Two records are equal if all but `id` and `person` are. An `id` is made of the record's position in its
+    source, never of its text, and is empty for a record that was not read from a source.
 
     Args:
         text: The private text.
-        label: Its class. Several labels are joined with `+`.
-        entities: Annotated spans, which may nest. NER trains on the outermost; all count for NERR.
-        sensitive: Spans marked for the audit. They count for NERR and are not trained on.
-        labels: Its labels, if it has several.
-        id: Unique within a client, and made of the record's position in its source, never of its text.
-            Empty for a record that was not read from a source.
-        person: Whose record it is: the `id` of the first record of its document or, where the source marks
-            no documents, of the first copy of its text.
+        label, labels: Its class, or several joined with `+` and also listed.
+        entities: Spans, which may nest. NER trains on the outermost; all count for NERR.
+        sensitive: Spans that count for NERR and are not trained on.
+        id: Unique within a client.
+        person: The `id` of its document's first record, or else of its text's first copy.
     """
 
     text: str
@@ -61,7 +66,7 @@ class Record:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Record":
-        """The inverse of `to_json`, for files that fedsim wrote itself."""
+        # Unchecked: only for files that fedsim wrote itself.
         label = fields["label"]
         record = cls(
             fields["text"],

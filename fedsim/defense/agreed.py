@@ -19,7 +19,9 @@ from fedsim.store.plans import ModelPlan
 
 
 class AgreedModel(ModelPlan):
-    """A stored plan, with the means to build it."""
+    """The model that the federation agreed on: its `name`, `task`, `objective`, `labels` and `language`, with
+    `build()` and `tokenizer()`.
+    """
 
     @classmethod
     def of(cls, plan: ModelPlan) -> Self:
@@ -35,7 +37,7 @@ class AgreedModel(ModelPlan):
         return model
 
     def tune(self, model: Model, adapter_folder: str | None = None) -> None:
-        """Without its folder, the adapter gets its layers but not its values."""
+        # Without its folder, the adapter gets its layers but not its values.
         with seeded(derive_seed(self.seed, "tuning")):
             if adapter_folder:
                 load_adapter(model, adapter_folder)
@@ -49,11 +51,11 @@ class AgreedModel(ModelPlan):
         return load_tokenizer(str(self.adapter_folder) if own else self.name)
 
     def fingerprint(self) -> list[list[tuple[str, int, int]]]:
-        """A JSON value that changes with the files of its weights, for the key of a cache."""
+        """A cache key that changes with its files of weights."""
         return [fingerprint(name) for name in (self.name, self.adapter_folder) if name]
 
     def public_records(self, file: str | None, count: int, max_length: int, seed: int) -> list[Encoded]:
-        """Records for `Batch.of` with random labels, drawn from a file of public text or else synthetic."""
+        """Public or else synthetic text with random labels, for `Batch.of`."""
         if file:
             records = read_corpus(DataSource(path=file), self.language).records
         else:

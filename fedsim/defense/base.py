@@ -30,12 +30,10 @@ _PRIVACY = "privacy"
 
 
 class Strength(NamedTuple):
-    """The option that sets how hard a defense acts, and the range that is worth sweeping.
+    """What a study or `fedsim recommend` sweeps.
 
     Args:
-        option: The name of one of the defense's fields.
-        weakest: Its value at one end of the range.
-        strongest: Its value at the other.
+        option, weakest, strongest: A field of the defense, and the ends of its range.
     """
 
     option: str
@@ -45,15 +43,13 @@ class Strength(NamedTuple):
 
 @dataclass(frozen=True)
 class Client:
-    """The client that a defense is running on, and its memory between rounds.
+    """The client that a defense runs on.
 
     Args:
-        name: Its name in the config.
-        records: How many training records it has.
-        round: The round that it is answering, from 1.
-        rounds: How many the run has.
-        memory_file: Where `remember` writes. Without one, the memory lasts as long as this object.
-        model: The model that the federation agreed on.
+        name, records: Its name, and its number of training records.
+        round, rounds: This round, from 1, and the run's number.
+        memory_file: Without one, the memory lasts as long as this object.
+        model: The `AgreedModel`.
     """
 
     name: str
@@ -65,14 +61,14 @@ class Client:
     _memory: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def recall(self, key: str) -> Any:
-        """What `remember` stored under `key` in any round or process, or None."""
+        """What `remember` stored in any round or process, or None."""
         if self.memory_file and self.memory_file.exists():
             self._memory.clear()
             self._memory.update(read_json(self.memory_file))
         return self._memory.get(key)
 
     def remember(self, key: str, value: Any) -> None:
-        """Keep a JSON value. It is on disk when this returns, and never sent."""
+        """Keep a JSON value on disk. It is never sent."""
         with self.exclusively():
             self.recall(key)
             self._memory[key] = value
@@ -80,22 +76,25 @@ class Client:
                 write_json(self.memory_file, self._memory)
 
     def account(self) -> Any:
-        """The differential privacy account that was last booked, or None."""
+        """The privacy account last booked, or None."""
         return self.recall(_PRIVACY)
 
     def book(self, account: Mapping[str, object]) -> None:
-        """Replace the account. Read and book it inside one `exclusively` block."""
+        """Replace it. Read and book within one `exclusively()`."""
         self.remember(_PRIVACY, account)
 
     def detached(self) -> "Client":
-        """A copy that starts with the same memory, and stores nothing."""
+        """A copy that stores nothing."""
         self.recall(_PRIVACY)
         twin = replace(self, memory_file=None)
         twin._memory.update(copy.deepcopy(self._memory))
         return twin
 
     def exclusively(self) -> AbstractContextManager[object]:
-        """Keep other processes from changing the memory for one block. Blocks may be nested."""
+        """Lock the memory for one block.
+
+        Blocks may be nested.
+        """
         if self.memory_file is None:
             return nullcontext()
         self.memory_file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -103,17 +102,18 @@ class Client:
 
 
 class Defense(Options):
-    """Changes what a client trains on, how it trains or what it sends. It is also a Flower mod.
+    """Changes what a client trains on, how it trains or what it sends. Fields are its options. A round builds
+    it anew, and calls its hooks in this order.
 
-    Fields are its options. Override any of the hooks; a round calls them in the order in which they stand.
+    It is also a Flower mod.
 
     Attributes:
-        strength: The option that a study or `fedsim recommend` sweeps.
-        configures_last: Whether `configure` must see the final settings, as one that counts steps does.
-        reports_epsilon: Whether it keeps a differential privacy account with `Client.book`.
-        file_options: The options that name data files. In a config file, they are relative to that file.
-        plain_training: The settings that `configure` changes, as they are without it. The control needs them
-            for captures of another app.
+        strength: A `Strength`.
+        configures_last: Whether `configure` must see the final settings.
+        reports_epsilon: Whether it books a privacy account.
+        file_options: The options that hold a path. In a config file, they are relative to that file.
+        plain_training: What `configure` changes, as it is without the defense, for the control of another
+            app's captures.
     """
 
     strength: ClassVar[Strength | None] = None
@@ -123,19 +123,20 @@ class Defense(Options):
     plain_training: ClassVar[Mapping[str, object]] = {}
 
     def load_state_dict(self, state: Tensors) -> None:
-        """Take back what `state_dict` returned after the client's last round. Not called before the first."""
+        """Take back the last round's state, if there was one."""
 
     def configure(self, training: Training, client: Client) -> Training:
-        """Return `training.replace(...)`, or raise `Refusal`. It is also called before the run, as a check,
-        so it must have no side effects.
+        """Return `training.replace(...)`, or raise `Refusal`. It must have no side effects.
+
+        It is also called before the run, as a check.
         """
         return training
 
     def admit(self, weights: Tensors, agreed: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise `Refusal` to refuse the weights that were sent. `agreed` has their proper shapes."""
+        """Raise `Refusal` to refuse the weights. `agreed` has their proper shapes."""
 
     def rewrite(self, record: Record, generator: torch.Generator) -> Record:
-        """Return the record to train on, with other text or labels.
+        """Return the record to train on.
 
         Each record has a generator of its own that is the same in every round, since fresh draws would let
         the server average the changes out.
@@ -143,7 +144,7 @@ class Defense(Options):
         return record
 
     def loss(self, loss: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Return one record's loss, as a scalar, in place of `loss`.
+        """Return one record's loss, as a scalar.
 
         `logits` has a row for each of the record's `labels`: one for a class, and one a word for NER.
         """
@@ -154,19 +155,19 @@ class Defense(Options):
         return update
 
     def state_dict(self) -> Tensors:
-        """Return the tensors to keep for the client's next round. They never leave the client."""
+        """Return tensors to keep for the next round, on the client."""
         return {}
 
     def allow_for(self, view: View) -> View | None:
-        """Tell the attacker how to see through this defense. None labels its scores non-adaptive."""
+        """Tell the attacker how to see through it. None labels scores non-adaptive."""
         return None
 
     def linearise(self, signal: Signal, generator: torch.Generator) -> Signal | None:
-        """Say what becomes of a small change of the update. With None, a run reports no lower bound."""
+        """Say what becomes of a small change of the update. With None, there is no lower bound."""
         return None
 
     def cautions(self) -> list[str]:
-        """What a reader of the results must know about these options."""
+        """Return warnings for the results."""
         return []
 
     def __call__(
@@ -179,7 +180,7 @@ class Defense(Options):
 
 
 class Tuning(Defense):
-    """A choice of which tensors exist and train. It holds for the server and every client.
+    """A `Defense` that chooses which tensors exist and train, for the whole federation.
 
     Attributes:
         undoable: Whether merging its adapters and unfreezing every tensor gives the untuned model. If not,
@@ -189,7 +190,7 @@ class Tuning(Defense):
     undoable: ClassVar[bool] = False
 
     def prepare(self, model: Model) -> None:
-        """Change the freshly built model in place. Tensors left with `requires_grad` train and travel."""
+        """Change the new model in place. Tensors left with `requires_grad` train and travel."""
         raise NotImplementedError
 
     def allow_for(self, view: View) -> View:
@@ -201,10 +202,10 @@ class Tuning(Defense):
 
 
 class Masking(Defense):
-    """Hides each update in the round's sum. It holds for the server and every client, and acts last."""
+    """A `Defense` that hides each update in the round's sum, for the whole federation. It acts last."""
 
     def settings(self, training: Training) -> MaskingSettings:
-        """The arguments of SecAgg+ for the round's largest update."""
+        """The `MaskingSettings` for the round's largest update."""
         raise NotImplementedError
 
     def allow_for(self, view: View) -> View:

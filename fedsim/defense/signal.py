@@ -19,7 +19,12 @@ Variance = float | torch.Tensor
 
 @dataclass(frozen=True)
 class Signal:
-    """A defense's `linearise` gets that of its input, and returns that of its output."""
+    """An update to first order. `linearise` gets its input's and returns its output's.
+
+    Args:
+        update, change, variance: Its value, its change along one probe, and its noise.
+        training, model: The public settings.
+    """
 
     update: Tensors
     change: Tensors
@@ -31,16 +36,19 @@ class Signal:
         return dataclasses.replace(self, **changes)
 
     def with_noise(self, variance: float | Mapping[str, Variance]) -> "Signal":
+        """Add independent noise."""
         added = variance if isinstance(variance, Mapping) else dict.fromkeys(self.update, variance)
         return self.replace(variance={name: self.variance.get(name, 0.0) + added[name] for name in added})
 
     def keeping(self, kept: Tensors) -> "Signal":
+        """Multiply by masks."""
         update, change = (
             {name: part[name] * kept[name] for name in part} for part in (self.update, self.change)
         )
         return self.replace(update=update, change=change)
 
     def scaled(self, factor: float) -> "Signal":
+        """Multiply by a number."""
         update, change = ({name: part[name] * factor for name in part} for part in (self.update, self.change))
         variance = {name: value * factor**2 for name, value in self.variance.items()}
         return self.replace(update=update, change=change, variance=variance)
@@ -54,7 +62,10 @@ class Signal:
         return summed.with_noise(other.variance) if other.variance else summed
 
     def clipped(self, max_norm: float) -> "Signal":
-        """While the clip acts, a change along the update itself is lost."""
+        """Clip the L2 norm.
+
+        While the clip acts, a change along the update itself is lost.
+        """
         noise = sum(
             float(torch.as_tensor(value).mean()) * self.update[name].numel()
             for name, value in self.variance.items()

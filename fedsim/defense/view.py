@@ -20,40 +20,46 @@ Imitation = Callable[[str, torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class View:
-    """A defense's `allow_for` gets the view of its output and returns the view of its input."""
+    """An update as the attacker takes it. `allow_for` gets its output's and returns its input's, through
+    `replace(...)` or a method below.
 
-    # The gradient or weight difference, with all undone that can be.
+    A guess that is given to `imitate` may have leading axes, for several guesses at once.
+
+    Args:
+        update: With all undone that can be.
+        training, model: The public settings.
+        noise: Each tensor's standard deviation, if any.
+        known: Masks of the entries that say something. By default all do.
+        imitate: What cannot be undone, as a differentiable function of a tensor's name and a guess.
+        unknown_scale, unknown_record_scales: Whether the update, or each record's share, has an unknown
+            factor.
+        dropout: Whether to learn the dropout masks.
+        noise_shape: From a tensor's name to its entries' deviations over their root mean square.
+        rescaled_by: The factor that brought an update of unknown scale to an ordinary size.
+    """
+
     update: Tensors
     training: Training = field(default_factory=Training)
-    # For each tensor, the standard deviation of the noise on an entry. None named: no noise.
     noise: dict[str, float] = field(default_factory=dict)
-    # For each tensor, True where an entry says something. None named: everywhere.
     known: Tensors = field(default_factory=dict)
-    # What cannot be undone, as a differentiable function of a tensor's name and a guess at it. The guess
-    # may have leading axes, for several guesses at once.
     imitate: Imitation | None = None
-    # Whether the whole update, or each record's share of it, was multiplied by an unknown factor.
     unknown_scale: bool = False
     unknown_record_scales: bool = False
-    # Whether the attacker should learn the dropout masks.
     dropout: bool = False
-    # Where the noise differs from entry to entry: a tensor's deviations over their root mean square.
     noise_shape: Callable[[str], torch.Tensor] | None = None
-    # The model that the federation agreed on.
     model: "AgreedModel | None" = None
-    # What an update of unknown scale was multiplied by, to bring it to an ordinary size.
     rescaled_by: float = 1.0
 
     @functools.cached_property
     def family(self) -> Family:
-        """It knows which of the update's tensors is which."""
+        """Says which tensor is which."""
         return family_among(self.update)
 
     def replace(self, **changes: Any) -> "View":
         return dataclasses.replace(self, **changes)
 
     def with_noise(self, deviation: float | dict[str, float]) -> "View":
-        """Allow for independent noise on top of what is allowed for already."""
+        """Allow for further independent noise."""
         added = deviation if isinstance(deviation, dict) else dict.fromkeys(self.update, deviation)
         total = {
             name: (self.noise.get(name, 0) ** 2 + added.get(name, 0) ** 2) ** 0.5 for name in self.update
@@ -61,12 +67,15 @@ class View:
         return self.replace(noise={name: value for name, value in total.items() if value})
 
     def imitating(self, step: Imitation) -> "View":
-        """Put guesses through `step`, and then through the imitations of the defenses that ran after it."""
+        """Put guesses through `step`, before later defenses' imitations."""
         later = self.imitate
         return self.replace(imitate=(lambda name, guess: later(name, step(name, guess))) if later else step)
 
     def with_even_noise(self) -> "View":
-        """Each entry, and every guess at it, over its share of the noise: the best weighting for a fit."""
+        """Divide entries and guesses by `noise_shape`.
+
+        That is the best weighting for a fit.
+        """
         shape, imitate = self.noise_shape, self.imitate or (lambda name, guess: guess)
         if shape is None:
             return self
@@ -78,7 +87,7 @@ class View:
         )
 
     def with_signs_only(self) -> "View":
-        """Allow for an update whose entries kept their sign and lost their size."""
+        """Allow for entries that kept only their sign."""
         sizes = {
             name: float(tensor.abs().sum() / tensor.count_nonzero().clamp_min(1))
             for name, tensor in self.update.items()

@@ -26,7 +26,11 @@ def draw_probe(model: Model, batch: Batch, generator: torch.Generator) -> torch.
 
 
 class Linearised:
-    """A batch's gradient, and how it moves with the word vectors and the weights."""
+    """A `gradient`, and its change `along` a probe of the word vectors from `draw_probe`.
+
+    Args:
+        model, batch: Whose gradient it is.
+    """
 
     @torch.enable_grad()
     def __init__(self, model: Model, batch: Batch) -> None:
@@ -47,7 +51,7 @@ class Linearised:
 
     @torch.enable_grad()
     def along(self, probe: torch.Tensor, drift: Tensors | None = None) -> Tensors:
-        """`drift` is how the weights move with the same probe, after earlier local steps."""
+        # `drift` is how the weights move with the same probe, after earlier local steps.
         inner = (self._input_grad * probe).sum()
         for name, graph in zip(self._tensors, self._graphs, strict=True):
             inner = inner + (graph * drift[name]).sum() if drift else inner
@@ -57,7 +61,10 @@ class Linearised:
         return dict(zip(self._tensors, moved, strict=True))
 
     def sensitivities(self, probes: Iterable[torch.Tensor]) -> Tensors:
-        """Each entry's squared derivative with respect to the word vectors, averaged over Gaussian probes."""
+        """Each entry's mean squared change.
+
+        Over Gaussian probes, that is its squared derivative with respect to the word vectors.
+        """
         sums, count = {name: torch.zeros_like(tensor) for name, tensor in self.gradient.items()}, 0
         for probe in probes:
             count += 1

@@ -38,13 +38,18 @@ def check_rounds(rounds: Any) -> None:
 
 
 class RecordTruth:
-    """Watches the batches that a transformers model is given, and writes those of `rounds` to `out`/truth.
+    """A Flower mod that writes what [any app's client](own-training.md#your-flower-app) trains on to
+    `truth/`.
 
-    A record counts as trained on once a backward pass has brought it a gradient.
-    Without `out`, the run config's `audit-folder` names it. Messages pass through unchanged.
-    `name` is what results call the client: a text, or a function of Flower's context. Without it, the node
-    config's `name` or `client-name` is taken. `sensitive` is as for a data source, and is matched in the text
-    that `tokenizer`, or else the model's own, decodes.
+    It watches the batches that a transformers model is given, and counts a record as trained on once a
+    backward pass has brought it a gradient. Messages pass through unchanged.
+
+    Args:
+        out, rounds: As for `audit`. `out` defaults to the run config's `audit-folder`.
+        name: A text, or a function of Flower's context. By default the node config's `name` or `client-name`,
+            or else `node-<id>`, which files always use.
+        sensitive: `patterns` and `regex`, as for a data source.
+        tokenizer: To decode for `sensitive`, if the model's name does not lead to it.
     """
 
     def __init__(

@@ -7,10 +7,17 @@ if TYPE_CHECKING:
 
 # transformers resolves most of its names at run time, which leaves nothing for a type checker.
 Model = Any
+"""A transformers model with a head."""
 Tokenizer = Any
+"""A transformers tokenizer."""
 
 
 def trained_tensors(model: Model) -> "Tensors":
+    """The parameters with `requires_grad`, by name.
+
+    Args:
+        model: Any module.
+    """
     return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
 

@@ -84,6 +84,11 @@ def check_tokenizer(tokenizer: Tokenizer, config: Any) -> None:
 
 
 def task_of(model: Model) -> Task:
+    """The `Task` of a head.
+
+    Args:
+        model: `InputError` if no task fits.
+    """
     for kind in type(model).__mro__:
         if task := task_for_head(kind.__name__, model.config):
             return task

@@ -9,10 +9,10 @@ from fedsim.models.hub import load_model_config, load_tokenizer
 
 
 def load_language_model(name: str) -> tuple[Model, Tokenizer, bool]:
-    """The model with its head, its tokenizer, and whether it is masked rather than causal.
+    """A model, its tokenizer, and whether it is masked rather than causal.
 
     Args:
-        name: A folder or a hub name. `InputError` if it does not load whole.
+        name: A folder or a hub name.
     """
     tokenizer = load_tokenizer(name)
     masked = load_model_config(name).model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES

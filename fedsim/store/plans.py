@@ -44,7 +44,11 @@ class ModelPlan(Stored):
 
 
 class MaskingSettings(Options):
-    """The arguments of Flower's SecAgg+ workflow that differ from run to run."""
+    """The settings of secure aggregation.
+
+    Args:
+        clipping_range, max_weight, shares: As in Flower's SecAgg+ workflow.
+    """
 
     clipping_range: float
     max_weight: int

@@ -41,14 +41,16 @@ class Tokenized(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    """Records padded to one length. Take losses from its methods, which apply the defenses' `loss` hooks.
+    """Padded records. Take losses from its methods, which apply the defenses' `loss` hooks.
 
     Args:
-        ids: Token ids, a row for each record.
-        mask: 1 for a token and 0 for padding.
-        labels: A column for each of the task's targets, such as one class, or a tag for each token.
-        per_token: Whether the columns of `labels` are those of `ids`.
+        ids, mask: A row for each record. The mask is 0 on padding.
+        labels: A column for each target, such as one class or each token's tag.
+        per_token: Whether those are the columns of `ids`.
         record_loss: Replaces each record's loss.
+
+    Attributes:
+        IGNORED: The label that the loss skips.
     """
 
     IGNORED: ClassVar[int] = IGNORED
@@ -61,6 +63,8 @@ class Batch:
 
     @classmethod
     def of(cls, records: Sequence[Tokenized], model: Model) -> "Batch":
+        """From records with `ids` and `labels`."""
+
         def padded(rows: list[list[int]], fill: int) -> torch.Tensor:
             width = max(map(len, rows), default=0)
             table = [row + [fill] * (width - len(row)) for row in rows]
@@ -84,16 +88,19 @@ class Batch:
         return replace(self, ids=ids, mask=mask, labels=labels.contiguous())
 
     def logits(self, model: Model) -> torch.Tensor:
-        """Shaped like `labels`, with the classes as a last axis."""
+        """Shaped like `labels`, with classes last."""
         logits = model(input_ids=self.ids, **family_of(model.config).inputs(model, self.mask)).logits
         return task_of(model).class_logits(logits).view(*self.labels.shape, -1)
 
     def loss(self, model: Model) -> torch.Tensor:
-        """The mean over everything labelled in the batch, as transformers computes it."""
+        """The mean over all labels.
+
+        It equals the loss that transformers computes.
+        """
         return self._losses(model).sum() / (self.labels != IGNORED).sum().clamp_min(1)
 
     def record_losses(self, model: Model) -> torch.Tensor:
-        """One loss a record, which depends on no other record."""
+        """One a record, independent of the others."""
         return self._losses(model).sum(1) / (self.labels != IGNORED).sum(1).clamp_min(1)
 
     def _losses(self, model: Model) -> torch.Tensor:

@@ -20,23 +20,20 @@ RecordLoss = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
 
 
 class Training(Options):
-    """How a client trains in one round.
+    """How a client trains in one round. `replace(...)` gives a checked copy.
 
     Args:
-        upload: `gradients`, or the `weights` after its steps.
-        batch_size: Nominal: under Poisson sampling the drawn size differs, and stays private.
+        upload: `gradients` or `weights`.
         max_length: The most tokens in a record.
-        steps: Local steps in a round.
-        sampling: `shuffle` draws full batches without repeats, `epochs` also keeps each epoch's last, smaller
-            one, and `poisson` draws each record independently.
-        dropout: The rate of every dropout layer. None leaves the model's own.
-        optimizer: `sgd`, `adam` or `adamw`.
-        lr: The optimizer's learning rate.
+        steps, optimizer, lr: Local steps of `sgd`, `adam` or `adamw`.
         proximal_mu: The weight of FedProx's term.
-        frozen: Shell-style patterns for tensors that this client does not train. It sends no change for them.
-        published: Numbers that a defense worked out and the server may know, such as a noise multiplier.
-        gradient: Takes (model, batch, generator) and sets `.grad` on the trained tensors, in place of a plain
-            backward pass.
+        batch_size: Nominal: under Poisson sampling the drawn size stays private.
+        sampling: `shuffle` draws full batches without repeats, `epochs` also keeps each epoch's smaller last
+            one, and `poisson` draws each record independently.
+        dropout: Every layer's rate. None leaves the model's own.
+        frozen: Shell-style patterns for tensors that this client leaves unchanged.
+        published: Numbers that the server may know, such as a noise multiplier.
+        gradient: Takes (model, batch, generator) and sets `.grad`, in place of a backward pass.
     """
 
     upload: Upload = "gradients"
@@ -53,12 +50,10 @@ class Training(Options):
     gradient: Callable[..., None] | None = Field(None, exclude=True)
 
     def replace(self, **changes: object) -> "Training":
-        """A checked copy with these fields changed."""
         return Training.model_validate({**dict(self), **changes})
 
     @property
     def weight_decay(self) -> float:
-        """AdamW's, and 0 under another optimizer."""
         return ADAMW_WEIGHT_DECAY if self.optimizer == "adamw" else 0.0
 
     def freezes(self, name: str) -> bool:
@@ -66,7 +61,7 @@ class Training(Options):
 
     @contextmanager
     def applied_to(self, model: Model) -> Iterator[None]:
-        """Put the model in train mode, with this dropout and these tensors frozen, for one block."""
+        """Train mode, `dropout` and `frozen`, for one block."""
         import torch
 
         # ModernBERT keeps its attention's rate as a number.

@@ -37,13 +37,12 @@ from fedsim.workflow.stage import AttackStage
 
 
 def run(config: ConfigSource = None, out: str | Path | None = None, resume: bool = False) -> dict[str, Any]:
-    """Run the job that a YAML file or a mapping describes, and return what results.json holds.
+    """Run a job, and return what results.json holds.
 
     Args:
-        config: The path of a YAML file, or a mapping with the same keys. None: the defaults.
+        config: A YAML file's path, or a mapping. None: the defaults.
         out: The run folder. None: a new one in runs/.
-        resume: Whether a run in `out` goes on from its last finished round or attack. `config` may then be
-            left out.
+        resume: Go on from the last finished round or attack in `out`. It needs no `config`.
 
     Raises:
         InputError: Before anything starts, if the config or the data is at fault.

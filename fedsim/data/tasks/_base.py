@@ -19,6 +19,12 @@ def cross_entropy(logits: "Tensor", labels: "Tensor") -> "Tensor":
 
 
 class Task(ABC):
+    """What a head learns: its targets, loss and metric. [Its members](models.md#adding-a-task).
+
+    Args:
+        name: The value of `task`.
+    """
+
     # transformers' class is AutoModelFor<head>.
     head: str
     # Its `problem_type` in a transformers config, where several tasks share a head.

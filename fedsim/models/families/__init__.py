@@ -22,7 +22,11 @@ def families() -> tuple[Family, ...]:
 
 
 def family_of(config: Any) -> Family:
-    """The family of the model that a transformers config describes."""
+    """A model's `Family`.
+
+    Args:
+        config: From transformers.
+    """
     for family in families():
         if config.model_type in family.model_types:
             return family
@@ -31,7 +35,11 @@ def family_of(config: Any) -> Family:
 
 
 def family_among(names: Iterable[str]) -> Family:
-    """Where only a message's tensors are at hand: the family whose encoder they are named after."""
+    """The `Family` where only tensors are at hand.
+
+    Args:
+        names: The tensors'.
+    """
     prefixes = Counter(plain_name(name).partition(".")[0] for name in names)
     for family in families():
         if family.prefix in prefixes:

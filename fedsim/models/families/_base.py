@@ -29,17 +29,23 @@ class Layer(NamedTuple):
 
 
 class Head(NamedTuple):
-    """A sequence classifier's two linear layers, by their paths, and the activation between them."""
+    """A family's `sequence_head`.
+
+    Args:
+        hidden, output: The paths of its two linear layers.
+        activation, norm: The activation between them, and the path of any norm after that.
+    """
 
     hidden: str
     activation: str
     output: str
-    # A norm after the activation.
     norm: str | None = None
 
 
 class Family(ABC):
-    """Where a kind of encoder keeps its parts, so that no other code needs to know a tensor's name."""
+    """Where a kind of encoder keeps its parts, such as `word_table` and `layer(0).query`. [Its
+    members](models.md#adding-a-family).
+    """
 
     # The values of `model_type` in config.json.
     model_types: tuple[str, ...]

@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 
 
 class Block:
-    """BERT's arithmetic. Queries, keys and values have the axes (head, token, width)."""
+    """One transformer layer's arithmetic, on a flat list of tokens.
+
+    This class has BERT's. Queries, keys and values have the axes (head, token, width).
+
+    Args:
+        family, model, index: Which layer.
+    """
 
     query: nn.Module
     key: nn.Module
