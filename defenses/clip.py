@@ -3,8 +3,7 @@
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Signal, Strength, Tensors, View
-from fedsim.base.tensors import total_norm
+from fedsim import Defense, Signal, Strength, Tensors, View, total_norm
 
 
 class Clip(Defense):
