@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from fedsim import Head, NotApplicable, Tensors, family_among
 
-# Of a LayerNorm's output entries, where its weights are not sent.
+# The usual size of a LayerNorm's output entries, for when its weights are not sent.
 _USUAL_SIZE = 0.6
 
 

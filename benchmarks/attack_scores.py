@@ -11,9 +11,9 @@ from typing import Any
 
 from fedsim import Training
 from fedsim.attack.loading import load_attack
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.progress import untracked
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
@@ -55,13 +55,13 @@ def one_seed(args: argparse.Namespace, seed: int, path: Path) -> list[dict[str, 
     plan = AgreedModel(
         name=args.model, task=args.task, language=args.language, labels=tuple(data.labels), seed=seed
     )
-    rehearsal = Rehearsal(path, plan, args.defense)
+    local_run = LocalRun(path, plan, args.defense)
     training = Training(batch_size=size, dropout=None if args.dropout else 0)
     for batch in range(args.batches):
-        rehearsal.capture(
+        local_run.capture(
             f"batch{batch}", records[batch * size :][:size], training, records[args.batches * size :], seed
         )
-    folder = rehearsal.folder
+    folder = local_run.folder
     for each in args.attack:
         work = AttackRun(
             each.name,

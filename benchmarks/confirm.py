@@ -22,8 +22,8 @@ import torch
 
 from attacks.confirm import Confirm
 from fedsim import AttackContext, Candidate, Observation, Reconstruction, Training
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import PluginEntry
 from fedsim.data.clients import load_clients
@@ -145,16 +145,16 @@ def draw(setting: Setting, data: Path, seed: int, tuning: bool) -> Trial:
 def capture(setting: Setting, trial: Trial, path: Path, seed: int) -> float:
     """Returns the seconds of one client's round."""
     defenses = [PluginEntry(**each) for each in setting.defenses]
-    rehearsal = Rehearsal(path, trial.plan, defenses, setting.rounds)
+    local_run = LocalRun(path, trial.plan, defenses, setting.rounds)
     start = time.process_time()
     if setting.clients > 1:
         shares = {str(number): trial.trained[number :: setting.clients] for number in range(setting.clients)}
-        rehearsal.capture_mean(shares, trial.training, seed)
+        local_run.capture_mean(shares, trial.training, seed)
     else:
         for number in range(1, setting.rounds + 1):
-            weights = rehearsal.capture("client", trial.trained, trial.training, seed=seed)
+            weights = local_run.capture("client", trial.trained, trial.training, seed=seed)
             if number < setting.rounds:
-                rehearsal.next_round(weights)
+                local_run.next_round(weights)
     return (time.process_time() - start) / setting.rounds / setting.clients
 
 

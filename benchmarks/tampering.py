@@ -24,9 +24,9 @@ from attacks.lamp import Lamp
 from attacks.pooler import Pooler
 from attacks.pooler.features import recover_features
 from fedsim import Attack, Observation, Training
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.progress import untracked
 from fedsim.base.tensors import total_norm
 from fedsim.config.schema import DEFAULT_MODELS
@@ -82,11 +82,11 @@ def captured(
     trial: int,
 ) -> Iterator[RunFolder]:
     with tempfile.TemporaryDirectory() as scratch:
-        rehearsal = Rehearsal(Path(scratch), plan)
+        local_run = LocalRun(Path(scratch), plan)
         if attack.tampers():
-            rehearsal.tamper(attack, trial + 1)
-        rehearsal.capture("a", batch, Training(batch_size=len(batch), dropout=None if dropout else 0), others)
-        yield rehearsal.folder
+            local_run.tamper(attack, trial + 1)
+        local_run.capture("a", batch, Training(batch_size=len(batch), dropout=None if dropout else 0), others)
+        yield local_run.folder
 
 
 def scores(folder: RunFolder, attack: Attack) -> dict[str, Any]:

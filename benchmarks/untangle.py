@@ -34,9 +34,9 @@ from attacks.untangle.repair import Repair, repair
 from attacks.untangle.search import Search
 from attacks.untangle.spans import Span
 from fedsim import AttackContext, Observation, Reconstruction, Training
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.progress import untracked
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
@@ -239,17 +239,17 @@ def capture(setting: Setting, data: Path, path: Path, tuning: bool) -> None:
     model = setting.model or DEFAULT_MODELS[setting.language]
     pools, labels = load_pools(setting, data, model, tuning)
     plan = AgreedModel(name=model, task=setting.task, language=setting.language, labels=tuple(labels))
-    rehearsal = Rehearsal(path, plan, [PluginEntry(**each) for each in setting.defenses])
+    local_run = LocalRun(path, plan, [PluginEntry(**each) for each in setting.defenses])
     training = Training(**{"batch_size": setting.size, "dropout": 0, **setting.training})
     count = setting.size * training.steps
     if setting.warm_up:
-        rehearsal.warm_up([pools[0][-4 * step :][:4] for step in range(1, setting.warm_up + 1)], lr=5e-5)
+        local_run.warm_up([pools[0][-4 * step :][:4] for step in range(1, setting.warm_up + 1)], lr=5e-5)
     for batch, pool in zip(range(setting.batches), itertools.cycle(pools)):
         start = batch // len(pools) * count
         if len(pool) < start + count:
             raise SystemExit(f"A source has only {len(pool)} records of this length.")
         others = (pool[:start] + pool[start + count :])[: setting.others]
-        rehearsal.capture(f"batch{batch}", pool[start : start + count], training, others, seed=batch)
+        local_run.capture(f"batch{batch}", pool[start : start + count], training, others, seed=batch)
 
 
 class Traced(Untangle):

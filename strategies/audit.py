@@ -55,7 +55,7 @@ def audit(
 
 
 class _Tap:
-    """It writes before the strategy aggregates, so a failure leaves the model as it was."""
+    """Writes captures before the strategy aggregates, so a failure leaves the model as it was."""
 
     def __init__(self, recorder: Recorder, rounds: Collection[int]) -> None:
         self.recorder, self.rounds = recorder, rounds

@@ -60,7 +60,7 @@ class HonestButCurious(Wrapper):
             for group in [masked] if masked else [[reply] for reply in seen]:
                 self._capture(group)
             if self.tamper:
-                # They answer another model than the one in training, and would spoil it.
+                # Replies to a tampered model would spoil the one in training.
                 return None, None
         return super().aggregate_train(server_round, replies)
 
@@ -72,9 +72,9 @@ class HonestButCurious(Wrapper):
                 header.client,
                 header.training,
                 header.defenses,
-                examples=cast(int, each.content["metrics"]["num-examples"]),
+                examples=cast(int, reply.content["metrics"]["num-examples"]),
             )
-            for header, each in zip(headers, replies, strict=True)
+            for header, reply in zip(headers, replies, strict=True)
         ]
         sent = self._sent[replies[0].metadata.src_node_id]
         path = self.writer.write_reply(sent, senders, tensors, headers[0].rounding or 0.0)

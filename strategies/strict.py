@@ -71,9 +71,9 @@ class StrictGrid(GridWrapper):
 
     def _by_reason(self) -> Iterable[str]:
         for reason in sorted(set(self.dropped.values())):
-            names = sorted(repr(self.names[node]) for node, own in self.dropped.items() if own == reason)
+            names = sorted(repr(self.names[node]) for node, cause in self.dropped.items() if cause == reason)
             more = f" and {len(names) - _CLIENTS_NAMED} more" if len(names) > _CLIENTS_NAMED else ""
-            who = f"Client{'s' * (len(names) > 1)} {', '.join(names[:_CLIENTS_NAMED])}{more}"
+            who = f"Client{'s' if len(names) > 1 else ''} {', '.join(names[:_CLIENTS_NAMED])}{more}"
             yield f"{who} sent nothing, because {reason}"
 
 

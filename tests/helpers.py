@@ -8,9 +8,9 @@ import torch
 from fedsim import Training
 from fedsim.attack.contract import TINY_MODEL as TINY
 from fedsim.attack.loading import load_attack
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.progress import untracked
 from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Entity, Record
@@ -44,12 +44,12 @@ def model_plan(task="classification", name=TINY, language="en"):
 def capture(
     path, records=RECORDS[:1], task="classification", defenses=(), model=TINY, client="a", seed=0, **training
 ):
-    rehearsal = Rehearsal(path, model_plan(task, model), entries(defenses))
+    local_run = LocalRun(path, model_plan(task, model), entries(defenses))
     settings = Training(**{"batch_size": len(records), "dropout": 0, **training})
-    rehearsal.capture(
+    local_run.capture(
         client, records, settings, others=[each for each in RECORDS if each not in records], seed=seed
     )
-    return rehearsal.folder
+    return local_run.folder
 
 
 def observe(folder, adaptive=True):

@@ -164,7 +164,8 @@ class GradientMatching(Attack):
                 ids=text, steps_run=steps, notes=[*case.notes, "Its text reproduces the gradient."]
             )
         row = min(
-            (row for row, own in enumerate(search.rows) if own is case), key=lambda row: float(distances[row])
+            (row for row, row_case in enumerate(search.rows) if row_case is case),
+            key=lambda row: float(distances[row]),
         )
         if not distances[row].isfinite():
             raise ArithmeticError("the search diverged: no guess has a finite distance.")

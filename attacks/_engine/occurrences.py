@@ -22,7 +22,7 @@ class Links(NamedTuple):
 
     # Near 1 where the token likely stands there, and near 0 elsewhere.
     strengths: torch.Tensor
-    # Of the gradient of the token's occurrences there.
+    # The variance of the gradient of the token's occurrences there.
     variances: torch.Tensor
     # What speaks for a further link there, in deviations.
     leanings: torch.Tensor | None = None
@@ -39,8 +39,8 @@ def fit_links(
     energy = covariance.diag() + 1e-12 * covariance.diag().max()
 
     def along_links(matrix: torch.Tensor) -> torch.Tensor:
-        own = matrix.diag()
-        return own[:tokens, None] + own[None, tokens:] - 2 * matrix[:tokens, tokens:]
+        diagonal = matrix.diag()
+        return diagonal[:tokens, None] + diagonal[None, tokens:] - 2 * matrix[:tokens, tokens:]
 
     variance = torch.minimum(energy[:tokens, None], energy[None, tokens:]) / 20
     for _ in range(_ITERATIONS):

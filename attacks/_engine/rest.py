@@ -20,16 +20,17 @@ class Rest:
             if name in target.matrices
         }
         self.dots = {
-            name: torch.linalg.vecdot(own, target.tensors[name]).sum() for name, own in self.matrices.items()
+            name: torch.linalg.vecdot(matrix, target.tensors[name]).sum()
+            for name, matrix in self.matrices.items()
         }
-        self.squares = {name: own.norm(dim=1).square().sum() for name, own in self.matrices.items()}
+        self.squares = {name: matrix.norm(dim=1).square().sum() for name, matrix in self.matrices.items()}
 
     @staticmethod
     def can_hold(target: Target) -> bool:
         return target.norm is None and not any(map(target.by_entry, target.weights))
 
     def distances(self, gradients: Gradients) -> torch.Tensor:
-        """Of the whole batch, for each guess at the one record. They have no gradient."""
+        """The whole batch's distance for each guess at the one record, without a gradient."""
         target, parts = self.target, []
         for name, rest in self.matrices.items():
             left, right = gradients.factors[name]
@@ -39,10 +40,10 @@ class Rest:
             parts.append(
                 from_products(target.weights[name], target.energy[name], dot + self.dots[name], square)
             )
-        if own := target.vectors:
+        if vectors := target.vectors:
             parts.append(
-                own.distance(
-                    torch.cat([gradients.vectors[name] + self.vectors[name] for name in own.names], 1)
+                vectors.distance(
+                    torch.cat([gradients.vectors[name] + self.vectors[name] for name in vectors.names], 1)
                 )
             )
         return torch.stack(parts).sum(0)

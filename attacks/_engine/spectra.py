@@ -18,13 +18,13 @@ class Spectrum(NamedTuple):
 
 
 def eigh(symmetric: torch.Tensor) -> Spectrum:
-    """Of a matrix, or of each in a batch. For a Gram matrix, `gram_eigh` is more accurate."""
+    """The spectrum of a matrix, or of each in a batch. For a Gram matrix, `gram_eigh` is more accurate."""
     values, vectors = torch.linalg.eigh(symmetric.double())  # noqa: TID251
     return Spectrum(values.to(symmetric.dtype), vectors.to(symmetric.dtype))
 
 
 def gram_eigh(rows: torch.Tensor) -> Spectrum:
-    """Of `rows.mT @ rows`. Formed in float32, it would lose singular values below 3e-4 of the largest."""
+    """The spectrum of `rows.mT @ rows`. Float32 would lose singular values below 3e-4 of the largest."""
     width = rows.shape[-1]
     gram = rows.new_zeros(*rows.shape[:-2], width, width, dtype=torch.float64)
     # In blocks, so that a table as long as the vocabulary is never copied whole.

@@ -62,10 +62,10 @@ class TargetStack:
     def can_hold(targets: Sequence[Target]) -> bool:
         first = targets[0]
         return all(
-            each.norm is None
-            and not (each.known or each.imitate)
-            and each.weights.keys() == first.weights.keys()
-            for each in targets
+            target.norm is None
+            and not (target.known or target.imitate)
+            and target.weights.keys() == first.weights.keys()
+            for target in targets
         ) and all(
             _are_low_rank(targets, name) or first.tensors[name].numel() <= _MOST_ENTRIES_COPIED
             for name in first.matrices

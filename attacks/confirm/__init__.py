@@ -53,7 +53,7 @@ def _pool(rounds: list[Findings], lineups: Sequence[Sequence[Candidate]], skippe
     def stacked(name: str) -> torch.Tensor:
         return torch.stack([getattr(each, name) for each in rounds])
 
-    values = [tuple(each.ids[slice(*each.span or (0, None))]) for lineup in lineups for each in lineup]
+    values = [tuple(record.ids[slice(*record.span or (0, None))]) for lineup in lineups for record in lineup]
     linked = stacked("lineups").mean(0).split(list(map(len, lineups))) if lineups else []
     return Reconstruction(
         scores=over_rounds(stacked("scores")).tolist(),

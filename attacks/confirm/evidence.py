@@ -17,8 +17,8 @@ _SHARPNESS = 2.0
 def _null(scores: torch.Tensor, unused: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The centre and spread of the scores of records that were not trained on, along the last axis."""
     if int(unused.sum()) >= _FEWEST_UNUSED:
-        own = scores[..., unused]
-        return own.mean(-1, keepdim=True), own.std(-1, keepdim=True).clamp_min(1e-3)
+        unused_scores = scores[..., unused]
+        return unused_scores.mean(-1, keepdim=True), unused_scores.std(-1, keepdim=True).clamp_min(1e-3)
     if len(unused) < _FEWEST_UNUSED:
         return torch.zeros(()), torch.ones(())
     return torch.zeros(()), (scores.abs().quantile(0.25, -1, keepdim=True) / _QUARTILE).clamp_min(1e-3)

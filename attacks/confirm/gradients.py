@@ -61,18 +61,20 @@ def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -
     )
     parts = defaultdict(list)
     for (name, inputs, _), output_gradient in zip(calls, output_gradients, strict=True):
-        own = (
+        sides = (
             (inputs, output_gradient)
             if output_gradient.dim() == 3
             else (inputs[:, None], output_gradient[:, None])
         )
-        parts[name].append(Factors(own[0], own[1] / largest[:, None, None]))
+        parts[name].append(Factors(sides[0], sides[1] / largest[:, None, None]))
     return {
-        name: own[0] if len(own) == 1 else Factors(*(torch.cat(side, 1) for side in zip(*own, strict=True)))
-        for name, own in parts.items()
+        name: depths[0]
+        if len(depths) == 1
+        else Factors(*(torch.cat(side, 1) for side in zip(*depths, strict=True)))
+        for name, depths in parts.items()
     }
 
 
 def squared_norms(inputs: torch.Tensor, output_gradients: torch.Tensor) -> torch.Tensor:
-    """Of each record's gradient, which is never built."""
+    """The squared norm of each record's gradient, without building the gradient."""
     return ((inputs @ inputs.mT) * (output_gradients @ output_gradients.mT)).sum((1, 2)).clamp_min(0)

@@ -61,16 +61,16 @@ def readings(
     found = [(each, each) for each in records]
     for place in set(read) - set(named):
         found[place] = _best_two(records[place], leanings[place].change)
-    own = [records[place] for place in named]
+    named_records = [records[place] for place in named]
     for place, record in zip(
-        named, _assigned(own, [leanings[each] for each in named], task, classes), strict=True
+        named, _assigned(named_records, [leanings[each] for each in named], task, classes), strict=True
     ):
         found[place] = record, record
     return found
 
 
 def _best_two(record: Candidate, change: torch.Tensor) -> tuple[Candidate, Candidate]:
-    """They differ in the label that is least sure."""
+    """The likeliest labels, and the same with the least sure one changed."""
     sizes, classes = change.topk(2)
     second, unsure = classes[:, 0].clone(), (sizes[:, 0] - sizes[:, 1]).argmin()
     second[unsure] = classes[unsure, 1]
@@ -85,21 +85,26 @@ def _assigned(
         return []
     logits, change = (torch.cat(each) for each in zip(*leanings, strict=True))
     change = change - change.mean(1, keepdim=True)
-    # Of each class, or each label's presence, over the records.
+    # Standardise the change of each class, or of each label's presence, over the records.
     change = change.view(-1, *leanings[0].change.shape) if task.learns_from == "labels" else change
     scores = (change - change.mean(0)) / change.std(0, correction=0).clamp_min(TINY)
     # Squared, so that a few members outweigh many other records.
     evidence = scores.clamp_min(0).square() + logits.log_softmax(-1).view_as(scores)
     given = [[name for name in each.label_names or () if name is not None] for each in records]
-    names = sorted({name for own in given for name in own})
+    names = sorted({name for record_names in given for name in record_names})
     if task.learns_from == "labels":
-        has = torch.tensor([[name in own for own in given] for name in names]).float()
+        has = torch.tensor([[name in record_names for record_names in given] for name in names]).float()
         chosen = _best_assignment(names, has @ evidence[..., 1] + (1 - has) @ evidence[..., 0], classes)
-        rows = [[int(index in map(chosen.get, own)) for index in range(len(classes))] for own in given]
+        rows = [
+            [int(index in map(chosen.get, record_names)) for index in range(len(classes))]
+            for record_names in given
+        ]
     else:
-        has = torch.tensor([[name == each for own in given for each in own] for name in names]).float()
+        has = torch.tensor(
+            [[name == label for record_names in given for label in record_names] for name in names]
+        ).float()
         chosen = _best_assignment(names, has @ evidence, classes)
-        rows = [[chosen[name] for name in own] for own in given]
+        rows = [[chosen[name] for name in record_names] for record_names in given]
     return [_with(record, torch.tensor(row)) for record, row in zip(records, rows, strict=True)]
 
 
@@ -120,9 +125,11 @@ def _leanings(records: Sequence[Candidate], path: Path, point: Point, gradient: 
     for nudge in (None, step):
         with path.at(point, exact=True, nudge=nudge) as model:
             found = {
-                place: own[labels != Batch.IGNORED].cpu()
+                place: record_logits[labels != Batch.IGNORED].cpu()
                 for places, batch in batches(records, model)
-                for place, own, labels in zip(places, batch.logits(model), batch.labels, strict=True)
+                for place, record_logits, labels in zip(
+                    places, batch.logits(model), batch.labels, strict=True
+                )
             }
         logits.append([found[place] for place in range(len(records))])
     return [_Leaning(before, after - before) for before, after in zip(*logits, strict=True)]

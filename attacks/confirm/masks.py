@@ -19,7 +19,7 @@ class Masks:
 
     def __init__(self, observation: Observation, view: View, text: Sequence[Candidate]) -> None:
         self._mask, size = observation.tokenizer.mask_token_id, observation.model_config.vocab_size
-        counts = torch.tensor([each for record in text for each in record.ids]).bincount(minlength=size)
+        counts = torch.tensor([token for record in text for token in record.ids]).bincount(minlength=size)
         elsewhere = (counts - 0.5).clamp_min(0.5) * observation.records / len(text)
         share = observation.objective.masked_share
         never = torch.exp(-share * elsewhere)

@@ -35,8 +35,8 @@ class Matcher:
         self._model, self._vocabulary = path.model, vocabulary
         self._matrices = {name: path.fixed(each.matrix) for name, each in filters.items()}
         self._sketches = {
-            name: (path.fixed(each.input_sketch), path.fixed(each.gradient_sketch))
-            for name, each in filters.items()
+            name: (path.fixed(layer_filter.input_sketch), path.fixed(layer_filter.gradient_sketch))
+            for name, layer_filter in filters.items()
         }
         self._dtype, self._ridge = path.quick_dtype, _RIDGE * (1 + noise_to_signal(view) ** 0.5)
         norm = total_norm({name: view.update[name] for name in filters})
@@ -44,7 +44,7 @@ class Matcher:
         total = math.hypot(*(each.weight for each in filters.values()))
         self._weights = {name: each.weight / total for name, each in filters.items()}
         self._words = view.family.word_table
-        names = [*filters, *[self._words] * bool(vocabulary)]
+        names = [*filters, *([self._words] if vocabulary else [])]
         self._layers = {name: path.model.get_submodule(name.rpartition(".")[0]) for name in names}
 
     def match(self, records: Sequence[Candidate], rivals: bool, cosine: bool = False) -> Matches:
@@ -59,7 +59,7 @@ class Matcher:
             for name, layer in layers.items():
                 scores, sketch = self._whitened(name, layer)
                 found.layers[places] += scores.cpu()
-                sketches[name] += [sketch.to(self._dtype)] * rivals
+                sketches[name] += [sketch.to(self._dtype)] if rivals else []
             if layers and cosine:
                 along = torch.stack([_along(self._plain[name], each) for name, each in layers.items()]).sum(0)
                 squares = torch.stack([squared_norms(*each) for each in layers.values()]).sum(0)

@@ -18,7 +18,7 @@ _LONGEST_ADAM_MOVE = 2
 
 
 class Point(NamedTuple):
-    # Of the way, from 0 to 1.
+    # How far along the path, from 0 to 1.
     share: float
     dropout: bool = False
 
@@ -27,7 +27,7 @@ def points(view: View) -> list[Point]:
     """Where to take gradients, the most telling first. A record matches best near the step that used it."""
     dropout = view.training.dropout != 0
     if view.training.steps == 1:
-        return [Point(0), *[Point(0, True)] * dropout]
+        return [Point(0), Point(0, True)] if dropout else [Point(0)]
     if any(map(view.family.is_in_adapter, view.update)):
         # Adapters move the model so little that dropout is the larger unknown.
         return [Point(0.7), Point(0.3, dropout), Point(0.9, dropout)]
@@ -53,7 +53,7 @@ def displacement(view: View) -> Tensors:
 
 
 class Path:
-    """It is taken to be straight, since only its ends are known."""
+    """The path is taken to be straight, since only its ends are known."""
 
     def __init__(self, observation: Observation, view: View, device: torch.device) -> None:
         self.model: Model = observation.model().requires_grad_(False).to(device)

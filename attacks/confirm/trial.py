@@ -22,7 +22,7 @@ _UNUSED = 64
 _WHITENING_TOKENS = 7000
 # Records that explain the update together. The cost is linear in the number of such groups.
 _MOST_RIVALS = 320
-# Of the embeddings' evidence beside the linear layers': for rows, for tokens, and for both in a lineup.
+# Weights of the embeddings' evidence beside the linear layers': rows, tokens, and both in a lineup.
 _ROWS_WEIGHT, _TOKENS_WEIGHT, _LINEUP_WEIGHT = 0.7, 0.7, 1.5
 _RULED_OUT = -5.0
 
@@ -31,7 +31,7 @@ class Findings(NamedTuple):
     scores: torch.Tensor
     loss_drop: torch.Tensor
     cosine: torch.Tensor
-    # Of all lineups' records, one after the other.
+    # The scores of all lineups' records, one after the other.
     lineups: torch.Tensor
     cut_short: bool = False
     weaknesses: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ def try_round(
         records[index], runners_up[index] = first, second
     scored, in_lineups = records[: len(scored)], records[lineups_start:]
     # A wrong label turns a record's gradient away, so a doubtful one is tried both ways.
-    versions = [scored, *[runners_up[: len(scored)]] * (runners_up[:count] != scored[:count])]
+    versions = [scored] if runners_up[:count] == scored[:count] else [scored, runners_up[: len(scored)]]
 
     matcher, at_points, lineups_at_points = Matcher(path, view, filters, vocabulary), [], []
     # The matcher has its own copies, and each is as large as the model.
@@ -98,7 +98,7 @@ def try_round(
         matches.cosine[0, 0, :count],
         _lineup_scores(lineup_matches, in_lineups, sizes, vocabulary),
         cut_short=len(at_points) < len(path.points),
-        weaknesses=("training of biases and norms alone",) * only_biases,
+        weaknesses=("training of biases and norms alone",) if only_biases else (),
     )
 
 

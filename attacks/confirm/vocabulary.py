@@ -34,11 +34,11 @@ class Vocabulary:
         self._present[masked_tokens(view, len(table))] = True
         # A masked token that the model guessed may not show.
         self._complete = found.complete and not view.known and not view.noise and not is_masked_lm(view)
-        counts = torch.tensor([each for record in text for each in set(record.ids)]).bincount(
+        counts = torch.tensor([token for record in text for token in set(record.ids)]).bincount(
             minlength=len(table)
         )
         self._rarity = (1 / counts.clamp_min(1)).to(device)
-        # That some other record of the update holds the token, if tokens' rates are Gamma-distributed.
+        # The chance that another record of the update holds the token, with Gamma-distributed rates.
         self._chance = 1 - (len(text) / (len(text) + records)) ** ((counts - 1).clamp_min(0) + _UNSEEN_COUNT)
         recall = float(self._present[counts > 0].sum() / self._chance[counts > 0].sum())
         self._recall = 1.0 if self._complete else min(recall, _BEST_RECALL)
@@ -84,7 +84,7 @@ class Vocabulary:
         """Each token's whitened gradient against its row, in standard deviations. Rare ones are purest."""
         ids, output_gradients = words
         rows, output_gradients = (
-            F.normalize(each @ self._whitener, dim=-1) for each in (self._rows[ids], output_gradients)
+            F.normalize(vectors @ self._whitener, dim=-1) for vectors in (self._rows[ids], output_gradients)
         )
         weights = output_gradients.any(-1) * (self._rarity[ids] if by_rarity else 1.0)
         return ((rows * output_gradients).sum(-1) * F.normalize(weights)).sum(1) * rows.shape[-1] ** 0.5

@@ -27,7 +27,7 @@ class Moments:
     inputs: torch.Tensor
     output_gradients: torch.Tensor
     tokens: int = 0
-    # Of the gradients, for an entry of the weight.
+    # The gradients' energy for one entry of the weight.
     energy: float = 0.0
 
     @classmethod
@@ -83,8 +83,10 @@ def layer_filters(path: Path, view: View, text: Sequence[Candidate]) -> dict[str
     energy = sum(moments[name].energy * size for name, size in sizes.items()) / max(1, sum(sizes.values()))
     noise, filters = noise_to_signal(view) * energy, {}
     for name in sizes:
-        own = moments.pop(name)
-        filters[name] = layer_filter(view.update[name].to(own.inputs.device), own, noise / own.energy)
+        layer_moments = moments.pop(name)
+        filters[name] = layer_filter(
+            view.update[name].to(layer_moments.inputs.device), layer_moments, noise / layer_moments.energy
+        )
     return filters
 
 

@@ -69,7 +69,10 @@ class _WithFeatures(Engine):
         if self._kind == "span":
             return distances + self._weight * (1 - squares.sum(2).mean(1))
         pairings = (
-            linear_sum_assignment(own, maximize=True) for own in squares.detach().nan_to_num().cpu().numpy()
+            linear_sum_assignment(guess_squares, maximize=True)
+            for guess_squares in squares.detach().nan_to_num().cpu().numpy()
         )
-        matched = torch.stack([own[pairing].mean() for own, pairing in zip(squares, pairings, strict=True)])
+        matched = torch.stack(
+            [guess_squares[pairing].mean() for guess_squares, pairing in zip(squares, pairings, strict=True)]
+        )
         return distances + self._weight * (1 - matched)

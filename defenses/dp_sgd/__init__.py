@@ -68,6 +68,6 @@ class DpSgd(Defense):
         )
 
     def _deviation(self, training: Training) -> float:
-        """Of the noise on the mean of a round's gradients."""
+        """The standard deviation of the noise on the mean of a round's gradients."""
         on_the_sum = training.published["noise_multiplier"] * self.max_grad_norm
         return on_the_sum / training.batch_size / training.steps**0.5

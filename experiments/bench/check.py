@@ -21,9 +21,9 @@ from attacks.untangle.vocabulary import find_vocabulary
 from experiments.bench.untrained import untrained_bert
 from fedsim import AttackContext, RunError, Tensors, Training
 from fedsim.attack.loading import load_attack
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.plugins import Kind, installed_names, is_shipped
 from fedsim.base.progress import untracked
 from fedsim.base.seeds import seeded
@@ -190,29 +190,29 @@ class Check:
         remark = f"It was tried with {seed + 1} seeds." if seed else ""
         return Row(work, measure.name, measure.tolerance, difference, time.perf_counter() - start, remark)
 
-    def _rehearsal(self, device: Device, task: str, defenses: Sequence[PluginEntry | str]) -> Rehearsal:
+    def _local_run(self, device: Device, task: str, defenses: Sequence[PluginEntry | str]) -> LocalRun:
         labels = {"ner": _TAGS, "mlm": ()}.get(task, _CLASSES)
         plan = AgreedModel(name=self._model, task=task, language="en", labels=labels)
         entries = [PluginEntry(name=each) if isinstance(each, str) else each for each in defenses]
-        return Rehearsal(self._scratch / str(next(self._folders)), plan, entries, device=device)
+        return LocalRun(self._scratch / str(next(self._folders)), plan, entries, device=device)
 
     def _update(
         self, device: Device, seed: int, task: str = "classification", defenses: Sequence[PluginEntry] = ()
     ) -> Tensors:
-        rehearsal = self._rehearsal(device, task, defenses)
-        _capture(rehearsal, seed)
-        return CaptureFolder(rehearsal.folder.captures).observations()[0].update()
+        local_run = self._local_run(device, task, defenses)
+        _capture(local_run, seed)
+        return CaptureFolder(local_run.folder.captures).observations()[0].update()
 
     def _attempt(
         self, entry: PluginEntry, device: Device, seed: int, defenses: Sequence[str] = (), **training: object
     ) -> Attempt:
         """The update comes from the CPU, so that both sides attack the same one."""
-        attack, rehearsal = load_attack(entry), self._rehearsal("cpu", "classification", defenses)
+        attack, local_run = load_attack(entry), self._local_run("cpu", "classification", defenses)
         if attack.tampers():
-            rehearsal.tamper(attack)
-        _capture(rehearsal, 0, **training)
+            local_run.tamper(attack)
+        _capture(local_run, 0, **training)
         attack.prepare("en")
-        folder = rehearsal.folder
+        folder = local_run.folder
         work = AttackRun(
             entry.name, attack, folder, CaptureFolder(folder.captures), seed, choose_device(device)
         )
@@ -223,10 +223,10 @@ class Check:
 
     def _step(self, entry: PluginEntry, device: Device, seed: int) -> Tensors:
         """A few steps leave the text at chance, so the distance and its gradient are compared too."""
-        attack, rehearsal = load_attack(entry), self._rehearsal("cpu", "classification", ())
+        attack, local_run = load_attack(entry), self._local_run("cpu", "classification", ())
         assert isinstance(attack, GradientMatching)
-        _capture(rehearsal)
-        observations = CaptureFolder(rehearsal.folder.captures).observations()
+        _capture(local_run)
+        observations = CaptureFolder(local_run.folder.captures).observations()
         matcher = attack.make_matcher(observations[0], choose_device(device))
         (case,) = attack.read(observations, matcher, AttackContext(device=choose_device(device)))
         found = {}
@@ -242,9 +242,9 @@ class Check:
         self, device: Device, seed: int, defenses: Sequence[str] = (), **training: object
     ) -> Tensors:
         """untangle's search is random, so what it starts from is compared too."""
-        rehearsal = self._rehearsal("cpu", "classification", defenses)
-        _capture(rehearsal, 0, **training)
-        (observation,) = CaptureFolder(rehearsal.folder.captures).observations()
+        local_run = self._local_run("cpu", "classification", defenses)
+        _capture(local_run, 0, **training)
+        (observation,) = CaptureFolder(local_run.folder.captures).observations()
         encoder = Encoder(observation.model().to(choose_device(device)), 1)
         gradients = Gradients(observation.view(), None, encoder)
         with seeded(seed):
@@ -258,12 +258,12 @@ def _shipped(kind: Kind) -> list[str]:
     return [name for name in installed_names(kind) if is_shipped(kind, name)]
 
 
-def _capture(rehearsal: Rehearsal, seed: int = 0, **training: object) -> None:
+def _capture(local_run: LocalRun, seed: int = 0, **training: object) -> None:
     records = [
         Record(text, _CLASSES[index % 2], (Entity(0, text.index(" "), "NAME"),))
         for index, text in enumerate(_TEXTS)
     ]
-    if rehearsal.plan.task == "multilabel":
+    if local_run.plan.task == "multilabel":
         records = [each.with_labels(_CLASSES[: 1 + index % 2]) for index, each in enumerate(records)]
     settings = Training(**{"batch_size": _BATCH, "dropout": 0, "max_length": 16, **training})
-    rehearsal.capture("check", records[:_BATCH], settings, records[_BATCH:], seed)
+    local_run.capture("check", records[:_BATCH], settings, records[_BATCH:], seed)

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from experiments.bench.untrained import untrained_bert
 from fedsim import Observation, Training
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.options import Options
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, Device
@@ -37,8 +37,8 @@ class Workload:
         self.settings, self.device = settings, choose_device(settings.device)
         name = untrained_bert(scratch / "model", _SENTENCE) if settings.model == "random" else settings.model
         plan = AgreedModel(name=name, task="classification", language="en", labels=("no", "yes"))
-        self._rehearsal = Rehearsal(scratch / "run", plan, device=settings.device)
-        self.folder = self._rehearsal.folder
+        self._local_run = LocalRun(scratch / "run", plan, device=settings.device)
+        self.folder = self._local_run.folder
 
     def of_length(self, tokens: int, variant: int = 0) -> Observation:
         """One record of exactly `tokens` tokens."""
@@ -47,7 +47,7 @@ class Workload:
 
     def of_text(self, name: str, text: str, max_length: int = 256) -> Observation:
         if not self.folder.truth(name, 1).exists():
-            self._rehearsal.capture(
+            self._local_run.capture(
                 name, [Record(text, "yes")], Training(batch_size=1, max_length=max_length, dropout=0)
             )
         return find_observation(self.folder.captures, name)

@@ -65,8 +65,8 @@ class Journal:
         }
         task = find_task(self.plan.model.task)
 
-        def scores(own: Collection[dict[str, Tally]]) -> HeldOutScores:
-            dev, test = (Tally.total(each[part] for each in own) for part in ("dev", "test"))
+        def scores(tallies: Collection[dict[str, Tally]]) -> HeldOutScores:
+            dev, test = (Tally.total(each[part] for each in tallies) for part in ("dev", "test"))
             return HeldOutScores(
                 dev=dev.score,
                 test=test.score,

@@ -42,7 +42,7 @@ class Roster:
         return StrictGrid(self.grid, self.names, stage, self.plan.timeout, self.plan.server.min_clients)
 
     def sample(self, round_number: int) -> StrictGrid:
-        """It follows from the public seed and the round alone, so a resumed run draws the same."""
+        """The sample follows from the public seed and the round alone, so a resumed run draws the same."""
         rng = random.Random(derive_seed(self.plan.model.seed, "sample", round_number))
         chosen = set(rng.sample(self.plan.clients, self.plan.clients_per_round))
         names = {node: name for node, name in self.names.items() if name in chosen}

@@ -30,7 +30,7 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
         # Beside records that have some, no entity or no label is an answer too.
         labelled = dict(enumerate(corpus.records))
     records, classes = list(labelled.values()), observation.classes
-    names = sorted({name for each in records for name in _names(each, task)})
+    names = sorted({name for record in records for name in _names(record, task)})
     try:
         matched = match_labels(names, classes, task, {})
     except InputError:
@@ -65,9 +65,11 @@ def _with_names(
 ) -> list[Candidate]:
     classes = tag_set(names) if task.per_token else names
     found = []
-    for record, each in zip(records, _encoded(records, classes, observation), strict=True):
-        tags = (None if label == IGNORED else classes[label] for label in each.labels or ())
-        found.append(Candidate(each.ids, label_names=list(tags if task.per_token else _names(record, task))))
+    for record, encoded_record in zip(records, _encoded(records, classes, observation), strict=True):
+        tags = (None if label == IGNORED else classes[label] for label in encoded_record.labels or ())
+        found.append(
+            Candidate(encoded_record.ids, label_names=list(tags if task.per_token else _names(record, task)))
+        )
     return found
 
 

@@ -31,14 +31,16 @@ class Grant:
 
 def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bool) -> Grant:
     """`truths` has, for each contributor, the truth of each round."""
-    trained = {tuple(record.ids) for own in truths for truth in own for record in truth.records}
+    trained = {
+        tuple(record.ids) for round_truths in truths for truth in round_truths for record in truth.records
+    }
     if not trained:
         raise NotApplicable("the update holds no record.")
     # Seeded by the secret itself: the order then tells an attack nothing, and the control gets the same.
     rng = np.random.default_rng(list(hashlib.sha256(repr(sorted(trained)).encode()).digest()))
     grant, taken, has_unused = Grant(), set[tuple[int, ...]](), False
-    for own in truths:
-        members, unused = (_shuffled(side, taken, rng) for side in _sides(own, trained))
+    for round_truths in truths:
+        members, unused = (_shuffled(side, taken, rng) for side in _sides(round_truths, trained))
         most_members, most_candidates, most_reference, most_lineups = (
             -(-most // len(truths)) for most in (_MOST_MEMBERS, _CANDIDATES, _MOST_REFERENCE, _MOST_LINEUPS)
         )
@@ -131,7 +133,7 @@ def _lineup(
     # A second mention would give the true value away.
     if mentioned[tuple(record.ids[start:end])] > 1:
         return []
-    # So would its length, in a record that was cut or has no room for every value.
+    # The true value's length would show in a record that was cut or has no room for every value.
     if len(record.ids) - (end - start) + max(len(ids) for ids, _ in values) >= max_length:
         return []
     known = record.own_labels
@@ -140,6 +142,6 @@ def _lineup(
         changed = [*record.ids[:start], *ids, *record.ids[end:]]
         if tuple(ids) not in mentioned and len(lineup) < _LINEUP_SIZE:
             mentioned[tuple(ids)] += 1
-            own = [*known[:start], *labels, *known[end:]] if per_token else known
-            lineup.append(Candidate(changed, own or None, (start, start + len(ids))))
+            labelled = [*known[:start], *labels, *known[end:]] if per_token else known
+            lineup.append(Candidate(changed, labelled or None, (start, start + len(ids))))
     return lineup

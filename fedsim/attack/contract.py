@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 from fedsim.attack.base import Attack
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.pipeline import AttackRun
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.progress import untracked
 from fedsim.base.tensors import choose_device
 from fedsim.data.records import Record
@@ -36,9 +36,9 @@ def check_attack(attack: Attack, model: str = TINY_MODEL) -> None:
     name = type(attack).__name__
     with tempfile.TemporaryDirectory() as scratch:
         plan = AgreedModel(name=model, task="classification", language="en", labels=("legal", "medical"))
-        rehearsal = Rehearsal(Path(scratch), plan)
-        rehearsal.capture("check", _RECORDS, Training(batch_size=2, dropout=0), _UNUSED)
-        folder = rehearsal.folder
+        local_run = LocalRun(Path(scratch), plan)
+        local_run.capture("check", _RECORDS, Training(batch_size=2, dropout=0), _UNUSED)
+        folder = local_run.folder
         if not attack.knowledge and not isinstance(attack, MembershipAttack):
             shutil.rmtree(folder.truth("check", 1).parent)
         attack.prepare("en")

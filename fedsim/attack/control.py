@@ -69,8 +69,10 @@ def _write_capture(
     }
     model.to(choose_device(device))
     encoded = [[record.encoded() for record in batch] for batch in batches]
-    seed, own = derive_seed(plan.seed, "control", client), Client(client, count, observation.round)
-    sent = ClientRound(model, lambda _: encoded, training, own, seed).answer(trained_tensors(model)).tensors
+    seed, stand_in = derive_seed(plan.seed, "control", client), Client(client, count, observation.round)
+    sent = (
+        ClientRound(model, lambda _: encoded, training, stand_in, seed).answer(trained_tensors(model)).tensors
+    )
     chance = [batch[:count] for batch in truth.chance_batches]
     Truth(batches=batches, chance_batches=chance, others=truth.others).save(
         control.truth(client, observation.round)

@@ -75,7 +75,7 @@ def _faults(defense: Defense, model: str, task: str) -> Iterator[str]:
 
 
 def _fresh(defense: Defense) -> list[tuple[str, Defense]]:
-    """As a round gets it: built anew, and named."""
+    """The defense as a round gets it: built anew, and named."""
     return [(type(defense).__name__, defense.model_copy(deep=True))]
 
 
@@ -144,7 +144,7 @@ def _rewrite_faults(defense: Defense) -> Iterator[str]:
 
 
 def _train_two_rounds(defense: Defense, plan: AgreedModel) -> None:
-    """It raises if a hook does, or if training gives NaN."""
+    """Raise if a hook raises, or if training gives NaN."""
     model, tokenizer, state = plan.build(), plan.tokenizer(), Tensors()
     if isinstance(defense, Tuning):
         defense.prepare(model)
@@ -152,8 +152,10 @@ def _train_two_rounds(defense: Defense, plan: AgreedModel) -> None:
         for number in (1, 2):
             defenses = _fresh(defense)
 
-            def batches(training: Training, own: list[tuple[str, Defense]] = defenses) -> list[list[Encoded]]:
-                records = [rewrite_record(own, 0, record) for record in _RECORDS]
+            def batches(
+                training: Training, hooks: list[tuple[str, Defense]] = defenses
+            ) -> list[list[Encoded]]:
+                records = [rewrite_record(hooks, 0, record) for record in _RECORDS]
                 return [encode(records, tokenizer, task=plan.task, labels=plan.labels, max_length=32)]
 
             client = Client("check", _CLIENT_RECORDS, number, 2, Path(scratch, "memory.json"), plan)

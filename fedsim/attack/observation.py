@@ -97,8 +97,8 @@ class CaptureFolder:
 
     @cached_property
     def unknown_defenses(self) -> list[str]:
-        """Those that ran, but cannot be loaded here."""
-        entries = {entry.name: entry for each in self.observations() for entry in each.defenses}
+        """The defenses that ran, but cannot be loaded here."""
+        entries = {entry.name: entry for observation in self.observations() for entry in observation.defenses}
         return sorted(name for name, entry in entries.items() if self.load(entry) is None)
 
 
@@ -232,7 +232,9 @@ class Observation:
         fit_head(model, weights)
         with _blaming(folder / "config.json"):
             stored = {**frozen, **weights}
-            model.load_state_dict(stored | {copy: stored[own] for copy, own in tied_copies(model).items()})
+            model.load_state_dict(
+                stored | {copy: stored[original] for copy, original in tied_copies(model).items()}
+            )
         for name, tensor in model.named_parameters():
             tensor.requires_grad_(name in self._capture.tensors and not self.training.freezes(name))
         return model.eval()

@@ -25,7 +25,7 @@ class Change:
 
 
 class Observer(Protocol):
-    # It stands on each result, and a client gets a decision for each observer.
+    # Stored with each result. A client gets a decision for each observer.
     name: str
 
     def changes(self, folder: Path, run_id: str | None) -> list[Change]:

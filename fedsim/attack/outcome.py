@@ -57,12 +57,16 @@ def _scores(found: Reconstruction, scores: Sequence[float], grant: Grant) -> dic
     lineups = zip(grant.lineups, found.lineup_scores, strict=True) if len(found.lineup_scores) else ()
     return {
         "scores": _one_each(scores, grant.candidates),
-        "baselines": {name: _one_each(own, grant.candidates) for name, own in found.baselines.items()},
+        "baselines": {
+            name: _one_each(baseline, grant.candidates) for name, baseline in found.baselines.items()
+        },
         "candidates": [each.ids for each in grant.candidates],
         "candidate_places": grant.places,
         "lineups": [
-            Lineup(type=kind, records=[each.ids for each in records], scores=_one_each(own, records))
-            for (kind, records), own in lineups
+            Lineup(
+                type=kind, records=[each.ids for each in records], scores=_one_each(lineup_scores, records)
+            )
+            for (kind, records), lineup_scores in lineups
         ],
     }
 

@@ -112,7 +112,9 @@ class AttackRun:
             if len(group) > 1 and (not self._pools or isinstance(error, NotApplicable)):
                 # Retry one by one, so that only the failing capture is marked.
                 apart = ["rounds that it could not test together"] if self._pools else []
-                return [attempt for each in group for attempt in self._attack([each], track, apart)]
+                return [
+                    attempt for observation in group for attempt in self._attack([observation], track, apart)
+                ]
             outcomes = [self._failure(error)] * len(group)
         finally:
             progress(1, 1)
@@ -130,7 +132,7 @@ class AttackRun:
         allowances: list[Allowance],
         weaknesses: Sequence[str],
     ) -> list[dict[str, Any]]:
-        """It fills in `allowances` as the attack asks for each view."""
+        """Run the attack, and fill in `allowances` as the attack asks for each view."""
         grant = self._grant(group)
         # The attack gets a copy, so that the candidates are stored as they were drawn.
         given = copy.deepcopy(grant)
@@ -183,7 +185,9 @@ class AttackRun:
 
     def _drawn(self, group: Sequence[Observation]) -> Grant:
         rounds = [
-            parts for each in group if (parts := read_truths(self.folder, each.contributors, each.round))
+            parts
+            for observation in group
+            if (parts := read_truths(self.folder, observation.contributors, observation.round))
         ]
         if rounds:
             per_token = find_task(group[0].task).per_token

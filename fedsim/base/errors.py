@@ -51,5 +51,5 @@ def is_out_of_memory(error: BaseException) -> bool:
     """
     named = type(error).__name__ in ("MemoryError", "OutOfMemoryError")
     return named or any(
-        each in str(error) for each in ("can't allocate memory", "CUDA error: out of memory", "_ALLOC_FAILED")
+        sign in str(error) for sign in ("can't allocate memory", "CUDA error: out of memory", "_ALLOC_FAILED")
     )

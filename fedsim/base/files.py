@@ -19,7 +19,7 @@ _PARTIAL = ".partial"
 
 
 class _WriteError(OSError, Refusal):
-    """It names a file and the system's reason, so a client may pass it on."""
+    """Its message holds only a file's name and the system's reason, so a client may pass it on."""
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def _entry_points() -> EntryPoints:
 
 @functools.lru_cache(maxsize=1)
 def _scan(state: object) -> EntryPoints:
-    """It reads a file of every installed package."""
+    """Cached by `state`, since a scan reads a file of every installed package."""
     groups = ("fedsim.experiments", "fedsim.attacks", "fedsim.defenses")
     return EntryPoints(point for group in groups for point in entry_points(group=group))
 

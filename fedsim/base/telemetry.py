@@ -25,7 +25,7 @@ _READ_AT_IMPORT = {
 
 
 def switch_off_telemetry() -> None:
-    """Also in libraries that were imported first. A variable that the user has set stays as it is."""
+    """This also reaches libraries that were imported first. A variable that the user has set stays."""
     for name, (module, off) in _READ_AT_IMPORT.items():
         if name not in os.environ and module in sys.modules:
             setattr(sys.modules[module], name, off)

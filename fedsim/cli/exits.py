@@ -32,7 +32,7 @@ def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(lost)
         return
     signal.signal(signal.SIGTERM, _unwind)
-    # Later, or it would be raised in this hook and dropped again.
+    # Raise it later: inside this hook it would be dropped again.
     threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGTERM)).start()
 
 

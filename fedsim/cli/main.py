@@ -174,7 +174,7 @@ def recommend(
 
     from fedsim.study.recommend.command import recommend
 
-    flags = [part for each in assignments or [] for part in ("--set", each)]
+    flags = [part for assignment in assignments or [] for part in ("--set", assignment)]
     recommend(checked, shlex.join(["fedsim", "recommend", str(config), *flags]), out, resume, dry_run)
 
 

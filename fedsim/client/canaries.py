@@ -78,7 +78,7 @@ def _rate(records: int, training: Training) -> float:
 
 
 def _log_likelihood_ratio(gradient: torch.Tensor, rate: float) -> torch.Tensor:
-    """It does not know the coins or the batch, and takes the noise's size from the gradient itself."""
+    """The test knows neither the coins nor the batch, and takes the noise's size from the gradient."""
     standard = (gradient / gradient.std()).nan_to_num()
     if_drawn = math.log(rate) + _SHIFT * standard - _SHIFT**2 / 2
     return torch.logaddexp(if_drawn, gradient.new_tensor(1 - rate).log())

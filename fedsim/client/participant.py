@@ -120,7 +120,7 @@ class Participant:
         )
 
     def _write_truth(self, round_number: int, places: list[list[int]], given: list[list[Encoded]]) -> None:
-        """It holds the records as the client has them, before any defense rewrites them."""
+        """The truth holds the records as the client has them, before any defense rewrites them."""
         splits, batches = self.splits, []
         for own_places, own_given in zip(places, given, strict=True):
             records = [splits.train[place] for place in own_places]
@@ -133,9 +133,14 @@ class Participant:
             batches=batches,
             others=[
                 TrueRecord(
-                    text="", ids=own.ids, labels=own.labels, spans=[], id=record.id, person=record.person
+                    text="",
+                    ids=encoded_record.ids,
+                    labels=encoded_record.labels,
+                    spans=[],
+                    id=record.id,
+                    person=record.person,
                 )
-                for record, own in zip(others, self._encode(others), strict=True)
+                for record, encoded_record in zip(others, self._encode(others), strict=True)
             ],
             chance_batches=[[each.ids for each in self._encode(batch)] for batch in chance],
             run_id=self.plan.model.run_id,
@@ -143,7 +148,7 @@ class Participant:
         ).save(self.folder.truth(self.plan.name, round_number))
 
     def _state_before(self, round_number: int) -> Tensors:
-        """That of the last earlier round, so that a repeated round starts from the same state."""
+        """The state after the last earlier round, so that a repeated round starts from the same state."""
         earlier = [number for number in self.folder.defense_states(self.plan.name) if number < round_number]
         return read_tensors(self.folder.defense_state(self.plan.name, max(earlier))) if earlier else {}
 

@@ -101,7 +101,7 @@ class ClientRound:
         batches = [replace(Batch.of(each, self.model), record_loss=loss) for each in self.batches(training)]
         seed = derive_seed(self.seed, "train", self.client.round)
         tensors = {
-            name: each.cpu() for name, each in train_locally(self.model, batches, training, seed).items()
+            name: tensor.cpu() for name, tensor in train_locally(self.model, batches, training, seed).items()
         }
         if fault := update_fault(shapes_of(weights), tensors):
             raise Refusal(f"training failed: {fault} A lower learning rate may help.")

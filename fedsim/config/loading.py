@@ -96,7 +96,7 @@ def anchored_plugins(entries: Any, folder: Path, kind: Kind = "defense") -> Any:
 
 
 def _file_options(kind: Kind, entry: dict[str, Any]) -> list[str]:
-    """Those that the plug-in declares as files. It is loaded only if an option could be one."""
+    """The options that name files. The plug-in is loaded only if an option could be one."""
     texts = [
         option
         for option, value in entry.items()

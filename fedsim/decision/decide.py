@@ -30,7 +30,7 @@ class Decision:
 
 
 def decide(results: Sequence[AttackResult], policy: Policy = POLICY) -> Decision:
-    """It reads nothing but its arguments.
+    """The verdict on one client and observer, from the arguments alone.
 
     Args:
         results: Every attack on every update of one client, as one observer saw them, from `mark_leaks`.
@@ -64,7 +64,7 @@ def decide_all(
     for result in results:
         for name in result.update.contributors:
             by_subject.setdefault((result.update.observer, name), []).append(result)
-    return {subject: decide(own, policy) for subject, own in by_subject.items()}
+    return {subject: decide(subject_results, policy) for subject, subject_results in by_subject.items()}
 
 
 def _gravity(result: AttackResult, policy: Policy) -> tuple[float, ...]:

@@ -63,7 +63,9 @@ def _records(exposure: Exposure) -> int:
 
 def _proof(results: Sequence[AttackResult], kinds: tuple[Kind, ...]) -> Exposure | None:
     proofs = (
-        Exposure(Basis.PROOF, each, True) for each in results if not each.evidence and each.leak in kinds
+        Exposure(Basis.PROOF, result, True)
+        for result in results
+        if not result.evidence and result.leak in kinds
     )
     return next(proofs, None)
 
@@ -90,14 +92,14 @@ def _words(results: Sequence[AttackResult], policy: Policy) -> Exposure | None:
     found = (
         Exposure(
             Basis.WORDS_NAMED,
-            each,
-            bool(each.leak),
+            result,
+            bool(result.leak),
             words.exposed_records,
             words.exposed_spans,
-            shows_a_sign(each, policy),
+            shows_a_sign(result, policy),
         )
-        for each in results
-        if (words := each.words)
+        for result in results
+        if (words := result.words)
     )
     return _greatest(found, size) or _proof(results, ("text", "tokens"))
 
@@ -105,10 +107,14 @@ def _words(results: Sequence[AttackResult], policy: Policy) -> Exposure | None:
 def _membership(results: Sequence[AttackResult], text: Exposure | None, policy: Policy) -> Exposure | None:
     found = (
         Exposure(
-            Basis.RANKING, each, bool(each.leak), test.exposed_records, is_sign=shows_a_sign(each, policy)
+            Basis.RANKING,
+            result,
+            bool(result.leak),
+            test.exposed_records,
+            is_sign=shows_a_sign(result, policy),
         )
-        for each in results
-        if (test := each.membership)
+        for result in results
+        if (test := result.membership)
     )
     ranking = _greatest(found, _records)
     if ranking and ranking.leaks:
@@ -126,8 +132,8 @@ def _linking(results: Sequence[AttackResult], text: Exposure | None, policy: Pol
     if text and text.leaks and _records(text) and Count.total(text.by_type.values()).exposed:
         return text
     found = (
-        Exposure(Basis.LINEUPS, each, links(each, policy), linking, linking.by_type)
-        for each in results
-        if (linking := each.linking)
+        Exposure(Basis.LINEUPS, result, links(result, policy), linking, linking.by_type)
+        for result in results
+        if (linking := result.linking)
     )
     return _greatest(found, _records)

@@ -9,7 +9,7 @@ from fedsim.store.evidence import Kind
 
 
 def beyond_reconstruction(results: Sequence[AttackResult]) -> set[str]:
-    """Those with an update that is defended, unread, or beyond the text attacks' reach."""
+    """Clients with an update that is defended, unread, or beyond the text attacks' reach."""
 
     def is_read(result: AttackResult) -> bool:
         update, reach = result.update, result.outcome.reach
@@ -22,7 +22,7 @@ def beyond_reconstruction(results: Sequence[AttackResult]) -> set[str]:
 
 
 def lacking_only_membership(results: Sequence[AttackResult]) -> set[str]:
-    """Those that would get `no leak found`, had a test of membership failed too."""
+    """Clients that would get `no leak found`, had a test of membership failed too."""
     return {
         result.stored_as
         for decision in decide_all(results).values()
@@ -32,6 +32,6 @@ def lacking_only_membership(results: Sequence[AttackResult]) -> set[str]:
 
 
 def lacking_kinds(results: Sequence[AttackResult], kinds: Collection[Kind], attack: str) -> set[str]:
-    """Those on which no attack gave one of these kinds of output, and `attack` was not tried."""
+    """Clients on which no attack gave one of these kinds of output, and `attack` was not tried."""
     served = {each.stored_as for each in results if each.kind in kinds or each.attack == attack}
     return {each.stored_as for each in results} - served

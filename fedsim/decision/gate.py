@@ -74,8 +74,10 @@ class Gate:
         if faults:
             raise GateTripped("\n".join([f"The run does not pass {self.flags}.", *faults]))
         for metric in self.limits:
-            for verdict, own in by_client:
-                self._require_score(metric, verdict, [each for each in own if each.kind in _GIVEN_BY[metric]])
+            for verdict, client_results in by_client:
+                self._require_score(
+                    metric, verdict, [each for each in client_results if each.kind in _GIVEN_BY[metric]]
+                )
 
     def _verdict_fault(self, verdict: Verdict, results: Sequence[AttackResult]) -> str | None:
         if verdict.verdict == INCONCLUSIVE:
@@ -114,9 +116,9 @@ class Gate:
 
     def _excesses(self, metric: str, results: Sequence[AttackResult]) -> Iterator[str]:
         digits, over = 2 if metric in MEMBERSHIP_METRICS else 1, " over chance" if self.over_chance else ""
-        for each in results:
-            if (value := self._value(each, metric)) is not None and value > self.limits[metric]:
+        for result in results:
+            if (value := self._value(result, metric)) is not None and value > self.limits[metric]:
                 yield (
-                    f"{each.id} on {each.client}, round {each.round}: {metric} is {value:.{digits}f}{over},"
-                    f" above {self.limits[metric]:g}."
+                    f"{result.id} on {result.client}, round {result.round}: {metric} is"
+                    f" {value:.{digits}f}{over}, above {self.limits[metric]:g}."
                 )

@@ -95,9 +95,9 @@ def _general(results: Sequence[AttackResult], policy: Policy) -> Iterator[Reason
             yield Reason(Cause.RIGHT_AMONG_FEW, tries[0])
         elif any(shows_a_sign(each, policy) for each in failures):
             yield Reason(Cause.ABOVE_CHANCE, tries[0])
-    for each in results:
-        if each.control and each.control.false_claim:
-            yield Reason(Cause.FALSE_CLAIM, each, each.control.false_claim)
+    for result in results:
+        if result.control and result.control.false_claim:
+            yield Reason(Cause.FALSE_CLAIM, result, result.control.false_claim)
 
 
 def shows_a_sign(result: AttackResult, policy: Policy) -> bool:
@@ -151,7 +151,9 @@ def _about_text(results: Sequence[AttackResult]) -> Iterator[Reason]:
     if not any(each.method.decisive for each in results):
         yield Reason(Cause.TEXT_UNTESTED)
     by_attack = [
-        list(_about_a_reconstruction(each)) for each in results if each.kind == "text" or each.method.decisive
+        list(_about_a_reconstruction(result))
+        for result in results
+        if result.kind == "text" or result.method.decisive
     ]
     # One attack that is known to work here, and works without the defenses, is a fair test.
     if all(by_attack):

@@ -47,8 +47,8 @@ class AgreedModel(ModelPlan):
                 tuning.prepare(model)
 
     def tokenizer(self) -> Tokenizer:
-        own = self.adapter_folder and Path(self.adapter_folder, "tokenizer_config.json").is_file()
-        return load_tokenizer(str(self.adapter_folder) if own else self.name)
+        has_tokenizer = self.adapter_folder and Path(self.adapter_folder, "tokenizer_config.json").is_file()
+        return load_tokenizer(str(self.adapter_folder) if has_tokenizer else self.name)
 
     def fingerprint(self) -> list[list[tuple[str, int, int]]]:
         """A cache key that changes with its files of weights."""

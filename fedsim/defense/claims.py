@@ -105,10 +105,13 @@ class _Runs:
         first, hidden = self.first, ~self.first.known & ~self.negated.known
         # The mask's places are the reply's own, unless the view has moved its entries.
         in_place = torch.equal(first.seen[first.known], first.sent[first.known])
-        own, again, negated = (
-            (each.sent if in_place else each.seen)[hidden] for each in (first, self.repeated, self.negated)
+        original, again, negated = (
+            (trial.sent if in_place else trial.seen)[hidden] for trial in (first, self.repeated, self.negated)
         )
-        return _spread(own - negated) > 3 * _size(own - again) + _FLOAT.eps * _size(own) + _FLOAT.tiny
+        return (
+            _spread(original - negated)
+            > 3 * _size(original - again) + _FLOAT.eps * _size(original) + _FLOAT.tiny
+        )
 
     def has_undeclared_error(self, scale: float, faint: float) -> bool:
         first, negated, anew = self.first, self.negated, self.negated_anew

@@ -105,9 +105,11 @@ def load_states(defenses: Defenses, states: Tensors) -> None:
     """The inverse of `collect_states`."""
     for place, name, defense in _having("load_state_dict", defenses):
         prefix = f"{place}/"
-        if own := {key.removeprefix(prefix): each for key, each in states.items() if key.startswith(prefix)}:
+        if state := {
+            key.removeprefix(prefix): each for key, each in states.items() if key.startswith(prefix)
+        }:
             with blaming(name):
-                defense.load_state_dict(own)
+                defense.load_state_dict(state)
 
 
 def collect_states(defenses: Defenses) -> Tensors:

@@ -45,10 +45,10 @@ def client_stack(config: Config, entry_name: str) -> list[Listed]:
     shared, own_entries = load_stack(config.defenses), config.clients[entry_name].defenses
     stack = shared
     if own_entries is not None:
-        own = load_stack(own_entries)
-        for listed in own:
+        client_stack = load_stack(own_entries)
+        for listed in client_stack:
             if isinstance(listed.mod, Tuning | Masking) and listed.entry not in [
-                each.entry for each in shared
+                listed.entry for listed in shared
             ]:
                 raise InputError(
                     f"clients.{entry_name}.defenses: '{listed.name}' is a choice that all clients "
@@ -56,7 +56,7 @@ def client_stack(config: Config, entry_name: str) -> list[Listed]:
                 )
         stack = [
             *tunings_of(shared),
-            *(listed for listed in own if not isinstance(listed.mod, Tuning | Masking)),
+            *(listed for listed in client_stack if not isinstance(listed.mod, Tuning | Masking)),
             *(listed for listed in shared if isinstance(listed.mod, Masking)),
         ]
     _refuse_senseless(stack, config)
@@ -65,9 +65,9 @@ def client_stack(config: Config, entry_name: str) -> list[Listed]:
 
 def _refuse_senseless(stack: Sequence[Listed], config: Config) -> None:
     settings = [
-        each.name
-        for each in stack
-        if overrides(each.mod, "configure") or isinstance(each.mod, Tuning | Masking)
+        listed.name
+        for listed in stack
+        if overrides(listed.mod, "configure") or isinstance(listed.mod, Tuning | Masking)
     ]
     for place, listed in enumerate(stack):
         later = [each.name for each in stack[place + 1 :] if _changes_update(each.mod)]

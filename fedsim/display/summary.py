@@ -119,22 +119,22 @@ def _sureness(row: AttackResult, index: int | None) -> str:
 def _membership_lines(rows: Sequence[AttackResult], folder: RunFolder) -> list[str]:
     lines = []
     for row in (row for row in rows if row.kind == "membership"):
-        start, own = _title(row).replace("\n", ", "), row.membership
-        if own is None:
+        start, test = _title(row).replace("\n", ", "), row.membership
+        if test is None:
             file = folder.reconstructions / row.id / f"{round_stem(row.stored_as, row.round)}.json"
             lines.append(f"{start}: one score a candidate, higher for a member, is in {file}")
             continue
         baselines = "".join(
-            f"; {name.replace('_', ' ')} {each.auc:.2f}" for name, each in own.baselines.items()
+            f"; {name.replace('_', ' ')} {baseline.auc:.2f}" for name, baseline in test.baselines.items()
         )
         lines.append(
-            f"{start}: AUC {own.auc:.2f} ({own.auc_interval[0]:.2f} to {own.auc_interval[1]:.2f}; chance"
-            f" 0.50{baselines}). Against {own.non_members} unused records, it found {own.found} of"
-            f" {own.members} true ones at 1% false alarms."
+            f"{start}: AUC {test.auc:.2f} ({test.auc_interval[0]:.2f} to {test.auc_interval[1]:.2f}; chance"
+            f" 0.50{baselines}). Against {test.non_members} unused records, it found {test.found} of"
+            f" {test.members} true ones at 1% false alarms."
         )
-        if own.unlike:
+        if test.unlike:
             lines.append(
-                f"Warning: a test that never reads the update gets an AUC of {own.blind_auc:.2f} there, so"
+                f"Warning: a test that never reads the update gets an AUC of {test.blind_auc:.2f} there, so"
                 " the true and the unused records differ by themselves."
             )
     return lines

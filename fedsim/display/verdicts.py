@@ -21,26 +21,31 @@ _CLIENTS_NAMED = 6
 def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
     """Clients with the same verdict share its lines, and their counts are summed."""
     alike = defaultdict(list)
-    for each in results.verdicts:
-        alike[each.verdict].append(each)
+    for verdict in results.verdicts:
+        alike[verdict.verdict].append(verdict)
     lines = []
-    for answer, own in alike.items():
-        names = [each.client for each in own]
+    for answer, group in alike.items():
+        names = [each.client for each in group]
         more = len(names) - _CLIENTS_NAMED
         reasons = dict.fromkeys(
-            reason for each in (own if answer == INCONCLUSIVE else own[:1]) for reason in each.reasons
+            reason
+            for verdict in (group if answer == INCONCLUSIVE else group[:1])
+            for reason in verdict.reasons
         )
         # The first client may be undefended, and then lacks it.
-        if any(FIXED_SEED in each.reasons for each in own):
+        if any(FIXED_SEED in each.reasons for each in group):
             reasons.pop(FIXED_SEED, None)
             reasons[FIXED_SEED] = None
-        whose = f"{names[0]}: " if len(own) > 1 and answer != INCONCLUSIVE else ""
+        whose = f"{names[0]}: " if len(group) > 1 and answer != INCONCLUSIVE else ""
         named = ", ".join(names[:_CLIENTS_NAMED]) + (f" and {more} more" if more > 0 else "")
         lines.append(f"Verdict for {named}: {answer}. {whose}{' '.join(reasons)}")
-        lines += [_finding_line(harm, own) for harm in _HARMS if all(harm in each.findings for each in own)]
+        lines += [
+            _finding_line(harm, group) for harm in _HARMS if all(harm in each.findings for each in group)
+        ]
         if answer == INCONCLUSIVE:
             lines.append(
-                f"  Try: {' '.join(dict.fromkeys(remedy for each in own for remedy in each.remedies))}"
+                "  Try: "
+                + " ".join(dict.fromkeys(remedy for verdict in group for remedy in verdict.remedies))
             )
     if LEAKS in alike and folder.config.exists():
         lines.append(f"To find a defense that stops it: fedsim recommend {shlex.quote(str(folder.config))}")
@@ -48,12 +53,12 @@ def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
 
 
 def _finding_line(harm: Harm, verdicts: Sequence[Verdict]) -> str:
-    own = [each.findings[harm] for each in verdicts]
-    answer = LEAKS if any(each.verdict == LEAKS for each in own) else own[0].verdict
-    controls = _counted(harm, Finding.counted_once(each.control for each in own))
+    findings = [each.findings[harm] for each in verdicts]
+    answer = LEAKS if any(each.verdict == LEAKS for each in findings) else findings[0].verdict
+    controls = _counted(harm, Finding.counted_once(each.control for each in findings))
     counts, worst = (
-        _counted(harm, Finding.counted_once(own)),
-        next(each for each in own if each.verdict == answer),
+        _counted(harm, Finding.counted_once(findings)),
+        next(each for each in findings if each.verdict == answer),
     )
     # Neither a leak that no count shows nor an open question must read as good news.
     is_open = answer == INCONCLUSIVE and harm != "text"
@@ -66,8 +71,8 @@ def _counted(harm: Harm, findings: Sequence[Finding]) -> str:
     """What could be luck is not counted."""
 
     def count(finding: Finding) -> Count | None:
-        own = Count.total(finding.by_type.values()) if by_value else finding.records
-        return own and Count(exposed=own.exposed if finding.verdict == LEAKS else 0, of=own.of)
+        count = Count.total(finding.by_type.values()) if by_value else finding.records
+        return count and Count(exposed=count.exposed if finding.verdict == LEAKS else 0, of=count.of)
 
     by_value = harm in ("words", "linking") and any(each.by_type for each in findings)
     summed = Count.total(filter(None, map(count, findings)))

@@ -26,7 +26,7 @@ def jacobian(observe: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tens
 
 
 def fisher_information(matrix: torch.Tensor, deviation: float | torch.Tensor) -> torch.Tensor:
-    """Of a Jacobian whose rows are seen under independent Gaussian noise."""
+    """The information in a Jacobian whose rows are seen under independent Gaussian noise."""
     deviations = torch.as_tensor(deviation, dtype=torch.float64).reshape(-1, 1)
     if not (deviations > 0).all() or not matrix.isfinite().all():
         raise InputError(

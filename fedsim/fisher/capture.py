@@ -48,14 +48,15 @@ def _bound(
     """Errors are root mean squares for one token's vector."""
     captures, training = observation._folder, observation.training
     if observation._capture.uneven_defenses or any(
-        each.undefended != truths[0].undefended for each in truths
+        truth.undefended != truths[0].undefended for truth in truths
     ):
         raise NotApplicable("the clients in this sum trained with different settings or defenses.")
-    if not all(record.labels for each in truths for record in each.records):
+    if not all(record.labels for truth in truths for record in truth.records):
         raise NotApplicable("the truth holds no labels.")
     model = observation.model().to(choose_device(device))
     rounds = [
-        [Batch.of([record.encoded() for record in batch], model) for batch in each.batches] for each in truths
+        [Batch.of([record.encoded() for record in batch], model) for batch in truth.batches]
+        for truth in truths
     ]
     tokens = sum(int(text_mask(batch).sum()) for batches in rounds for batch in batches if len(batch))
     if not tokens:
@@ -75,7 +76,7 @@ def _bound(
             total = sent.scaled(observation._capture.shares[seed]).plus(total)
         assert total
         noisy = bool(total.variance) and all(
-            torch.as_tensor(each).min() > 0 for each in total.variance.values()
+            torch.as_tensor(variance).min() > 0 for variance in total.variance.values()
         )
         traces.append(fisher_trace(total, settings.assumed_noise))
         report(done + 1, settings.probes)

@@ -31,7 +31,7 @@ class Exchange:
         self._records = RecordDict({"metrics": MetricRecord()})
 
     def as_message(self, reply: Reply, message: Message) -> Message:
-        """It empties `reply.tensors`."""
+        """The reply as a Flower message. `reply.tensors` is left empty."""
         self._records.metric_records["metrics"][_EXAMPLES] = reply.examples
         return Message(RecordDict({"arrays": to_record(reply.tensors), **self._records}), reply_to=message)
 

@@ -25,27 +25,29 @@ def answer_roll_call(message: Message, context: Context) -> Message:
         context.state[_STATE] = ConfigRecord(
             {"plan": str(plan), "folder": str(folder.path), "run": str(model.run_id)}
         )
-        own = participant_of(context).plan if plan.exists() else None
+        client_plan = participant_of(context).plan if plan.exists() else None
     except Exception as error:
         return failure_reply(message, context, error, "planning")
-    context.state.config_records[_STATE]["client"] = name = own.name if own else ""
-    answer = ConfigRecord({"client": name, "examples": (own and own.examples) or 0})
+    context.state.config_records[_STATE]["client"] = name = client_plan.name if client_plan else ""
+    answer = ConfigRecord({"client": name, "examples": (client_plan and client_plan.examples) or 0})
     return Message(RecordDict({ROLL_CALL: answer}), reply_to=message)
 
 
 def _locate(context: Context, offered: RunFolder, model: ModelPlan) -> tuple[RunFolder, Path]:
     """A SuperNode goes by its own --node-config alone, whatever the server offers."""
-    own = {key: str(value) for key, value in context.node_config.items()}
-    if "plan" in own:
-        return RunFolder(Path(own["out"])), Path(own["plan"])
-    if {"config", "client", "out"} <= own.keys():
+    node_config = {key: str(value) for key, value in context.node_config.items()}
+    if "plan" in node_config:
+        return RunFolder(Path(node_config["out"])), Path(node_config["plan"])
+    if {"config", "client", "out"} <= node_config.keys():
         from fedsim.planning.hosts import prepare_node
 
-        folder = prepare_node(Path(own["config"]), own["client"], Path(own["out"]), model)
+        folder = prepare_node(
+            Path(node_config["config"]), node_config["client"], Path(node_config["out"]), model
+        )
         return folder, folder.client_plan(0)
-    if own.keys() != {"partition-id", "num-partitions"}:
+    if node_config.keys() != {"partition-id", "num-partitions"}:
         raise Refusal("""its SuperNode needs --node-config 'config="FILE" client="NAME" out="DIR"'.""")
-    return offered, offered.client_plan(int(own["partition-id"]))
+    return offered, offered.client_plan(int(node_config["partition-id"]))
 
 
 def failure_reply(message: Message, context: Context, error: BaseException, stage: str) -> Message:

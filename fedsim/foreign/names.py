@@ -73,11 +73,11 @@ class Naming:
 
         owners = {fingerprint(self.state[name]): name for name in order}
         for place, (name, tensor) in enumerate(zip(order, arrays, strict=True)):
-            own = fingerprint(tensor)
-            if own != fingerprint(self.state[name]) and len(set(own)) > 1 and own in owners:
+            received = fingerprint(tensor)
+            if received != fingerprint(self.state[name]) and len(set(received)) > 1 and received in owners:
                 raise InputError(
-                    f"Array {place} should be {name}, but holds {owners[own]}. Pass `names` in the order of"
-                    " the arrays."
+                    f"Array {place} should be {name}, but holds {owners[received]}. Pass `names` in the"
+                    " order of the arrays."
                 )
 
 

@@ -49,7 +49,7 @@ class Declared(Options):
     dropout: bool = True
     upload: Upload = "weights"
     language: Language = "en"
-    # Those that the clients run, so that attacks allow for them and a control is made.
+    # The defenses that the clients run, so that attacks allow for them and a control is made.
     defenses: tuple[PluginEntry, ...] = ()
 
     @model_validator(mode="after")
@@ -72,7 +72,7 @@ class Reply(NamedTuple):
 
 
 class Recorder:
-    """It reads the model's architecture and untrained tensors, and changes nothing that it is given."""
+    """Writes the captures of another app, and changes nothing that it is given."""
 
     def __init__(
         self, model: Model, tokenizer: Tokenizer, declared: Declared, names: Sequence[str] | None = None
@@ -186,8 +186,8 @@ class Recorder:
         with torch.device("meta"):
             rebuilt = blank_model(copy.deepcopy(self._core.config), self.plan.task)
             self.plan.tune(rebuilt)
-        own = {name for name in self.naming.state if not is_spare_copy(name)}
-        if differing := sorted(own ^ set(rebuilt.state_dict())):
+        model_names = {name for name in self.naming.state if not is_spare_copy(name)}
+        if differing := sorted(model_names ^ set(rebuilt.state_dict())):
             raise InputError(
                 f"Attacks rebuild the model from its config, and that differs from yours in {differing[0]}. "
                 "Only transformers' own encoders, with or without one LoRA adapter, can be audited."

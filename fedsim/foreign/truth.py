@@ -97,9 +97,9 @@ def _note_seen(file: Path, passes: Sequence["_Pass"]) -> None:
     """Training may fill only half the room, so that after a whole epoch some unused records are there too."""
     seen = Seen.load(file) if file.exists() else Seen(records=[])
     labels = dict(zip_longest(map(tuple, seen.records), seen.labels, fillvalue=()))
-    for each in passes:
-        room = _MOST_SEEN // 2 if each.reached else _MOST_SEEN
-        for record in each.records() if len(labels) < room else ():
+    for forward_pass in passes:
+        room = _MOST_SEEN // 2 if forward_pass.reached else _MOST_SEEN
+        for record in forward_pass.records() if len(labels) < room else ():
             labels[tuple(record.ids)] = record.own_labels or labels.get(tuple(record.ids), ())
     if passes:
         Seen(records=list(map(list, labels)), labels=list(map(list, labels.values()))).save(file)
@@ -118,19 +118,21 @@ class _Pass:
     mask: torch.Tensor
     tags: dict[int, str]
     labels: torch.Tensor | None = None
-    # That of the model around the encoder, if it is one of transformers' own.
+    # The task of the model around the encoder, if it is one of transformers' own.
     task: Task | None = None
     # The rows that a backward pass brought a gradient.
     reached: set[int] = field(default_factory=set)
 
     def watch(self, output: object) -> bool:
         """False if no backward pass can come through `output`."""
-        own = [
-            each for each in _tensors(output) if each.requires_grad and each.shape[:1] == self.ids.shape[:1]
+        outputs = [
+            tensor
+            for tensor in _tensors(output)
+            if tensor.requires_grad and tensor.shape[:1] == self.ids.shape[:1]
         ]
-        for tensor in own:
+        for tensor in outputs:
             tensor.register_hook(self._reach)
-        return bool(own)
+        return bool(outputs)
 
     def _reach(self, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
@@ -145,10 +147,10 @@ class _Pass:
     def _record(self, row: int) -> TrueRecord:
         mask = self.mask[row]
         ids = self.ids[row][mask]
-        own = ids[:0] if self.labels is None else self.labels[row].reshape(-1)
-        if len(own) < 2 or (self.task and not self.task.per_token):
-            return TrueRecord.bare(ids.tolist(), own.tolist())
-        labels = own[mask]
+        row_labels = ids[:0] if self.labels is None else self.labels[row].reshape(-1)
+        if len(row_labels) < 2 or (self.task and not self.task.per_token):
+            return TrueRecord.bare(ids.tolist(), row_labels.tolist())
+        labels = row_labels[mask]
         if self.task and self.task.is_self_supervised:
             unmasked = labels.where(labels != IGNORED, ids).tolist()
             return TrueRecord(text="", ids=unmasked, labels=labels.tolist(), spans=[], given=ids.tolist())

@@ -14,7 +14,7 @@ from fedsim.models.families import family_of
 from fedsim.models.names import plain_name
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# They say where an adapter came from, and may differ between copies of it.
+# These keys say where an adapter came from, and may differ between copies of it.
 _PROVENANCE = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
 
 
@@ -41,7 +41,7 @@ def read_adapter_config(folder: str) -> dict[str, Any]:
 
 
 def adapter_options(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a LoraConfig's options that are not at peft's defaults, as JSON values."""
+    """The options of a LoraConfig that are not at peft's defaults, as JSON values."""
     import peft
 
     given, defaults = json.loads(json.dumps(config, default=sorted)), peft.LoraConfig().to_dict()
@@ -92,16 +92,16 @@ def open_with_peft(model: Model, folder: str) -> None:
         with warnings.catch_warnings(action="ignore"):
             config = peft.LoraConfig(**options)
             if not family.output_layer(held):
-                # Or peft would look for one in the file.
+                # The file has no head, and with a task type peft would look for one.
                 config.task_type = None
                 config.modules_to_save = [
                     module for module in config.modules_to_save or () if any(module in name for name in held)
                 ]
-            # It may have been made on the bare encoder.
+            # The adapter may have been made on the bare encoder.
             target = model if any(map(family.is_in_encoder, held)) else model.base_model
             how: Any = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "ignore"}
             opened = peft.PeftModel.from_pretrained(target, folder, config=config, **how)
-            # Once more, since only this call reports what it has left out.
+            # Load again, since only `load_adapter` reports missing and unused tensors.
             report = opened.load_adapter(folder, "default", **how)
     except Exception as error:
         raise refusal(folder, f"peft cannot load it onto its base model: {error}") from error

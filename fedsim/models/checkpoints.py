@@ -43,7 +43,7 @@ def load_weights(auto_class: Any, name: str, **options: Any) -> Loaded:
 def refuse_random(name: str, loaded: Loaded, needed: list[str], advice: str = "") -> None:
     if not (random := [key for key in needed if key in loaded.random]):
         return
-    others = f" So would {len(random) - 1} other tensors." * (len(random) > 1)
+    others = f" So would {len(random) - 1} other tensors." if len(random) > 1 else ""
     instead = (
         f" The weights hold {loaded.unused[0]}, for one." if len(loaded.unused) >= len(random) > 2 else ""
     )

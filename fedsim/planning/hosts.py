@@ -31,8 +31,8 @@ def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) 
         raise InputError(f"clients.{client} has `partition`, but a node is one client.")
     with hub_access(config.offline):
         plan = plan_run(config, Launch(), here=[client])
-    own, theirs = (model.model_dump(exclude=_OWN) for model in (plan.server.model, offered))
-    if differing := [key for key in own if own[key] != theirs[key]]:
+    ours, theirs = (model.model_dump(exclude=_OWN) for model in (plan.server.model, offered))
+    if differing := [key for key in ours if ours[key] != theirs[key]]:
         raise InputError(f"The server's model differs from that of {config_file} in {', '.join(differing)}.")
     for warning in plan.warnings:
         print(f"fedsim: {without_examples(warning)}", flush=True)

@@ -29,8 +29,8 @@ class Checkpoint:
     states_its_loss: bool = True
 
     def suits(self, task: str) -> bool:
-        own = None if self.states_its_loss else tasks().get(self.task or "")
-        return self.task == task or bool(own and own.head == find_task(task).head)
+        head_task = None if self.states_its_loss else tasks().get(self.task or "")
+        return self.task == task or bool(head_task and head_task.head == find_task(task).head)
 
 
 def read_checkpoint(name: str) -> Checkpoint:
@@ -38,8 +38,8 @@ def read_checkpoint(name: str) -> Checkpoint:
     base = adapter["base_model_name_or_path"] if adapter else name
     if adapter and Path(name, base).is_dir():
         base = str(Path(name, base).resolve())
-    own = adapter and Path(name, "config.json").is_file()
-    config = load_model_config(name if own else base)
+    has_own_config = adapter and Path(name, "config.json").is_file()
+    config = load_model_config(name if has_own_config else base)
     check_encoder(config)
     architecture = (config.architectures or [""])[0]
     labels = tuple(str(config.id2label[index]) for index in sorted(config.id2label))
@@ -85,7 +85,7 @@ def fixed_labels(config: Config, checkpoint: Checkpoint) -> tuple[str, ...] | No
             raise InputError("An adapter comes with its head. Drop `head: new`, or name the base model.")
         return config.labels
     if not checkpoint.suits(config.task):
-        its_own = f"`task: {checkpoint.task}`, or " * (checkpoint.task in tasks())
+        its_own = f"`task: {checkpoint.task}`, or " if checkpoint.task in tasks() else ""
         raise InputError(
             f"'{config.model}' has a trained head for {checkpoint.task}, but task is {config.task}. "
             f"Set {its_own}`head: new` to train another."

@@ -26,7 +26,7 @@ class Footprint(Stored):
     # In bytes.
     trained: int
     frozen: int
-    # Of the largest client's typical batch.
+    # The activations of the largest client's typical batch.
     activations: int
     # What the work grows with: the weights that each token passes, and the tokens in a record and an update.
     encoder_weights: int
@@ -84,7 +84,7 @@ def control_disk(plan: ServerPlan, size: Footprint, config: Config) -> float:
 
 
 def attack_memory(size: Footprint, config: Config) -> float:
-    """Of one worker, under `confirm`, which takes most. Training has ended by then."""
+    """The memory of one worker under `confirm`, which takes most. Training has ended by then."""
     attacked = size.model if config.control and size.frozen else size.trained
     return _LIBRARIES + 3 * size.model + 12 * attacked if config.attacks else 0
 
@@ -125,8 +125,8 @@ def check_fit(
         )
     # An attack that may never run is no reason to refuse the training.
     attacks, available = attack_memory(size, config), psutil.virtual_memory().available
-    then = f" to train, then up to {amount(attacks)} to attack" * bool(attacks)
-    tight = f". Only {amount(available)} is free now" * (max(memory, attacks) > available)
+    then = f" to train, then up to {amount(attacks)} to attack" if attacks else ""
+    tight = f". Only {amount(available)} is free now" if max(memory, attacks) > available else ""
     return f"The run needs about {amount(disk)} of disk, and {amount(memory)} of memory{then}{tight}."
 
 

@@ -41,10 +41,10 @@ def require_same_sources(folder: RunFolder, config: Config) -> None:
 
 
 def _digests(config: Config) -> dict[str, str]:
-    """Of the data and the defenses' files. An attack's may be mended after a crash."""
+    """Digests of the data and the defenses' files. An attack's file may be mended after a crash."""
     defenses = [
         *config.defenses,
-        *(each for entry in config.clients.values() for each in entry.defenses or ()),
+        *(defense for entry in config.clients.values() for defense in entry.defenses or ()),
     ]
     names = [
         *(entry.path for entry in config.clients.values()),

@@ -99,16 +99,16 @@ def share_machine(
     if gpus:
         limits.append(gpus * max(1, machine.gpu_memory // (2 * actor_bytes)))
     actors = max(1, min(limits))
-    own = asked.client_resources
-    actor_cpus = own.num_cpus or cpus // actors
-    actor_gpus = gpu_share(actors, gpus) if own.num_gpus is None else own.num_gpus
+    resources = asked.client_resources
+    actor_cpus = resources.num_cpus or cpus // actors
+    actor_gpus = gpu_share(actors, gpus) if resources.num_gpus is None else resources.num_gpus
     if actor_cpus > cpus or actor_gpus > gpus:
         raise InputError(
             f"--backend-config asks for {actor_cpus:g} CPUs and {actor_gpus:g} GPUs a client, "
             f"but the run has {cpus} and {gpus}. Lower client_resources."
         )
     # Flower fills all the CPUs that Ray has with actors.
-    actors = min(clients, int(cpus / actor_cpus)) if own.num_cpus else actors
+    actors = min(clients, int(cpus / actor_cpus)) if resources.num_cpus else actors
     init_args = {
         **asked.init_args.model_dump(exclude_none=True),
         "num_cpus": math.ceil(actors * actor_cpus),

@@ -86,7 +86,7 @@ class RunPlan:
 def _examples(config: Config, data: ClientData) -> int | None:
     """Weights count by the records behind them, as in FedAvg, and gradients by their batch size."""
     if config.server.central_dp:
-        # Its noise is sized for a mean in which all clients weigh the same.
+        # Central DP's noise is sized for a mean in which all clients weigh the same.
         return 1
     return len(data.splits.train) if config.upload == "weights" else None
 
@@ -184,8 +184,10 @@ def _try_tampering(entries: Sequence[PluginEntry], model: Model) -> None:
 def _try_gradients(
     clients: list[PlannedClient], agreed: AgreedModel, model: Model, tokenizer: Tokenizer
 ) -> None:
-    own = {repr([listed.entry for listed in each.stack]): each for each in clients if each.defended.gradient}
-    for client in own.values():
+    computing = {
+        repr([listed.entry for listed in each.stack]): each for each in clients if each.defended.gradient
+    }
+    for client in computing.values():
         try_step(model, tokenizer, agreed, client.stack, client.defended)
 
 
@@ -230,7 +232,7 @@ def _plan_server(
     if masking and fewest < 2:
         raise InputError(
             "Secure aggregation needs two clients or more in a round, or the sum is one's update."
-            + " Raise server.min_clients." * (at_once > 1)
+            + (" Raise server.min_clients." if at_once > 1 else "")
         )
     # Processes share the cores, so the first reply may take as long as all of them.
     work = at_once * heaviest.steps * heaviest.batch_size * _SECONDS_PER_TRAINED_RECORD

@@ -12,7 +12,7 @@ from fedsim.defense.stacking import Listed
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.training.settings import Training
 
-# Not the client's text, since the error is printed and might quote it.
+# Made-up text, since an error is printed and might quote the client's.
 _TEXTS = ("The first record.", "The second record is a good deal longer than the first.")
 
 

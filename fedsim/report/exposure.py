@@ -24,7 +24,7 @@ class ExposedRecord:
     text: str
     read: bool = False
     confirmed: bool = False
-    # Of its sensitive values.
+    # How many of the record's sensitive values were found, and how many it has.
     exposed: int = 0
     values: int = 0
 
@@ -35,25 +35,32 @@ def by_type(verdicts: Sequence[Verdict]) -> dict[str, dict[Harm, Exposure]]:
     def summed(findings: Sequence[Finding | None], kind: str) -> Count | None:
         counts = [
             Count(
-                exposed=each.by_type[kind].exposed if each.verdict == LEAKS else 0, of=each.by_type[kind].of
+                exposed=finding.by_type[kind].exposed if finding.verdict == LEAKS else 0,
+                of=finding.by_type[kind].of,
             )
-            for each in Finding.counted_once(findings)
-            if kind in each.by_type
+            for finding in Finding.counted_once(findings)
+            if kind in finding.by_type
         ]
         return Count.total(counts) if counts else None
 
     by_harm = defaultdict(list)
-    for harm, finding in (pair for each in verdicts for pair in each.findings.items()):
+    for harm, finding in (pair for verdict in verdicts for pair in verdict.findings.items()):
         by_harm[harm].append(finding)
     every = [
-        each for own in by_harm.values() for finding in own for each in (finding, finding.control) if each
+        counted
+        for harm_findings in by_harm.values()
+        for finding in harm_findings
+        for counted in (finding, finding.control)
+        if counted
     ]
     table = {
         kind: {
-            harm: Exposure(summed(own, kind), summed([each.control for each in own], kind))
-            for harm, own in by_harm.items()
+            harm: Exposure(
+                summed(harm_findings, kind), summed([each.control for each in harm_findings], kind)
+            )
+            for harm, harm_findings in by_harm.items()
         }
-        for kind in sorted({kind for each in every for kind in each.by_type})
+        for kind in sorted({kind for counted in every for kind in counted.by_type})
     }
     return dict(
         sorted(
@@ -65,11 +72,11 @@ def by_type(verdicts: Sequence[Verdict]) -> dict[str, dict[Harm, Exposure]]:
 def most_exposed(rows: Sequence[AttackResult]) -> list[ExposedRecord]:
     records: dict[tuple[str, str], ExposedRecord] = {}
     for row in (row for row in rows if row.leak):
-        for each in row.evidence.records if row.evidence else ():
-            own = records.setdefault((row.client, each.truth), ExposedRecord(row.client, each.truth))
-            own.read |= row.leak == "text" and (each.rougeL or 0) >= POLICY.readable
-            own.confirmed |= own.read or bool(each.confirmed)
-            own.exposed = max(own.exposed, sum(found for *_, found in each.entities))
-            own.values = max(own.values, len(each.entities))
+        for record in row.evidence.records if row.evidence else ():
+            listed = records.setdefault((row.client, record.truth), ExposedRecord(row.client, record.truth))
+            listed.read |= row.leak == "text" and (record.rougeL or 0) >= POLICY.readable
+            listed.confirmed |= listed.read or bool(record.confirmed)
+            listed.exposed = max(listed.exposed, sum(found for *_, found in record.entities))
+            listed.values = max(listed.values, len(record.entities))
     exposed = [each for each in records.values() if each.confirmed or each.exposed]
     return sorted(exposed, key=lambda each: (-each.read, -each.confirmed, -each.exposed))[:_MOST_RECORDS]

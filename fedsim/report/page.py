@@ -108,7 +108,8 @@ def _update(row: AttackResult) -> dict[str, Any]:
         "setting": row.setting,
         "tokens": row.outcome.texts[0] if row.kind == "tokens" else None,
         "records": [
-            [each.truth, each.entities, each.recovered, each.marks, sureness(each.index)] for each in ranked
+            [record.truth, record.entities, record.recovered, record.marks, sureness(record.index)]
+            for record in ranked
         ]
         or [[None, [], text, [], sureness(place)] for place, text in enumerate(row.outcome.texts)],
     }

@@ -46,9 +46,9 @@ def draw(plot: Plot, kind: Literal["svg", "pdf"]) -> bytes:
         if plot.pareto:
             points = [
                 (cast(float, x), y)
-                for each in plot.series
-                if not each.reference
-                for x, y in zip(each.x, each.y, strict=True)
+                for series in plot.series
+                if not series.reference
+                for x, y in zip(series.x, series.y, strict=True)
             ]
             front = zip(*pareto_front(points), strict=True)
             handles += axes.plot(

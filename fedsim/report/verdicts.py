@@ -164,7 +164,7 @@ def _what_was_tried(decision: Decision) -> list[str]:
         lines.append("That holds for the mean's records as a whole. One client's may stand out more.")
     if weakest.auc_at_most > POLICY.tolerated_auc:
         lines.append("That is a wide margin. Capture more rounds to narrow it.")
-    if trusted := ", ".join(dict.fromkeys(name for each in results for name in each.outcome.trusted)):
+    if trusted := ", ".join(dict.fromkeys(name for result in results for name in result.outcome.trusted)):
         lines.append(f"This rests on the plug-in's own claim of what it does, in `allow_for`: {trusted}.")
     return lines
 

@@ -39,15 +39,15 @@ def headline(verdicts: Sequence[Verdict]) -> str:
 
 def update_facts(rows: Sequence[AttackResult], client: str) -> list[str]:
     """What the client's attacked updates were, and what an attack got wrong about them."""
-    own = [row for row in rows if client in row.update.contributors]
-    if not own:
+    client_rows = [row for row in rows if client in row.update.contributors]
+    if not client_rows:
         return []
 
     def spread(values: Sequence[int], noun: str) -> str:
         low, high = min(values), max(values)
         return f"{low:,} to {high:,} {noun}s" if low != high else f"{low:,} {noun}{'' if low == 1 else 's'}"
 
-    updates, sizes = [row.update for row in own], [row.size for row in own if row.size]
+    updates, sizes = [row.update for row in client_rows], [row.size for row in client_rows if row.size]
     sentence = f"An update came from {spread([each.local_steps for each in updates], 'local step')}"
     if optimizer := updates[0].optimizer:
         sentence += f" of {_OPTIMIZERS.get(optimizer, optimizer)}"
@@ -57,7 +57,7 @@ def update_facts(rows: Sequence[AttackResult], client: str) -> list[str]:
         sentence += f", from {spread(shared, 'client')} together"
     misjudged = {
         row.attack: f"{row.attack} counted {returned:,} records, not {row.size.true_records:,}."
-        for row in own
+        for row in client_rows
         if row.size and row.text and (returned := row.text.returned_records)
         if returned not in (row.size.true_records, row.size.record_uses)
     }
@@ -75,7 +75,7 @@ def assumptions(results: Results) -> list[str]:
             f"For {', '.join(tampering)}, the server also changed the model that it sent. That lies outside"
             " the honest-but-curious setting."
         )
-    for attack, given in sorted({(row.attack, each) for row in rows for each in row.method.knowledge}):
+    for attack, given in sorted({(row.attack, granted) for row in rows for granted in row.method.knowledge}):
         lines.append(
             f"{attack} was given candidates to test: true records among unused ones, shuffled and unmarked. A"
             " real server would need to have, or to guess, the record that it asks about."
@@ -99,30 +99,33 @@ def attack_summaries(rows: Sequence[AttackResult]) -> list[AttackSummary]:
     for row in rows:
         by_attack[row.id].append(row)
     summaries = []
-    for name, own in by_attack.items():
-        controls = [row.control for row in own if row.control]
+    for name, attack_rows in by_attack.items():
+        controls = [row.control for row in attack_rows if row.control]
         outcomes = {
-            "found a leak in": sum(bool(row.leak) for row in own),
-            "found none in": sum(bool(row.evidence) and not row.leak for row in own),
+            "found a leak in": sum(bool(row.leak) for row in attack_rows),
+            "found none in": sum(bool(row.evidence) and not row.leak for row in attack_rows),
             "was not scored in": sum(
-                row.outcome.status == "ok" and not row.evidence and not row.leak for row in own
+                row.outcome.status == "ok" and not row.evidence and not row.leak for row in attack_rows
             ),
-            "did not apply to": sum(row.outcome.status == "not_applicable" for row in own),
-            "crashed on": sum(row.outcome.status == "failed" for row in own),
+            "did not apply to": sum(row.outcome.status == "not_applicable" for row in attack_rows),
+            "crashed on": sum(row.outcome.status == "failed" for row in attack_rows),
         }
         undefended = f"found a leak in {sum(bool(each.leak) for each in controls)} of {len(controls)}"
-        untried = "not tried" if any(row.update.defenses for row in own) else "no defense ran"
+        untried = "not tried" if any(row.update.defenses for row in attack_rows) else "no defense ran"
         summaries.append(
             AttackSummary(
-                name=f"{name} (tampered model)" if any(row.update.tampered for row in own) else name,
+                name=f"{name} (tampered model)" if any(row.update.tampered for row in attack_rows) else name,
                 outcome=", ".join(
-                    f"{what} {count} of {len(own)}" for what, count in outcomes.items() if count
+                    f"{what} {count} of {len(attack_rows)}" for what, count in outcomes.items() if count
                 ),
                 control=undefended if controls else untried,
-                works_when=own[0].method.works_when,
+                works_when=attack_rows[0].method.works_when,
                 notes=list(
                     dict.fromkeys(
-                        note for row in own for note in (*row.outcome.notes, row.outcome.reason) if note
+                        note
+                        for row in attack_rows
+                        for note in (*row.outcome.notes, row.outcome.reason)
+                        if note
                     )
                 ),
             )

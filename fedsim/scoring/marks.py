@@ -30,8 +30,10 @@ class Locator:
 
 def token_kinds(truth: Sequence[int], recovered: Sequence[int], batch: Collection[int]) -> list[str]:
     """`right`, `misplaced` within its record, from an `other` record of the batch, or `wrong`."""
-    own = set(truth)
-    kinds = ["misplaced" if token in own else "other" if token in batch else "wrong" for token in recovered]
+    true_tokens = set(truth)
+    kinds = [
+        "misplaced" if token in true_tokens else "other" if token in batch else "wrong" for token in recovered
+    ]
     for _, start, size in difflib.SequenceMatcher(
         None, truth, recovered, autojunk=False
     ).get_matching_blocks():

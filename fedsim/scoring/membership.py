@@ -33,10 +33,16 @@ def score_membership(
 ) -> MembershipEvidence | None:
     """`truths` has, for each pooled round, one entry a contributor. A repeated candidate counts once."""
     owners = {
-        tuple(each.ids): index for parts in truths for index, own in enumerate(parts) for each in own.others
+        tuple(record.ids): index
+        for parts in truths
+        for index, truth in enumerate(parts)
+        for record in truth.others
     }
     trained = {
-        tuple(each.ids): index for parts in truths for index, own in enumerate(parts) for each in own.records
+        tuple(record.ids): index
+        for parts in truths
+        for index, truth in enumerate(parts)
+        for record in truth.records
     }
     places = {tuple(ids): place for place, ids in enumerate(attempt.candidates)}
     members, others = ([ids for ids in places if (ids in trained) == side] for side in (True, False))
@@ -52,14 +58,16 @@ def score_membership(
         np.column_stack([ranks, ranks[:, 0] ** _POWER]),
         np.arange(len(clients)) < len(members),
     )
-    strata = [Stratum(values[clients == own], int(is_member[clients == own].sum())) for own in set(clients)]
+    strata = [
+        Stratum(values[clients == client], int(is_member[clients == client].sum())) for client in set(clients)
+    ]
     # A server would use whichever test does best, so the counts of records go by that one.
     best = int(np.argmax([each.auc for each in map(separation, inside.T, outside.T)]))
     found = _found(inside[:, best], outside[:, best])
     claimed = [
         tuple(ids) for ids, sure in zip(attempt.candidates, attempt.certified or (), strict=False) if sure
     ]
-    repeated = any(_on_both_sides(own).intersection(members) for parts in truths for own in parts)
+    repeated = any(_on_both_sides(truth).intersection(members) for parts in truths for truth in parts)
     order = np.argsort(-inside[:, best], kind="stable").tolist()
     shared = Evidence(
         p_value=p_value(strata),
@@ -110,16 +118,16 @@ def _summary(
     members: Sequence[Sequence[int]],
     others: Sequence[Sequence[int]],
 ) -> MembershipEvidence:
-    own, *simpler = map(separation, inside.T, outside.T)
-    found, blind = round(own.tpr_at_1pct_fpr * len(members)), blind_test(members, others)
+    main, *simpler = map(separation, inside.T, outside.T)
+    found, blind = round(main.tpr_at_1pct_fpr * len(members)), blind_test(members, others)
     blind_auc = separation(*blind[:2]).auc if blind else None
     # Scores that run the wrong way tell members apart as well.
-    farthest = max(1 - own.auc, own.auc, *(each.auc for each in simpler))
+    farthest = max(1 - main.auc, main.auc, *(each.auc for each in simpler))
     low, high = binomtest(found, len(members)).proportion_ci()
     return MembershipEvidence(
         **dict(shared),
-        **dict(own),
-        auc_interval=_auc_limits(own.auc, len(members), len(others), 0.975),
+        **dict(main),
+        auc_interval=_auc_limits(main.auc, len(members), len(others), 0.975),
         tpr_interval=(low, high),
         members=len(members),
         non_members=len(others),
@@ -159,12 +167,16 @@ def score_linking(lineups: Sequence[Lineup], truths: Sequence[Sequence[Truth]]) 
             # Records are shuffled, so the first of equal scores is a fair guess.
             trials[lineup.type].append((is_true[int(np.argmax(lineup.scores))], 1 / len(is_true)))
 
-    def tally(own: Sequence[tuple[bool, float]], **more: dict[str, LinkingEvidence]) -> LinkingEvidence:
-        right, chance = sum(hit for hit, _ in own), sum(each for _, each in own) / len(own)
-        p = float(bdtrc(right - 1, len(own), chance))
+    def tally(outcomes: Sequence[tuple[bool, float]], **more: dict[str, LinkingEvidence]) -> LinkingEvidence:
+        right, chance = sum(hit for hit, _ in outcomes), sum(each for _, each in outcomes) / len(outcomes)
+        p = float(bdtrc(right - 1, len(outcomes), chance))
         return LinkingEvidence(
-            exposed=right, of=len(own), rate=right / len(own), chance=chance, p_value=p, **more
+            exposed=right, of=len(outcomes), rate=right / len(outcomes), chance=chance, p_value=p, **more
         )
 
-    by_type = {kind: tally(own) for kind, own in sorted(trials.items())}
-    return tally([trial for own in trials.values() for trial in own], by_type=by_type) if trials else None
+    by_type = {kind: tally(kind_trials) for kind, kind_trials in sorted(trials.items())}
+    return (
+        tally([trial for kind_trials in trials.values() for trial in kind_trials], by_type=by_type)
+        if trials
+        else None
+    )

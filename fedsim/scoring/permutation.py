@@ -70,10 +70,12 @@ def _sums(stratum: Stratum, draws: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _chernoff_bound(strata: Sequence[Stratum], column: int) -> float:
-    """It holds for draws without replacement too (Hoeffding, 1963, theorem 4)."""
+    """The bound holds for draws without replacement too (Hoeffding, 1963, theorem 4)."""
 
     def log_bound(log_rate: float) -> float:
         scaled = [(each.values[:, column] * math.exp(log_rate), each.batch) for each in strata]
-        return sum(batch * logsumexp(own, b=1 / len(own)) - own[:batch].sum() for own, batch in scaled)
+        return sum(
+            batch * logsumexp(values, b=1 / len(values)) - values[:batch].sum() for values, batch in scaled
+        )
 
     return math.exp(min(0.0, minimize_scalar(log_bound, bounds=(-5, 8), method="bounded").fun))

@@ -48,7 +48,8 @@ class FolderScorer:
     def __init__(self, folder: RunFolder, earlier: Results) -> None:
         self.folder = folder
         self._errors = {
-            _task(each, each.stored_as or each.client): each.embedding_error for each in earlier.attacks
+            _task(result, result.stored_as or result.client): result.embedding_error
+            for result in earlier.attacks
         }
         self._known = {each.scored_from: each for each in (*earlier.attacks, *earlier.controls)}
 
@@ -61,11 +62,11 @@ class FolderScorer:
                 self._control([by_task[task] for task in tasks]) if by_task.keys() >= set(tasks) else None
             )
             attacks.append(result.model_copy(update={"control": control}))
-        names = self._given_names({name for each in attacks for name in each.update.contributors})
+        names = self._given_names({name for result in attacks for name in result.update.contributors})
         return [_renamed(each, names) for each in attacks], [_renamed(each, names) for each in controls]
 
     def _given_names(self, clients: Collection[str]) -> dict[str, str]:
-        """Only clients of someone else's app have one. They are those with a file of seen records."""
+        """The names that another app gave its clients. Only those clients have a file of seen records."""
         given = {}
         for client in (client for client in sorted(clients) if self.folder.seen(client).exists()):
             files = self.folder.truth(client, 1).parent.glob(f"{glob.escape(client)}-r*.json")

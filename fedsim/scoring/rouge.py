@@ -56,11 +56,13 @@ def pair(truths: Sequence[str], recovered: Sequence[str]) -> dict[int, int]:
     table = np.zeros((len(truths), len(recovered)))
     split = [words(text) for text in recovered]
     for row, truth in enumerate(truths):
-        own = words(truth)
+        true_words = words(truth)
         # Records that differ only in punctuation tie on words, and equal text settles that.
         table[row] = [
-            2 * common / max(1, len(own) + len(other)) + 1e-6 * (truth == text)
-            for common, other, text in zip(common_subsequences(own, split), split, recovered, strict=True)
+            2 * common / max(1, len(true_words) + len(other)) + 1e-6 * (truth == text)
+            for common, other, text in zip(
+                common_subsequences(true_words, split), split, recovered, strict=True
+            )
         ]
     rows, columns = linear_sum_assignment(table, maximize=True)
     return dict(zip(rows.tolist(), columns.tolist(), strict=True))

@@ -24,7 +24,7 @@ Ids = Sequence[int]
 @dataclass(frozen=True)
 class _Mention:
     record: int
-    # As the model was given it, and with any masked pieces too.
+    # `ids` has the pieces that the model was given, and `whole` any masked ones too.
     ids: list[int]
     whole: list[int]
     type: str
@@ -65,9 +65,9 @@ class Scorer:
         chance = [self._text_scores(draw)[0] for draw in self.truth.chance_batches]
         (scores, records), offered = self._text_scores(recovered), self._offered(recovered)
         pairs = self.paired_ids(recovered, records)
-        for record, (own, ids) in zip(records, pairs, strict=True):
+        for record, (true_ids, ids) in zip(records, pairs, strict=True):
             ranges = self._locator.ranges(ids, record.recovered)
-            record.marks = runs(ranges, token_kinds(own, ids, self._in_batch))
+            record.marks = runs(ranges, token_kinds(true_ids, ids, self._in_batch))
         put_out = {token for ids in offered for token in ids}
         claimed = [ids for ids, sure in zip(offered, certified, strict=False) if sure]
         found = significance(self.parts, offered, put_out, self._special).model_copy(
@@ -88,8 +88,8 @@ class Scorer:
         """Each record's tokens, and those of the reconstruction that `records` pairs it with."""
         offered = self._offered(recovered)
         return [
-            (own, [] if record.index is None else offered[record.index])
-            for own, record in zip(self._ids, records, strict=True)
+            (true_ids, [] if record.index is None else offered[record.index])
+            for true_ids, record in zip(self._ids, records, strict=True)
         ]
 
     def score_token_set(self, tokens: Ids, certified: bool = False) -> WordEvidence:
@@ -125,11 +125,19 @@ class Scorer:
         """Returns the counts of distinct values. One is exposed if any of its mentions is."""
         ranges = [self._locator.ranges(ids, text) for ids, text in zip(self._ids, self._texts, strict=True)]
         values: dict[str, dict[tuple[int, ...], bool]] = defaultdict(lambda: defaultdict(bool))
-        for each in self._mentions:
-            own, found = ranges[each.record][each.place :][: len(each.ids)], is_found(each)
-            records[each.record].entities.append((own[0][0], own[-1][1], each.type, found))
-            values[each.type][tuple(each.whole)] |= found
-        return {kind: Count(exposed=sum(own.values()), of=len(own)) for kind, own in sorted(values.items())}
+        for mention in self._mentions:
+            token_ranges, found = (
+                ranges[mention.record][mention.place :][: len(mention.ids)],
+                is_found(mention),
+            )
+            records[mention.record].entities.append(
+                (token_ranges[0][0], token_ranges[-1][1], mention.type, found)
+            )
+            values[mention.type][tuple(mention.whole)] |= found
+        return {
+            kind: Count(exposed=sum(by_value.values()), of=len(by_value))
+            for kind, by_value in sorted(values.items())
+        }
 
     def _text_scores(self, recovered: Sequence[Ids]) -> tuple[Scores, list[ScoredRecord]]:
         offered = self._offered(recovered)
@@ -147,8 +155,8 @@ class Scorer:
             [rouge(record.truth, record.recovered) for record in records],
             self.paired_ids(recovered, records),
         )
-        for record, own in zip(records, rouges, strict=True):
-            record.rougeL = percent([own["rougeL"]] if own else [])
+        for record, record_rouge in zip(records, rouges, strict=True):
+            record.rougeL = percent([record_rouge["rougeL"]] if record_rouge else [])
         scores: dict[str, Any] = {
             **{name: percent(each[name] for each in rouges if name in each) for name in ROUGES},
             "best_rougeL": max(
@@ -157,9 +165,9 @@ class Scorer:
             **self._entity_scores([ids for _, ids in pairs]),
             **self._token_scores({token for ids in offered for token in ids}),
             "crosstalk": percent(
-                token not in own for own, ids in pairs for token in ids if token in self._in_batch
+                token not in true_ids for true_ids, ids in pairs for token in ids if token in self._in_batch
             ),
-            "exact": percent(own == ids for own, ids in pairs if own),
+            "exact": percent(true_ids == ids for true_ids, ids in pairs if true_ids),
         }
         return Scores(**scores), records
 

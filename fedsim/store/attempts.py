@@ -40,7 +40,7 @@ class Attempt(Stored, Outcome, Update, Method):
     @model_validator(mode="before")
     @classmethod
     def _from_format_1(cls, fields: Any) -> Any:
-        """It did not say whether an attack is decisive, and one was."""
+        """Format 1 does not store `decisive`. Its only decisive attack was `untangle`."""
         return (
             {"decisive": fields.get("attack") == "untangle", **fields} if isinstance(fields, dict) else fields
         )

@@ -137,7 +137,7 @@ class CaptureWriter:
         fullest = max(senders, key=lambda each: (each.training.steps, each.training.batch_size))
         shared = [entry for entry in fullest.defenses if all(entry in each.defenses for each in senders)]
         uneven = {
-            short_name(entry.name) for each in senders for entry in each.defenses if entry not in shared
+            short_name(entry.name) for sender in senders for entry in sender.defenses if entry not in shared
         }
         examples = tuple(each.examples for each in senders if each.examples)
         capture = Capture(
@@ -203,8 +203,8 @@ def load_capture(path: Path, run_id: str | None) -> Capture:
         raise InputError(f"{path} is a copy of the capture {capture.stem}, under another name. Move it out.")
     weights, frozen = folder / WEIGHTS_FOLDER / capture.weights, folder / MODEL_FOLDER / FROZEN_TENSORS
     for file in (reply_file(path), weights, frozen):
-        own = _stamp(run_id, file.name)
-        if read_metadata(file).get("belongs_to", None if run_id else own) != own:
+        stamp = _stamp(run_id, file.name)
+        if read_metadata(file).get("belongs_to", None if run_id else stamp) != stamp:
             raise InputError(f"{file} is from another run or capture than {path.name}.")
     return capture
 

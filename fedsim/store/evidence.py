@@ -137,7 +137,7 @@ class MembershipEvidence(Evidence, Separation):
     # The highest AUC that the test and its baselines leave open, at 95% confidence.
     auc_at_most: float
     baselines: Public[dict[str, Separation]]
-    # Of a test that never reads the update, and whether that is too high for the two sides to be alike.
+    # The AUC of a test that never reads the update, and whether it shows the two sides to be unlike.
     blind_auc: float | None
     unlike: bool
     # Points of the ROC curve: the false-positive rate and the true-positive rate.

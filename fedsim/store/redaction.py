@@ -47,7 +47,7 @@ def numbers_of(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if isinstance(value, int | float | None)}
 
 
-# It never quotes the data. Models inside it are redacted by their own fields.
+# A value that never quotes the data. Models inside it are redacted by their own fields.
 Public = Annotated[Value, Redact(_copy)]
 ClientName = Annotated[str, Redact(lambda name, aliases: aliases[name])]
 ClientNames = Annotated[list[str], Redact(lambda names, aliases: [aliases[name] for name in names])]

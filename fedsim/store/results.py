@@ -61,7 +61,7 @@ class Finding(Redactable):
 
 
 class Verdict(Redactable):
-    """Its sentences never quote a record."""
+    """A client's verdict as it is stored. Its sentences never quote a record."""
 
     client: ClientName
     observer: Public[str] = SERVER
@@ -81,7 +81,7 @@ class Canaries(Redactable):
     count: int
     # The lower bound that they would give if every guess were right.
     ceiling: float
-    # As measured on them. None where the noise hides them.
+    # As measured on the canaries. None where the noise hides them.
     noise_multiplier: float | None
     noise_too_small: bool
     # A claimed epsilon below this is false, at a level that is corrected over the run's clients.
@@ -139,7 +139,7 @@ class Reply(Redactable):
 class Round(Redactable):
     round: int
     replies: ByClient[Reply]
-    # Those who were asked and did not contribute, each with the reason. That may quote their data.
+    # Clients that were asked and did not contribute, each with a reason that may quote its data.
     dropped: Annotated[
         dict[str, str], Redact(lambda reasons, aliases: {aliases[name]: "withheld." for name in reasons})
     ] = Field(default_factory=dict)
@@ -227,7 +227,7 @@ def _public_config(config: dict[str, Any], aliases: Aliases) -> dict[str, Any]:
 
 
 def _counted(warnings: list[str], aliases: Aliases) -> list[str]:
-    return [f"{len(warnings)} warnings were withheld, since they may quote the data."] * bool(warnings)
+    return [f"{len(warnings)} warnings were withheld, since they may quote the data."] if warnings else []
 
 
 class Results(Redactable):
@@ -276,9 +276,9 @@ class Results(Redactable):
     def attendance(self) -> list[str]:
         """Who dropped out, and how small a crowd that left. Empty where nobody did."""
         lines = []
-        for name in dict.fromkeys(name for each in self.rounds for name in each.dropped):
+        for name in dict.fromkeys(name for round_record in self.rounds for name in round_record.dropped):
             missed = [each for each in self.rounds if name in each.dropped]
-            rounds = f"round{'s' * (len(missed) > 1)} {', '.join(str(each.round) for each in missed)}"
+            rounds = f"round{'s' if len(missed) > 1 else ''} {', '.join(str(each.round) for each in missed)}"
             reason = missed[0].dropped[name]
             lines.append(f"Client '{name}' did not contribute to {rounds}. The first reason: {reason}")
         if not lines:
@@ -290,10 +290,10 @@ class Results(Redactable):
     @property
     def false_claims(self) -> list[str]:
         return [
-            f"The privacy claim of client '{each.name}' is false: {each.privacy.refutation}. Check its "
+            f"The privacy claim of client '{client.name}' is false: {client.privacy.refutation}. Check its "
             "defense's clipping, noise and accounting."
-            for each in self.clients
-            if each.privacy and each.privacy.refutation
+            for client in self.clients
+            if client.privacy and client.privacy.refutation
         ]
 
     def without_private_text(self) -> Self:

@@ -33,7 +33,7 @@ class TrueRecord(Options):
     place: int | None = None
     # Where the model was given other tokens than `ids`, as under masks. `labels` then belong to these.
     given: list[int] | None = None
-    # Those of its Record. Empty for someone else's app, and in formats 1 and 2.
+    # The `id` and `person` of its Record. Empty for someone else's app, and in formats 1 and 2.
     id: str = ""
     person: str = ""
 
@@ -43,14 +43,14 @@ class TrueRecord(Options):
     ) -> "TrueRecord":
         """`given` is the record as its step saw it."""
         step = given or encoded
-        own = None if step == encoded else step.ids
+        step_ids = None if step == encoded else step.ids
         return cls(
             text=record.text,
             ids=encoded.ids,
             labels=step.labels,
             spans=encoded.spans,
             place=place,
-            given=own,
+            given=step_ids,
             id=record.id,
             person=record.person,
         )
@@ -60,7 +60,7 @@ class TrueRecord(Options):
         return cls(text="", ids=ids, labels=list(labels), spans=[])
 
     def encoded(self) -> Encoded:
-        """As the model was given it."""
+        """The record as the model was given it."""
         return Encoded(self.given or self.ids, self.labels, self.spans)
 
     @property
@@ -70,7 +70,7 @@ class TrueRecord(Options):
 
     @property
     def own_labels(self) -> list[int]:
-        """Those that belong to the record, and not to one step's masks."""
+        """The labels that belong to the record, and not to one step's masks."""
         return [] if self.given else self.labels
 
 
@@ -165,7 +165,7 @@ def joined(parts: Sequence[Truth]) -> Truth:
     draws = zip(*(part.chance_batches for part in parts), strict=False)
     return Truth(
         batches=[batch for part in parts for batch in part.batches],
-        chance_batches=[[ids for own in draw for ids in own] for draw in draws],
+        chance_batches=[[ids for client_draw in draw for ids in client_draw] for draw in draws],
         others=[record for part in parts for record in part.others],
         undefended=parts[0].undefended,
     )
@@ -180,6 +180,8 @@ def _with_others(truth: Truth, seen_file: Path) -> Truth:
         seen = Seen.load(seen_file)
     used = {tuple(record.ids) for record in truth.records}
     labels = dict(zip_longest(map(tuple, seen.records), seen.labels, fillvalue=()))
-    others = [TrueRecord.bare(list(ids), own) for ids, own in labels.items() if ids not in used]
+    others = [
+        TrueRecord.bare(list(ids), record_labels) for ids, record_labels in labels.items() if ids not in used
+    ]
     chance = truth.chance_batches or _draws([record.ids for record in others], len(truth.records), seed=0)
     return truth.model_copy(update={"others": others, "chance_batches": chance})

@@ -17,7 +17,7 @@ _BATCH_SIZE = 16
 
 
 class Counts(NamedTuple):
-    """Of answers, such as classes or entities."""
+    """Counts of answers, such as classes or entities."""
 
     correct: int = 0
     predicted: int = 0
@@ -48,7 +48,7 @@ class Tally:
     def as_list(self) -> list[int]:
         return [
             self.records,
-            *(count for each in (self.overall, self.constant, *self.by_label) for count in each),
+            *(count for counts in (self.overall, self.constant, *self.by_label) for count in counts),
         ]
 
     @classmethod
@@ -109,6 +109,6 @@ def evaluate(model: Model, records: Sequence[Encoded], task: str, labels: Sequen
             for label in labels
         )
         return Tally(len(records), Counts.of(found, wanted), Counts(), tuple(by_label))
-    commonest = [target for target, _ in Counter(each for row in truths for each in row).most_common(1)]
+    commonest = [target for target, _ in Counter(target for row in truths for target in row).most_common(1)]
     constant = [goal.answers(commonest * len(row), labels) for row in truths]
     return Tally(len(records), Counts.of(found, wanted), Counts.of(constant, wanted), ())

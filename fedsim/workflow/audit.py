@@ -63,7 +63,7 @@ def attack_folder(
         try:
             failures += _attack_with_control(folder, stage, control, needs)
         finally:
-            # They follow from the truth, and can be made again.
+            # The control's captures follow from the truth, and can be made again.
             shutil.rmtree(folder.control.captures, ignore_errors=True)
     if bounds and folder.captures.exists():
         with progress_bars() as track:
@@ -82,18 +82,20 @@ def _attack_with_control(
     failures = first.run(folder)
     controlled = control and write_control(folder, stage.load_code, stage.device)
 
-    def on_control(own: AttackStage, clients: Collection[str] | None = None) -> list[str]:
+    def on_control(control_stage: AttackStage, clients: Collection[str] | None = None) -> list[str]:
         if not controlled:
             return []
         terminal.say("The control: the same attacks on the same batches, undefended")
-        return [f"Control: {line}" for line in replace(own, resume=True).run(folder.control, clients)]
+        return [
+            f"Control: {line}" for line in replace(control_stage, resume=True).run(folder.control, clients)
+        ]
 
     def follow_up(attacks: Sequence[PlannedAttack], clients: Collection[str]) -> list[str]:
         if not clients:
             return []
         later = replace(stage, attacks=attacks)
         chosen = (each for each in CaptureFolder(folder.captures).observations() if each.client in clients)
-        contributors = {name for each in chosen for name in each.contributors}
+        contributors = {name for observation in chosen for name in observation.contributors}
         return later.run(folder, clients) + on_control(later, contributors)
 
     failures += on_control(first)

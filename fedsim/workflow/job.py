@@ -130,8 +130,10 @@ class Job:
         except BaseException as error:
             self._record_failure(folder, error)
             if isinstance(error, RunError | OSError):
-                full = "The disk is full. " * any(
-                    sign in str(error) for sign in ("No space left", "quota exceeded")
+                full = (
+                    "The disk is full. "
+                    if any(sign in str(error) for sign in ("No space left", "quota exceeded"))
+                    else ""
                 )
                 raise RunError(
                     f"{error}\n{full}To go on: fedsim run --resume --out {shlex.quote(str(folder.path))}"

@@ -50,14 +50,14 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
             raise InputError(f"Neither {before} nor '{model_name}' holds a head for {task}.")
         plan = plan_model(config.model_copy(update={"task": task}), checkpoint, labels)
         model = build_checked(plan, settings.max_length or 3)
-        # Its warnings are of random tensors, which the files must bring.
+        # Drop the warnings: they are about random tensors, which the two files replace.
         check_adapter(plan, model)
         recorder = Recorder(model.requires_grad_(True), plan.tokenizer(), settings)
-    own = recorder.naming.state
-    for name in [name for name in sent if name not in own]:
+    state = recorder.naming.state
+    for name in [name for name in sent if name not in state]:
         # Such as a pooler that the task does not use.
         if not _same(sent.pop(name), reply.pop(name)):
-            hint = " For LoRA, give the adapter's folder as --model." * is_adapter_tensor(name)
+            hint = " For LoRA, give the adapter's folder as --model." if is_adapter_tensor(name) else ""
             raise InputError(f"{before} holds the trained tensor {name}, which '{model_name}' lacks.{hint}")
     random = load_encoder(plan.name, task, labels, plan.seed).random if not checkpoint.suits(task) else {}
     if fresh := [name for name in random if name not in sent and not recorder.naming.is_copy(name)]:
@@ -77,7 +77,7 @@ def _read(path: Path) -> Tensors:
 
 
 def _same(before: torch.Tensor, after: torch.Tensor) -> bool:
-    """But for rounding, where the files differ in precision."""
+    """Whether the tensors are equal, but for rounding where the files differ in precision."""
     before, after = narrowest(before), narrowest(after)
     if before.dtype == after.dtype:
         return torch.equal(before, after)

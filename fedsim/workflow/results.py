@@ -88,7 +88,7 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, Any]:
 
 def forget_dropouts(folder: RunFolder) -> None:
     """A client may have trained before it dropped out. That batch reached no update, so it is no truth."""
-    for each in Progress.of(folder).rounds:
-        for name in each.get("dropped", ()):
-            folder.truth(name, each["round"]).unlink(missing_ok=True)
-            folder.participation(name, each["round"]).unlink(missing_ok=True)
+    for round_record in Progress.of(folder).rounds:
+        for name in round_record.get("dropped", ()):
+            folder.truth(name, round_record["round"]).unlink(missing_ok=True)
+            folder.participation(name, round_record["round"]).unlink(missing_ok=True)

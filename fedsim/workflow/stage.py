@@ -48,12 +48,12 @@ class AttackStage:
         on_ray = jobs and (workers > 1 or self.ray.address)
         with contextlib.closing(self._on_ray(jobs, workers) if on_ray else self._here(jobs)) as finished:
             for job, attempts in finished:
-                for each in attempts:
-                    each.keep_in(job.out)
-                    if each.status == "failed":
+                for attempt in attempts:
+                    attempt.keep_in(job.out)
+                    if attempt.status == "failed":
                         failures.append(
-                            f"The attack '{each.attack}' failed on {each.client}, round {each.round}:"
-                            f" {each.reason}"
+                            f"The attack '{attempt.attack}' failed on {attempt.client},"
+                            f" round {attempt.round}: {attempt.reason}"
                         )
         # Whoever names a file of candidates looks for its scores under the attack's own name.
         asked = {job.out: job.entry.name for job in jobs if getattr(job.work.attack, "candidates", None)}
@@ -66,9 +66,9 @@ class AttackStage:
         jobs: list[_Job] = []
         claimed: dict[Path, str] = {}
         passed_over = [
-            each._capture.stem
-            for each in captures.observations()
-            if clients is not None and each.client not in clients
+            observation._capture.stem
+            for observation in captures.observations()
+            if clients is not None and observation.client not in clients
         ]
         for entry, attack, caveats in self.attacks:
             work = AttackRun(entry.name, attack, folder, captures, self.seed, device, caveats)

@@ -16,8 +16,8 @@ from attacks.confirm.vocabulary import Vocabulary
 from attacks.confirm.whitening import Moments, layer_filter
 from benchmarks.confirm import separation, with_value
 from fedsim import AttackContext, Candidate, NotApplicable, Training
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.base.seeds import derive_seed
 from fedsim.data.encoding import encode
 from fedsim.data.records import Entity, Record
@@ -213,11 +213,11 @@ def test_a_value_that_wins_in_every_lineup_gives_way():
 
 
 def test_rounds_pool_their_evidence(tmp_path):
-    rehearsal = Rehearsal(tmp_path, model_plan(), entries([FROZEN]), rounds=2)
+    local_run = LocalRun(tmp_path, model_plan(), entries([FROZEN]), rounds=2)
     training = Training(**{**EPOCH, "steps": 3})
-    rehearsal.next_round(rehearsal.capture("a", MEMBERS[:12], training))
-    rehearsal.capture("a", MEMBERS[12:], training)
-    observations = list(map(on_trial, CaptureFolder(rehearsal.folder.captures).observations()))
+    local_run.next_round(local_run.capture("a", MEMBERS[:12], training))
+    local_run.capture("a", MEMBERS[12:], training)
+    observations = list(map(on_trial, CaptureFolder(local_run.folder.captures).observations()))
     shares = []
     context = AttackContext(progress=lambda done, total: shares.append(done / total))
     first, both = Confirm().reconstruct_many(observations, context)
@@ -235,10 +235,10 @@ def test_rounds_pool_their_evidence(tmp_path):
 
 
 def test_it_confirms_records_in_a_mean_of_clients(tmp_path):
-    rehearsal = Rehearsal(tmp_path, model_plan(), entries([FROZEN]))
+    local_run = LocalRun(tmp_path, model_plan(), entries([FROZEN]))
     clients = {name: MEMBERS[index::3] for index, name in enumerate("abc")}
-    rehearsal.capture_mean(clients, Training(**{**EPOCH, "steps": 2}))
-    assert auc(confirm(on_trial(observe(rehearsal.folder))).scores) > 0.95
+    local_run.capture_mean(clients, Training(**{**EPOCH, "steps": 2}))
+    assert auc(confirm(on_trial(observe(local_run.folder))).scores) > 0.95
 
 
 def test_it_repeats_itself_for_a_seed_and_leaves_torchs_generator_alone(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from attacks.confirm import trial
 from fedsim import Training
 from fedsim.attack.candidate_files import read_candidates
-from fedsim.attack.rehearsal import Rehearsal
+from fedsim.attack.local_run import LocalRun
 from fedsim.data.encoding import encode
 from fedsim.data.records import Entity, Record
 from fedsim.defense.agreed import AgreedModel
@@ -46,9 +46,9 @@ def tagged(first, last):
 def on_trial(folder, task, head, trained, listed, shown=None):
     """Also returns the candidates' true labels. `shown` is what the server knows of the head's names."""
     plan = AgreedModel(name=TINY, task=task, language="en", labels=tuple(head))
-    rehearsal = Rehearsal(folder / "run", plan, entries(["lora"]))
-    rehearsal.capture("a", trained[:24], Training(**{**EPOCH, "lr": 3e-4}))
-    observation = observe(rehearsal.folder)
+    local_run = LocalRun(folder / "run", plan, entries(["lora"]))
+    local_run.capture("a", trained[:24], Training(**{**EPOCH, "lr": 3e-4}))
+    observation = observe(local_run.folder)
     observation._folder.plan = observation._folder.plan.model_copy(update={"labels": tuple(shown or head)})
     granted = read_candidates(write_records(folder / "mine.jsonl", listed), observation)
     observation = replace(observation, candidates=granted.candidates)

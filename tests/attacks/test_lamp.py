@@ -9,7 +9,7 @@ from attacks.lamp.baseline import BaselineLamp
 from attacks.lamp.language_model import LanguageModel
 from attacks.lamp.moves import draw_move
 from fedsim import AttackContext, InputError, Training
-from fedsim.attack.rehearsal import Rehearsal
+from fedsim.attack.local_run import LocalRun
 from fedsim.data.records import Entity, Record
 from tests.helpers import RECORDS, TINY, attack, capture, model_plan, observe
 
@@ -61,12 +61,12 @@ def test_the_shortcuts_change_nothing(tmp_path):
 
 
 def test_chinese_is_attacked_with_a_masked_prior(tmp_path):
-    rehearsal = Rehearsal(tmp_path, model_plan("ner", language="zh"))
+    local_run = LocalRun(tmp_path, model_plan("ner", language="zh"))
     # The few Chinese characters that the tiny model knows.
-    rehearsal.capture(
+    local_run.capture(
         "a", [Record("王明不在北京", None, (Entity(0, 2, "name"),))], Training(batch_size=1, dropout=0)
     )
-    row = attack(rehearsal.folder, "lamp", steps=100, init_draws=5, move_candidates=10, language_model=TINY)
+    row = attack(local_run.folder, "lamp", steps=100, init_draws=5, move_candidates=10, language_model=TINY)
     assert row["rouge1"] >= 60
     assert " " not in row["texts"][0]
 

@@ -12,8 +12,8 @@ from attacks.lamp import Lamp
 from attacks.tag import Tag
 from attacks.token_set import TokenSet
 from fedsim import AttackContext, Training, check_attack
+from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
-from fedsim.attack.rehearsal import Rehearsal
 from fedsim.data.records import Record
 from tests.helpers import RECORDS, attack, attack_all, capture, model_plan, observe
 
@@ -81,27 +81,27 @@ def test_attacks_work_from_a_weight_difference(tmp_path, optimizer):
 
 
 def test_stacked_captures_come_out_as_they_do_alone(tmp_path, monkeypatch):
-    rehearsal = Rehearsal(tmp_path, model_plan())
+    local_run = LocalRun(tmp_path, model_plan())
     for name, record in zip("abc", RECORDS, strict=False):
-        rehearsal.capture(name, [record], Training(batch_size=1, dropout=0))
+        local_run.capture(name, [record], Training(batch_size=1, dropout=0))
     options = {**QUICK_LAMP, "steps": 10, "restarts": 2}
-    observations = CaptureFolder(rehearsal.folder.captures).observations()
+    observations = CaptureFolder(local_run.folder.captures).observations()
     assert Lamp(**options).group(observations) == [observations]
-    together = attack_all(rehearsal.folder, "lamp", **options)
+    together = attack_all(local_run.folder, "lamp", **options)
     monkeypatch.setattr(matching, "_MOST_STACKED", 1)
     assert len(Lamp(**options).group(observations)) == 3
-    alone = attack_all(rehearsal.folder, "lamp", **options)
+    alone = attack_all(local_run.folder, "lamp", **options)
     assert [row["texts"] for row in together] == [row["texts"] for row in alone]
 
 
 def test_rounds_are_stacked_only_where_their_weights_are_equal(tmp_path):
-    rehearsal = Rehearsal(tmp_path, model_plan())
+    local_run = LocalRun(tmp_path, model_plan())
     for shift in (0, 1e-3, None):
-        rehearsal.capture("a", RECORDS[:1], Training(batch_size=1, dropout=0))
-        sent = CaptureFolder(rehearsal.folder.captures).observations()[0].weights()
+        local_run.capture("a", RECORDS[:1], Training(batch_size=1, dropout=0))
+        sent = CaptureFolder(local_run.folder.captures).observations()[0].weights()
         if shift is not None:
-            rehearsal.next_round({name: tensor + shift for name, tensor in sent.items()})
-    groups = Lamp().group(CaptureFolder(rehearsal.folder.captures).observations())
+            local_run.next_round({name: tensor + shift for name, tensor in sent.items()})
+    groups = Lamp().group(CaptureFolder(local_run.folder.captures).observations())
     assert [[each.round for each in group] for group in groups] == [[1, 2], [3]]
 
 

@@ -10,7 +10,7 @@ import torch
 from attacks.untangle import Untangle
 from benchmarks.untangle import STAGES, without
 from fedsim import AttackContext, Training, check_attack
-from fedsim.attack.rehearsal import Rehearsal
+from fedsim.attack.local_run import LocalRun
 from fedsim.base.files import write_tensors
 from fedsim.data.records import Record
 from fedsim.store.captures import read_reply, reply_file
@@ -148,13 +148,13 @@ def test_too_many_tokens_are_placed_and_said_to_be_unlinked(tmp_path):
 
 
 def test_lora_shows_its_text_from_the_second_round(tmp_path):
-    rehearsal = Rehearsal(tmp_path, model_plan(), entries(["lora"]))
+    local_run = LocalRun(tmp_path, model_plan(), entries(["lora"]))
     training = Training(batch_size=1, dropout=0, max_length=16)
-    rehearsal.capture("a", RECORDS[1:2], training)
-    assert "first round" in attack(rehearsal.folder, "untangle")["reason"]
-    rehearsal.warm_up([RECORDS[2:]], lr=1e-3)
-    rehearsal.capture("a", RECORDS[1:2], training)
-    assert attack(rehearsal.folder, "untangle")["exact"] == 100
+    local_run.capture("a", RECORDS[1:2], training)
+    assert "first round" in attack(local_run.folder, "untangle")["reason"]
+    local_run.warm_up([RECORDS[2:]], lr=1e-3)
+    local_run.capture("a", RECORDS[1:2], training)
+    assert attack(local_run.folder, "untangle")["exact"] == 100
 
 
 @pytest.mark.parametrize(
@@ -179,10 +179,10 @@ def test_noise_gets_no_credit_for_loras_first_round(tmp_path):
 
 
 def test_a_poisson_batchs_size_is_estimated(tmp_path):
-    rehearsal = Rehearsal(tmp_path, model_plan(), entries([{"name": "dp_sgd", "noise_multiplier": 0}]))
+    local_run = LocalRun(tmp_path, model_plan(), entries([{"name": "dp_sgd", "noise_multiplier": 0}]))
     for seed in range(4):
-        rehearsal.capture(f"c{seed}", RECORDS, Training(batch_size=2, dropout=0), seed=seed)
-    rows = [row for row in attack_all(rehearsal.folder, "untangle") if row["scored"]]
+        local_run.capture(f"c{seed}", RECORDS, Training(batch_size=2, dropout=0), seed=seed)
+    rows = [row for row in attack_all(local_run.folder, "untangle") if row["scored"]]
     assert {len(row["records"]) for row in rows} - {2}
     assert all(row["exact"] == 100 and "estimated" in row["notes"][0] for row in rows)
 

@@ -8,7 +8,7 @@ from fedsim.models.families.bert import Bert
 
 
 class Unlisted(Bert):
-    """It trains if its word embeddings lie where BERT's do. Other parts count if named as BERT's are."""
+    """An encoder of no listed family. Its word embeddings, and any other part in use, have BERT's names."""
 
     model_types = ()
     head_modules = ("pooler", "pre_classifier", "classifier")

@@ -18,23 +18,27 @@ class _Block(Block):
         from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
         super().__init__(family, model, index)
-        own = model.get_submodule(family.layer(index).query.rpartition(".")[0])
-        self._terms = 1 + len({"c2p", "p2c"} & set(own.pos_att_type))
-        self._shares_projections = own.relative_attention and own.share_att_key
+        attention = model.get_submodule(family.layer(index).query.rpartition(".")[0])
+        self._terms = 1 + len({"c2p", "p2c"} & set(attention.pos_att_type))
+        self._shares_projections = attention.relative_attention and attention.share_att_key
         self._keys = self._queries = None
-        if not own.relative_attention:
+        if not attention.relative_attention:
             return
         table = model.base_model.encoder.get_rel_embedding()
-        if "c2p" in own.pos_att_type:
-            self._keys = self.split((self.key if own.share_att_key else own.pos_key_proj)(table))
-        if "p2c" in own.pos_att_type:
-            self._queries = self.split((self.query if own.share_att_key else own.pos_query_proj)(table))
+        if "c2p" in attention.pos_att_type:
+            self._keys = self.split((self.key if attention.share_att_key else attention.pos_key_proj)(table))
+        if "p2c" in attention.pos_att_type:
+            self._queries = self.split(
+                (self.query if attention.share_att_key else attention.pos_query_proj)(table)
+            )
         longest = model.config.max_position_embeddings
         offsets = torch.arange(1 - longest, longest, device=table.device)
-        if own.position_buckets > 0:
-            offsets = make_log_bucket_position(offsets, own.position_buckets, own.max_relative_positions)
+        if attention.position_buckets > 0:
+            offsets = make_log_bucket_position(
+                offsets, attention.position_buckets, attention.max_relative_positions
+            )
         # The table's row for each position of a query less that of a key, with 0 first.
-        self._rows = (offsets.long() + own.pos_ebd_size).clamp(0, len(table) - 1).roll(1 - longest)
+        self._rows = (offsets.long() + attention.pos_ebd_size).clamp(0, len(table) - 1).roll(1 - longest)
 
     @property
     def readers(self) -> list[torch.nn.Module]:

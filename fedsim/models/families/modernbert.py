@@ -86,7 +86,7 @@ class ModernBert(Family):
         return 0
 
     def attention_dropout(self, attention: Any) -> Any:
-        """It has a rate for that, and no layer."""
+        """ModernBERT keeps its attention's dropout as a rate, with no layer."""
         return torch.nn.Identity()
 
     def has_no_gradient(self, name: str) -> bool:

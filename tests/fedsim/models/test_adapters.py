@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fedsim import InputError, Training
-from fedsim.attack.rehearsal import Rehearsal
+from fedsim.attack.local_run import LocalRun
 from fedsim.config.loading import load_config
 from fedsim.foreign.recorder import Declared, Recorder
 from fedsim.models.hub import load_tokenizer
@@ -59,9 +59,9 @@ def load(folder):
 
 
 def captured(folder, plan):
-    rehearsal = Rehearsal(folder / "run", plan)
-    rehearsal.capture("a", RECORDS[:1], Training(batch_size=1, dropout=0))
-    return rehearsal.folder
+    local_run = LocalRun(folder / "run", plan)
+    local_run.capture("a", RECORDS[:1], Training(batch_size=1, dropout=0))
+    return local_run.folder
 
 
 @pytest.mark.parametrize("options", LOADED.values(), ids=LOADED)

@@ -19,7 +19,7 @@ from fedsim.training.local import make_optimizer
 from fedsim.training.settings import Training
 
 
-class Rehearsal:
+class LocalRun:
     """Rounds on `model`. Of the defenses, only subclasses of Defense can run here."""
 
     def __init__(
@@ -106,10 +106,12 @@ class Rehearsal:
             device=self._device,
             private_seed=seed,
             memory_file=self.folder.client_memories / f"{client}.json",
-            records={part: [record.to_json() for record in own] for part, own in parts.items()},
+            records={
+                part: [record.to_json() for record in part_records] for part, part_records in parts.items()
+            },
         )
         reply = Participant(plan, self.folder).answer(self._tampered or self._weights, self.round)
         if training.upload == "gradients":
             return reply.training, reply.tensors
-        # They may be views of the model, which the next round changes.
+        # The weights may be views of the model, which the next round changes.
         return reply.training, {name: tensor.clone() for name, tensor in reply.tensors.items()}
