@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
-from flwr.common import Parameters
+from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
+from flwr.server import ClientManager
+from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
@@ -34,7 +36,7 @@ def audit(
     *,
     rounds: Collection[int] = (1,),
     names: Sequence[str] | None = None,
-    **training: Any,
+    **training: object,
 ) -> AnyStrategy:
     """`strategy`, which also keeps the replies of `rounds` in the new folder `out`, for `fedsim attack`.
 
@@ -73,16 +75,16 @@ class _Tap:
                 self._sent[node_name(node)] = files[id(arrays)]
 
     def receiving(
-        self, round_number: int, incoming: Sequence[tuple[int | str, ArrayRecord | Parameters, Any]]
+        self, round_number: int, incoming: Sequence[tuple[int | str, ArrayRecord | Parameters, float | None]]
     ) -> None:
         # Under Flower's SecAgg+, every result carries one object: the aggregate.
-        groups: dict[int, list[tuple[str, ArrayRecord | Parameters, Any]]] = {}
+        groups: dict[int, list[tuple[str, ArrayRecord | Parameters, float | None]]] = {}
         for node, arrays, examples in incoming:
             groups.setdefault(id(arrays), []).append((node_name(node), arrays, examples))
         replies = []
         for group in groups.values():
             counts = {
-                name: examples and int(examples)
+                name: None if examples is None else int(examples)
                 for name, _, examples in sorted(group, key=lambda each: each[0])
             }
             sent, reply = self._sent[group[0][0]], _tensors(group[0][1])
@@ -113,7 +115,7 @@ class _Audited(Wrapper):
         super().__init__(inner)
         self._tap = tap
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.inner, name)
 
     def configure_train(
@@ -145,30 +147,44 @@ class _AuditedLegacy(LegacyStrategy):
     def __init__(self, inner: LegacyStrategy, tap: _Tap) -> None:
         self.inner, self._tap = inner, tap
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.inner, name)
 
-    def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> Any:
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
         instructions = self.inner.configure_fit(server_round, parameters, client_manager)
         if server_round in self._tap.rounds:
             self._tap.sending(server_round, [(proxy.cid, fit.parameters) for proxy, fit in instructions])
         return instructions
 
-    def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> Any:
+    def aggregate_fit(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, FitRes]],
+        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+    ) -> tuple[Parameters | None, dict[str, Scalar]]:
         if server_round in self._tap.rounds:
             self._tap.receiving(
                 server_round, [(proxy.cid, fit.parameters, fit.num_examples) for proxy, fit in results]
             )
         return self.inner.aggregate_fit(server_round, results, failures)
 
-    def initialize_parameters(self, client_manager: Any) -> Any:
+    def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         return self.inner.initialize_parameters(client_manager)
 
-    def configure_evaluate(self, server_round: int, parameters: Parameters, client_manager: Any) -> Any:
+    def configure_evaluate(
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, EvaluateIns]]:
         return self.inner.configure_evaluate(server_round, parameters, client_manager)
 
-    def aggregate_evaluate(self, server_round: int, results: Any, failures: Any) -> Any:
+    def aggregate_evaluate(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, EvaluateRes]],
+        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+    ) -> tuple[float | None, dict[str, Scalar]]:
         return self.inner.aggregate_evaluate(server_round, results, failures)
 
-    def evaluate(self, server_round: int, parameters: Parameters) -> Any:
+    def evaluate(self, server_round: int, parameters: Parameters) -> tuple[float, dict[str, Scalar]] | None:
         return self.inner.evaluate(server_round, parameters)

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
-from flwr.common import FitIns, FitRes
-from flwr.server import LegacyContext
+from flwr.common import FitIns, FitRes, Parameters, Scalar
+from flwr.server import ClientManager, LegacyContext
+from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp import Grid
@@ -126,9 +127,9 @@ class _OneExchange(FedAvg):
         self.results: dict[int, FitRes] = {}
 
     def configure_fit(
-        self, server_round: int, parameters: Any, client_manager: Any
-    ) -> list[tuple[Any, FitIns]]:
-        instructions = []
+        self, server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> list[tuple[ClientProxy, FitIns]]:
+        instructions: list[tuple[ClientProxy, FitIns]] = []
         for node, message in self.asked.items():
             arrays = only_arrays(message)[1]
             config: dict[str, Any] = {
@@ -139,6 +140,8 @@ class _OneExchange(FedAvg):
             instructions.append((GridClientProxy(node, self.grid, run_id=0), fit))
         return instructions
 
-    def aggregate_fit(self, server_round: int, results: Any, failures: Any) -> tuple[None, dict[str, Any]]:
+    def aggregate_fit(
+        self, server_round: int, results: list[tuple[ClientProxy, FitRes]], failures: object
+    ) -> tuple[None, dict[str, Scalar]]:
         self.results = {proxy.node_id: result for proxy, result in results}
         return None, {}

@@ -17,8 +17,8 @@ def test_a_public_name_has_a_docstring_with_its_arguments(name):
     _, node, docstring = reference.definition("fedsim", name)
     assert docstring
     described = {argument for names, _ in reference.described(docstring) for argument in names}
-    # A family is made without arguments. Its annotations are for subclasses to fill in.
-    assert name == "Family" or set(reference.arguments(node)) <= described
+    # These take no arguments. Their annotations say what a subclass, or transformers, provides.
+    assert name in ("Family", "Model", "Tokenizer") or set(reference.arguments(node)) <= described
 
 
 def test_plug_ins_import_nothing_internal_for_their_types_either():

@@ -1,9 +1,9 @@
 """Dropout masks as unknowns that are learned with the text, as GRAB does (Feng et al., 2024)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import cast
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -15,18 +15,18 @@ _ATTENTION = "fedsim_masked"
 
 
 def _attention(
-    module: Any,
+    module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     scaling: float,
-    **_: Any,
+    **_: object,
 ) -> tuple[torch.Tensor, None]:
     """Eager attention that calls its dropout layer, where transformers' own only reads the rate off it."""
     scores = (query * scaling) @ key.mT
     weights = (scores if attention_mask is None else scores + attention_mask).softmax(-1)
-    dropout = family_of(module.config).attention_dropout(module)
+    dropout = family_of(cast(Model, module).config).attention_dropout(module)
     return (dropout(weights) @ value).transpose(1, 2), None
 
 
@@ -43,7 +43,9 @@ class DropoutMasks:
         # DeBERTa and MPNet keep their own attention, which calls its dropout layer already.
         family.set_attention(model, _ATTENTION)
         layers = family.record_dropouts(model)
-        self._rates = {layer: layer.p if rate is None else rate for layer in layers}
+        self._rates: dict[torch.nn.Module, float] = {
+            layer: layer.p if rate is None else rate for layer in layers
+        }
         self._layers = [layer for layer in layers if self._rates[layer] > 0]
         self._layouts: dict[int, list[tuple[int, float]]] = {}
 
@@ -59,7 +61,7 @@ class DropoutMasks:
             return
         shares = iter(masks.split([size for size, _ in self.layout(width)], -1))
 
-        def multiply(layer: torch.nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        def multiply(layer: torch.nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
             share = next(shares)
             return (output.reshape(share.shape) * share).view(output.shape)
 
@@ -82,7 +84,9 @@ class DropoutMasks:
         return self._layouts[width]
 
     @contextmanager
-    def _hooked(self, hook: Any) -> Iterator[None]:
+    def _hooked(
+        self, hook: Callable[[torch.nn.Module, object, torch.Tensor], torch.Tensor | None]
+    ) -> Iterator[None]:
         handles = [layer.register_forward_hook(hook) for layer in self._layers]
         try:
             yield

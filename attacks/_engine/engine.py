@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -126,7 +125,9 @@ class Engine(Matcher):
             layer.register_forward_hook(functools.partial(self._record, name))
         model.requires_grad_(False)
 
-    def _record(self, name: str, layer: nn.Module, inputs: Any, output: torch.Tensor) -> None:
+    def _record(
+        self, name: str, layer: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
+    ) -> None:
         if self._calls is not None:
             self._calls.append(
                 (name, layer, inputs[0], output if output.requires_grad else output.requires_grad_())

@@ -1,6 +1,6 @@
 """Where peft keeps the parts of a LoRA adapter."""
 
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -16,13 +16,14 @@ def lora_embedding_a(table: str) -> str:
 
 
 @torch.no_grad()
-def embedding_table(layer: Any) -> torch.Tensor:
+def embedding_table(layer: torch.nn.Module) -> torch.Tensor:
     """The vectors that an embedding layer gives, with its adapter if it has one."""
     if isinstance(layer, torch.nn.Embedding):
         return layer.weight
-    return layer(torch.arange(len(layer.weight), device=layer.weight.device)[None])[0]
+    table = cast(torch.Tensor, layer.weight)
+    return layer(torch.arange(len(table), device=table.device)[None])[0]
 
 
-def adapter_has_trained(layer: Any) -> bool:
+def adapter_has_trained(layer: torch.nn.Module) -> bool:
     """Whether the layer has an adapter whose matrix B is no longer zero."""
     return any(each.weight.any() for each in getattr(layer, "lora_B", {}).values())

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.pytorch_utils import Conv1D
 
 from attacks._engine.matmul import FixedMatrix
@@ -81,7 +81,9 @@ class LanguageModel:
                 )
 
 
-def _keep_states(kept: torch.Tensor, encoder: torch.nn.Module, inputs: object, output: Any) -> None:
+def _keep_states(
+    kept: torch.Tensor, encoder: torch.nn.Module, inputs: object, output: BaseModelOutput
+) -> None:
     output.last_hidden_state = output.last_hidden_state[kept][None]
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import nn
@@ -50,8 +51,8 @@ class Encoder:
         def part(path: str | None) -> nn.Module | None:
             return family.module(model, path) if path and family.has_module(model, path) else None
 
-        self.norm: nn.LayerNorm = family.module(model, family.embedding_norm)
-        self.dropout_rate: float = family.module(model, family.embedding_dropout).p
+        self.norm = cast(nn.LayerNorm, family.module(model, family.embedding_norm))
+        self.dropout_rate = cast(nn.Dropout, family.module(model, family.embedding_dropout)).p
         self.words = embedding_table(family.module(model, family.words))
         self.norm_bias = (
             self.words.new_zeros(self.words.shape[1]) if self.norm.bias is None else self.norm.bias

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import transformers
 
 from fedsim.attack.adaptation import adaptive_view, plain_view
 from fedsim.attack.observer import Change, Observer, Server
@@ -24,7 +23,7 @@ from fedsim.data.tasks import Task, TaskName
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
-from fedsim.models import Model, Tokenizer, tied_copies
+from fedsim.models import Model, ModelConfig, Tokenizer, tied_copies
 from fedsim.models.building import blank_model, fit_head
 from fedsim.models.hub import load_model_config, load_tokenizer, refuse_damaged
 from fedsim.models.text import as_text
@@ -271,7 +270,7 @@ class Observation:
                     received.update[name][unused_rows(sent[name], reply[name])] = 0
 
     @property
-    def model_config(self) -> transformers.PretrainedConfig:
+    def model_config(self) -> ModelConfig:
         return load_model_config(str((self._folder.path / captures.MODEL_FOLDER).absolute()))
 
     def _decay(self) -> Tensors:

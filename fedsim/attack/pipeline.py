@@ -268,5 +268,5 @@ class AttackRun:
         )
 
 
-def _digest(values: list[Any]) -> str:
+def _digest(values: Sequence[object]) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]

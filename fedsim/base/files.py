@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,7 +59,7 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def write_json(path: Path, fields: dict[str, Any], indent: int | None = None) -> None:
+def write_json(path: Path, fields: Mapping[str, object], indent: int | None = None) -> None:
     text = json.dumps({"format": FORMAT, **fields}, ensure_ascii=False, allow_nan=False, indent=indent)
     write_text(path, text + "\n")
 

@@ -14,11 +14,11 @@ from fedsim.config.validation import validate
 from fedsim.config.yaml_text import parse_yaml
 from fedsim.data.text import read_text
 
-ConfigSource = str | Path | Mapping[str, Any] | None
+ConfigSource = str | Path | Mapping[str, object] | None
 MAX_CONFIG_BYTES = 1 << 20
 
 
-def load_config(source: ConfigSource = None, overrides: Iterable[tuple[str, Any]] = ()) -> Config:
+def load_config(source: ConfigSource = None, overrides: Iterable[tuple[str, object]] = ()) -> Config:
     """Paths in a file are relative to that file; all others are relative to the working folder."""
     if isinstance(source, str | Path):
         path = Path(source).expanduser().absolute()
@@ -68,7 +68,7 @@ def anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _anchored_client(entry: Any, folder: Path) -> Any:
+def _anchored_client(entry: object, folder: Path) -> Any:
     entry = {"path": str(entry)} if isinstance(entry, str | Path) else entry
     if not isinstance(entry, dict):
         return entry
@@ -80,7 +80,7 @@ def _anchored_client(entry: Any, folder: Path) -> Any:
     return entry
 
 
-def anchored_plugins(entries: Any, folder: Path, kind: Kind = "defense") -> Any:
+def anchored_plugins(entries: object, folder: Path, kind: Kind = "defense") -> object:
     if not isinstance(entries, list | tuple):
         return entries
     anchored = []

@@ -10,7 +10,7 @@ from fedsim.config.yaml_text import parse_yaml
 _RUN_CONFIG_PAIR = re.compile(r"""\s*([^\s=]+)\s*=\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^\s"']+)(?:\s+|$)""")
 
 
-def parse_assignments(assignments: Iterable[str]) -> list[tuple[str, Any]]:
+def parse_assignments(assignments: Iterable[str]) -> list[tuple[str, object]]:
     """Split each `dotted.key=YAML value`."""
     pairs = []
     for assignment in assignments:
@@ -28,7 +28,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     return settings
 
 
-def parse_run_config(text: str) -> list[tuple[str, Any]]:
+def parse_run_config(text: str) -> list[tuple[str, object]]:
     """Split `k=v k="v"`. Flower's syntax has no lists or mappings, so these come as quoted YAML."""
     pairs, position, text = [], 0, text.strip()
     while position < len(text):
@@ -47,7 +47,7 @@ def parse_run_config(text: str) -> list[tuple[str, Any]]:
     return pairs
 
 
-def assign(settings: dict[str, Any], dotted_key: str, value: Any) -> None:
+def assign(settings: dict[str, Any], dotted_key: str, value: object) -> None:
     """Set a nested value. A part of the key that is a number indexes a list."""
     *parents, last = dotted_key.split(".")
     node: Any = settings

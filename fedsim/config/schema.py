@@ -22,7 +22,7 @@ DEFAULT_ATTACK_FOR: dict[str, Any] = {
 DEFAULT_ATTACKS = list(DEFAULT_ATTACK_FOR.values())
 
 
-def _refuse_boolean(value: Any) -> Any:
+def _refuse_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"must be a number, not {str(value).lower()}.")
     return value
@@ -44,7 +44,7 @@ class PluginEntry(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_bare_name(cls, value: Any) -> Any:
+    def _from_bare_name(cls, value: object) -> object:
         return {"name": value} if isinstance(value, str) else value
 
     @property
@@ -118,7 +118,7 @@ class BoundSettings(Options):
     assumed_noise: Rate = 1e-4
 
 
-def _from_switch(value: Any) -> Any:
+def _from_switch(value: object) -> object:
     return ({} if value else None) if isinstance(value, bool) else value
 
 
@@ -164,7 +164,7 @@ class Config(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _defaults_that_follow_other_keys(cls, values: Any) -> Any:
+    def _defaults_that_follow_other_keys(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
         values = {"model": DEFAULT_MODELS["zh" if values.get("language") == "zh" else "en"], **values}
@@ -177,14 +177,14 @@ class Config(Options):
 
     @field_validator("private_seed", mode="before")
     @classmethod
-    def _number_or_random(cls, value: Any) -> Any:
+    def _number_or_random(cls, value: object) -> object:
         if value != "random" and not (type(value) is int and value >= 0):
             raise ValueError(f"must be a whole number from 0 up, or 'random', not {value!r}.")
         return value
 
     @field_validator("gradient_canaries", mode="before")
     @classmethod
-    def _switch_or_count(cls, value: Any) -> Any:
+    def _switch_or_count(cls, value: object) -> object:
         if not (type(value) is bool or (type(value) is int and (value == 0 or 100 <= value <= MAX_CANARIES))):
             raise ValueError(f"must be true, false, or a number from 100 to {MAX_CANARIES}, not {value!r}.")
         return value

@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -12,7 +12,7 @@ from fedsim.base.errors import InputError, suggest
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def validate(model: type[Model], values: Any, where: str = "") -> Model:
+def validate(model: type[Model], values: object, where: str = "") -> Model:
     """Build `model`, or report every fault at once. `where` names the values in the message."""
     try:
         return model.model_validate(values)
@@ -43,7 +43,7 @@ def _keys_at(model: type[BaseModel], location: Sequence[int | str]) -> list[str]
     return [field.alias or name for name, field in model.model_fields.items()]
 
 
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):

@@ -64,11 +64,11 @@ def parse_yaml(text: str, origin: str) -> Any:
     return value
 
 
-def dump_yaml(value: Any) -> str:
+def dump_yaml(value: object) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _refuse_endless_aliases(value: Any, origin: str) -> None:
+def _refuse_endless_aliases(value: object, origin: str) -> None:
     pending, count = [value], 0
     while pending:
         item = pending.pop()

@@ -67,7 +67,7 @@ class Client:
             self._memory.update(read_json(self.memory_file))
         return self._memory.get(key)
 
-    def remember(self, key: str, value: Any) -> None:
+    def remember(self, key: str, value: object) -> None:
         """Keep a JSON value on disk. It is never sent."""
         with self.exclusively():
             self.recall(key)

@@ -61,7 +61,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(PARTS[name].module), name)
 
 
-def replace(name: str, value: Any) -> None:
+def replace(name: str, value: object) -> None:
     """In the module that the part is listed under, where it must exist."""
     __getattr__(name)
     setattr(importlib.import_module(PARTS[name].module), name, value)

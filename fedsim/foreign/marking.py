@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from fedsim.base.errors import InputError
 from fedsim.config.validation import validate
@@ -18,7 +17,7 @@ from fedsim.store.truth import TrueRecord
 _SPACE_AT_PUNCTUATION = re.compile(r" (?=[-/@_.,:;)%])|(?<=[-/@_(#+$]) ")
 
 
-def checked_rules(sensitive: Mapping[str, Any]) -> Sensitive:
+def checked_rules(sensitive: Mapping[str, object]) -> Sensitive:
     rules = validate(Sensitive, dict(sensitive), "sensitive")
     if rules.columns or rules.canaries:
         raise InputError(

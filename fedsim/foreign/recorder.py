@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 import transformers
@@ -81,7 +81,7 @@ class Recorder:
         self.stack = load_stack(declared.defenses)
         if tunings := tunings_of(self.stack):
             raise InputError(f"The model shows what trains. Leave {tunings[0].name} out of `defenses`.")
-        self._core = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._core = getattr(model, "get_base_model", lambda: model)()
         self.plan = _plan_of(model, self._core, declared.language)
         check_tokenizer(tokenizer, self._core.config)
         self._refuse_unknown_architecture()
@@ -206,7 +206,7 @@ def _plan_of(model: Model, core: Model, language: Language) -> AgreedModel:
     if len(adapters) > 1:
         raise InputError("The model has several adapters, and fedsim audits one.")
     task = task_of(core)
-    labels: Any = {} if task.is_self_supervised else core.config.id2label
+    labels = {} if task.is_self_supervised else core.config.id2label
     return AgreedModel(
         name=core.config.name_or_path,
         task=task.name,

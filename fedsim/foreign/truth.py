@@ -6,17 +6,18 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
+from flwr.app import Context, Message
 
 from fedsim.base.errors import InputError
 from fedsim.data.encoding import IGNORED
 from fedsim.data.tags import OUTSIDE, spans_from_tags
 from fedsim.data.tasks import Task
 from fedsim.foreign.marking import checked_rules, marked
-from fedsim.models import Tokenizer
+from fedsim.models import Model, ModelConfig, Tokenizer
 from fedsim.models.building import task_of
 from fedsim.models.hub import load_tokenizer
 from fedsim.store.folder import RunFolder
@@ -31,9 +32,9 @@ def node_name(node_id: int | str) -> str:
     return f"node-{node_id}"
 
 
-def check_rounds(rounds: Any) -> None:
-    listed = isinstance(rounds, Collection) and rounds
-    if not listed or not all(type(number) is int and number > 0 for number in rounds):
+def check_rounds(rounds: object) -> None:
+    listed = rounds if isinstance(rounds, Collection) else ()
+    if not listed or not all(type(number) is int and number > 0 for number in listed):
         raise InputError(f"`rounds` takes a list of the rounds to capture, such as [1], and got {rounds!r}.")
 
 
@@ -57,21 +58,23 @@ class RecordTruth:
         out: str | Path | None = None,
         rounds: Collection[int] = (1,),
         *,
-        name: str | Callable[[Any], str] | None = None,
-        sensitive: Mapping[str, Any] | None = None,
+        name: str | Callable[[Context], str] | None = None,
+        sensitive: Mapping[str, object] | None = None,
         tokenizer: Tokenizer | None = None,
     ) -> None:
         check_rounds(rounds)
         self.out, self.rounds, self.name, self.tokenizer = out, rounds, name, tokenizer
         self.sensitive = checked_rules(sensitive) if sensitive else None
 
-    def __call__(self, message: Any, context: Any, call_next: Callable[[Any, Any], Any]) -> Any:
+    def __call__(
+        self, message: Message, context: Context, call_next: Callable[[Message, Context], Message]
+    ) -> Message:
         if not (out := self.out or context.run_config.get(OUT_KEY)):
             raise ValueError(f"RecordTruth needs a folder. Pass `out`, or set {OUT_KEY} in the run config.")
         round_number, watcher = _round_of(message), _Watcher()
         with torch.nn.modules.module.register_module_forward_hook(watcher.note, with_kwargs=True):
             reply = call_next(message, context)
-        folder, name = RunFolder(Path(out).absolute()), node_name(context.node_id)
+        folder, name = RunFolder(Path(str(out)).absolute()), node_name(context.node_id)
         trained = [each.trained() for each in watcher.passes if each.reached]
         if trained and message.metadata.message_type.startswith("train"):
             if round_number is None:
@@ -87,7 +90,7 @@ class RecordTruth:
         _note_seen(folder.seen(name), watcher.passes)
         return reply
 
-    def _client_name(self, context: Any) -> str | None:
+    def _client_name(self, context: Context) -> str | None:
         given = self.name(context) if callable(self.name) else self.name
         stated = (given, *map(context.node_config.get, _NAME_KEYS))
         return next((str(each) for each in stated if each not in (None, "")), None)
@@ -105,7 +108,7 @@ def _note_seen(file: Path, passes: Sequence["_Pass"]) -> None:
         Seen(records=list(map(list, labels)), labels=list(map(list, labels.values()))).save(file)
 
 
-def _round_of(message: Any) -> int | None:
+def _round_of(message: Message) -> int | None:
     stated = (record.get("server-round") for record in message.content.config_records.values())
     # Legacy strategies number a round's messages by their group.
     number = str(next(filter(None, stated), message.metadata.group_id))
@@ -186,14 +189,20 @@ class _Watcher:
         # Behind a frozen encoder, a backward pass goes no further than the first layer that trains.
         self._awaits_trained_layer = False
 
-    def note(self, module: Any, arguments: Any, options: dict[str, Any], output: Any) -> None:
+    def note(
+        self,
+        module: torch.nn.Module,
+        arguments: tuple[torch.Tensor, ...],
+        options: dict[str, Any],
+        output: object,
+    ) -> None:
         """The encoder shows the tokens. The model around it, which returns later, shows the labels."""
         if threading.get_ident() != self._thread:
             return
         is_model = isinstance(module, transformers.PreTrainedModel)
         if is_model and module.base_model is module:
             ids = options.get("input_ids", arguments[0] if arguments else None)
-            self._begin(module.config, ids, options.get("attention_mask"))
+            self._begin(cast(Model, module).config, ids, options.get("attention_mask"))
         if not (last := self._current):
             return
         if (is_model or self._awaits_trained_layer) and last.watch(output):
@@ -203,16 +212,14 @@ class _Watcher:
             return
         if is_model:
             with contextlib.suppress(InputError):
-                last.task = task_of(module)
+                last.task = task_of(cast(Model, module))
         if last.task and last.task.learns_from == "labels":
             # Smoothed labels are no record's own.
             last.labels = labels.long().cpu() if torch.equal(labels, labels.round()) else None
         elif labels.shape in (last.ids.shape, last.ids.shape[:1]):
             last.labels = None if labels.is_floating_point() else labels.cpu().clone()
 
-    def _begin(
-        self, config: transformers.PretrainedConfig, ids: torch.Tensor | None, given: torch.Tensor | None
-    ) -> None:
+    def _begin(self, config: ModelConfig, ids: torch.Tensor | None, given: torch.Tensor | None) -> None:
         self._current, self._awaits_trained_layer = None, torch.is_grad_enabled()
         if ids is not None:
             mask = ids != config.pad_token_id if given is None else given.bool()

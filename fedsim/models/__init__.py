@@ -1,18 +1,14 @@
 """Encoders: their families, their tensors' names, and loading them with a head and an adapter."""
 
-from typing import TYPE_CHECKING, Any
+from torch import nn
 
-if TYPE_CHECKING:
-    from fedsim.base.tensors import Tensors
+from fedsim.base.tensors import Tensors
+from fedsim.models.interfaces import Model, ModelConfig, Tokenizer
 
-# transformers resolves most of its names at run time, which leaves nothing for a type checker.
-Model = Any
-"""A transformers model with a head."""
-Tokenizer = Any
-"""A transformers tokenizer."""
+__all__ = ["Model", "ModelConfig", "Tokenizer", "tied_copies", "trained_tensors"]
 
 
-def trained_tensors(model: Model) -> "Tensors":
+def trained_tensors(model: nn.Module) -> Tensors:
     """The parameters with `requires_grad`, by name.
 
     Args:
@@ -21,7 +17,7 @@ def trained_tensors(model: Model) -> "Tensors":
     return {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
 
-def tied_copies(model: Model) -> dict[str, str]:
+def tied_copies(model: nn.Module) -> dict[str, str]:
     """Each further name of a tensor, such as a masked-LM decoder's, with the name that it goes by."""
     first = {id(tensor): name for name, tensor in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)

@@ -99,7 +99,7 @@ def open_with_peft(model: Model, folder: str) -> None:
                 ]
             # The adapter may have been made on the bare encoder.
             target = model if any(map(family.is_in_encoder, held)) else model.base_model
-            how: Any = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "ignore"}
+            how = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "ignore"}
             opened = peft.PeftModel.from_pretrained(target, folder, config=config, **how)
             # Load again, since only `load_adapter` reports missing and unused tensors.
             report = opened.load_adapter(folder, "default", **how)

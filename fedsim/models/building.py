@@ -11,7 +11,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.seeds import derive_seed, seeded
 from fedsim.base.tensors import Tensors
 from fedsim.data.tasks import Task, find_task, task_for_head, tasks
-from fedsim.models import Model, Tokenizer
+from fedsim.models import Model, ModelConfig, Tokenizer
 from fedsim.models.checkpoints import Loaded, load_weights, refuse_random
 from fedsim.models.encoders import check_encoder
 from fedsim.models.families import family_of
@@ -63,7 +63,7 @@ def build_model(name: str, task: str, labels: Sequence[str], seed: int, new_head
     return model
 
 
-def blank_model(config: Any, task: str) -> Model:
+def blank_model(config: ModelConfig, task: str) -> Model:
     """The architecture alone. Its tensors hold whatever was in memory."""
     with no_init_weights():
         model = _auto_class(task).from_config(config, attn_implementation="eager", trust_remote_code=False)
@@ -75,7 +75,7 @@ def _auto_class(task: str) -> Any:
     return getattr(transformers, f"AutoModelFor{find_task(task).head}")
 
 
-def check_tokenizer(tokenizer: Tokenizer, config: Any) -> None:
+def check_tokenizer(tokenizer: Tokenizer, config: ModelConfig) -> None:
     if not 0 < len(tokenizer) <= config.vocab_size:
         raise InputError(
             f"The tokenizer has {len(tokenizer):,} tokens, and the model's vocab_size is"

@@ -1,16 +1,15 @@
 """Telling from its config alone whether fedsim can train a model."""
 
-from typing import Any
-
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
 from fedsim.base.errors import InputError
+from fedsim.models import ModelConfig
 from fedsim.models.families import families, family_of
 
 
-def check_encoder(config: Any) -> None:
+def check_encoder(config: ModelConfig) -> None:
     known = sorted(name for family in families() for name in family.model_types)
     if config.model_type not in known and (kind := _other_kind(config)):
         raise InputError(
@@ -19,7 +18,7 @@ def check_encoder(config: Any) -> None:
         )
 
 
-def _other_kind(config: Any) -> str | None:
+def _other_kind(config: ModelConfig) -> str | None:
     """None for an encoder that has its word embeddings where BERT has."""
     kind = config.model_type
     if config.is_encoder_decoder:

@@ -13,7 +13,7 @@ import transformers
 from fedsim.base.errors import InputError
 from fedsim.base.files import read_metadata
 from fedsim.config.schema import DEFAULT_MODELS
-from fedsim.models import Tokenizer
+from fedsim.models import ModelConfig, Tokenizer
 
 _Loaded = TypeVar("_Loaded")
 
@@ -121,8 +121,8 @@ def fingerprint(name: str) -> list[tuple[str, int, int]]:
     return sorted((str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files)
 
 
-def load_model_config(name: str) -> transformers.PreTrainedConfig:
-    def of_a_known_type(name: str, **options: object) -> transformers.PreTrainedConfig:
+def load_model_config(name: str) -> ModelConfig:
+    def of_a_known_type(name: str, **options: object) -> ModelConfig:
         kind = transformers.PreTrainedConfig.get_config_dict(name, **options)[0].get("model_type")
         if kind and kind not in transformers.CONFIG_MAPPING:
             raise ValueError(

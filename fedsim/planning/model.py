@@ -11,7 +11,7 @@ from fedsim.config.schema import Config
 from fedsim.data.tasks import find_task, task_for_head, tasks
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.stacking import load_stack, tunings_of
-from fedsim.models import Model, adapters
+from fedsim.models import Model, ModelConfig, adapters
 from fedsim.models.building import load_encoder
 from fedsim.models.encoders import check_encoder
 from fedsim.models.families import family_among, family_of
@@ -54,7 +54,7 @@ def read_checkpoint(name: str) -> Checkpoint:
     return Checkpoint(base, options, purpose, labels if purpose else None, config.problem_type is not None)
 
 
-def _purpose(architecture: str, config: Any) -> str | None:
+def _purpose(architecture: str, config: ModelConfig) -> str | None:
     if task := task_for_head(architecture, config):
         return None if task.is_self_supervised else task.name
     if any(architecture.endswith(f"For{task.head}") for task in tasks().values()):

@@ -85,6 +85,6 @@ def _former_defaults(stored: dict[str, Any], given: dict[str, Any], chosen: set[
         yield "defenses"
 
 
-def _flat(settings: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, object]]:
     for key, value in settings.items():
         yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

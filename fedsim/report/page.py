@@ -6,7 +6,6 @@ import hashlib
 import re
 import sys
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
@@ -71,7 +70,7 @@ def _with_code(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
-def _shown(value: Any) -> Any:
+def _shown(value: object) -> object:
     return printable(value) if type(value) is str else value
 
 
@@ -87,7 +86,7 @@ def _hash(source: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-def _update(row: AttackResult) -> dict[str, Any]:
+def _update(row: AttackResult) -> dict[str, object]:
     """What the script needs to show one attack's records."""
 
     def sureness(index: int | None) -> str:

@@ -3,7 +3,6 @@
 import itertools
 import re
 from pathlib import Path
-from typing import Any
 
 from pydantic import Field, model_validator
 
@@ -39,7 +38,7 @@ class Attempt(Stored, Outcome, Update, Method):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_format_1(cls, fields: Any) -> Any:
+    def _from_format_1(cls, fields: object) -> object:
         """Format 1 does not store `decisive`. Its only decisive attack was `untangle`."""
         return (
             {"decisive": fields.get("attack") == "untangle", **fields} if isinstance(fields, dict) else fields

@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from pydantic import Field
@@ -19,7 +19,7 @@ from fedsim.base.files import atomically, read_metadata, read_tensors, write_ten
 from fedsim.base.plugins import short_name
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import PluginEntry
-from fedsim.models import Model, Tokenizer, tied_copies, trained_tensors
+from fedsim.models import Model, ModelConfig, Tokenizer, tied_copies, trained_tensors
 from fedsim.models.families import family_among
 from fedsim.store.folder import round_stem
 from fedsim.store.plans import ModelPlan, Stored
@@ -106,7 +106,9 @@ class CaptureWriter:
         frozen = {name: tensor for name, tensor in model.state_dict().items() if name not in elsewhere}
         self.write_parts(plan, model.config, tokenizer, frozen)
 
-    def write_parts(self, plan: ModelPlan, config: Any, tokenizer: Tokenizer, frozen: Tensors) -> None:
+    def write_parts(
+        self, plan: ModelPlan, config: ModelConfig, tokenizer: Tokenizer, frozen: Tensors
+    ) -> None:
         folder = self.folder / MODEL_FOLDER
         with tempfile.TemporaryDirectory() as scratch:
             config.save_pretrained(scratch)

@@ -35,7 +35,7 @@ class Redactable(BaseModel):
         return cast(Self, type(self).model_construct(**kept))
 
 
-def _copy(value: Any, aliases: Aliases) -> Any:
+def _copy(value: object, aliases: Aliases) -> object:
     if isinstance(value, Redactable):
         return value.redacted(aliases)
     if isinstance(value, dict):
@@ -43,7 +43,7 @@ def _copy(value: Any, aliases: Aliases) -> Any:
     return [_copy(each, aliases) for each in value] if isinstance(value, list) else value
 
 
-def numbers_of(fields: Mapping[str, Any]) -> dict[str, Any]:
+def numbers_of(fields: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in fields.items() if isinstance(value, int | float | None)}
 
 

@@ -9,10 +9,9 @@ from pydantic import Field
 
 from fedsim.base.options import Options
 from fedsim.config.schema import OptimizerName, Upload
-from fedsim.models import Model, trained_tensors
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 ADAMW_WEIGHT_DECAY = 0.01
 # From one record's loss, logits and labels to the loss that it is trained on.
@@ -60,7 +59,7 @@ class Training(Options):
         return any(fnmatchcase(name, pattern) for pattern in self.frozen)
 
     @contextmanager
-    def applied_to(self, model: Model) -> Iterator[None]:
+    def applied_to(self, model: "nn.Module") -> Iterator[None]:
         """Train mode, `dropout` and `frozen`, for one block."""
         import torch
 
@@ -71,7 +70,9 @@ class Training(Options):
             for name in ["p" if isinstance(layer, torch.nn.Dropout) else "attention_dropout"]
             if isinstance(rate := getattr(layer, name, None), int | float) and (rate or name == "p")
         }
-        frozen = [tensor for name, tensor in trained_tensors(model).items() if self.freezes(name)]
+        frozen = [
+            tensor for name, tensor in model.named_parameters() if tensor.requires_grad and self.freezes(name)
+        ]
         # Dropout goes off by its rate and not by eval(), under which Opacus records nothing.
         model.train()
         for (layer, name), rate in rates.items():

@@ -2,7 +2,6 @@
 
 import shlex
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -29,7 +28,7 @@ class PairSettings(Declared):
     offline: bool = False
 
 
-def import_pair(before: Path, after: Path, model_name: str, out: Path, options: dict[str, Any]) -> None:
+def import_pair(before: Path, after: Path, model_name: str, out: Path, options: dict[str, object]) -> None:
     if "epochs" in options:
         raise InputError("Two files do not say how many examples an epoch has. Give `steps`.")
     settings = validate(PairSettings, {"steps": 1, **options}, "--set")

@@ -3,7 +3,6 @@
 import platform
 from datetime import date
 from importlib import metadata
-from typing import Any
 
 from fedsim.config.schema import Config
 from fedsim.data.tasks import find_task
@@ -29,7 +28,7 @@ def versions() -> dict[str, str | None]:
     return {"python": platform.python_version(), **{package: version(package) for package in _PACKAGES}}
 
 
-def update_results(folder: RunFolder, **fields: Any) -> Results:
+def update_results(folder: RunFolder, **fields: object) -> Results:
     """Change the given fields, score every stored attempt, and write the file."""
     earlier = (
         Results.load(folder.results)
@@ -46,7 +45,7 @@ def update_results(folder: RunFolder, **fields: Any) -> Results:
     return results
 
 
-def describe_plan(plan: RunPlan, folder: RunFolder) -> dict[str, Any]:
+def describe_plan(plan: RunPlan, folder: RunFolder) -> dict[str, object]:
     """The results' fields that are known at the start. Of a client on another host, only the name is."""
     planned = {
         client.data.name: ClientSummary(
@@ -66,7 +65,7 @@ def describe_plan(plan: RunPlan, folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def describe_progress(folder: RunFolder, config: Config) -> dict[str, Any]:
+def describe_progress(folder: RunFolder, config: Config) -> dict[str, object]:
     """The fields of the results that come from the federation."""
     progress, clients = Progress.of(folder), Results.load(folder.results).clients
     rounds = list(map(Round.model_validate, progress.rounds))

@@ -3,11 +3,11 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 import transformers
 
 from fedsim.base.plugins import subclasses_in
+from fedsim.models import ModelConfig
 from fedsim.models.families._base import Family, Head, Layer
 from fedsim.models.families._block import Block
 from fedsim.models.families._unlisted import Unlisted
@@ -21,7 +21,7 @@ def families() -> tuple[Family, ...]:
     return tuple(kind() for kind in subclasses_in(__name__, Family).values())
 
 
-def family_of(config: Any) -> Family:
+def family_of(config: ModelConfig) -> Family:
     """A model's `Family`.
 
     Args:
@@ -30,7 +30,7 @@ def family_of(config: Any) -> Family:
     for family in families():
         if config.model_type in family.model_types:
             return family
-    encoder: Any = transformers.MODEL_MAPPING[type(config)]
+    encoder = transformers.MODEL_MAPPING[type(config)]
     return Unlisted(encoder.base_model_prefix)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -102,13 +102,13 @@ class Family(ABC):
         """How many of the first layers compute as `block` does."""
         return model.config.num_hidden_layers if self.block else 0
 
-    def record_dropouts(self, model: Model) -> list[Any]:
+    def record_dropouts(self, model: Model) -> list[torch.nn.Dropout]:
         """The dropout layers that draw a mask for each record."""
         return [layer for layer in model.modules() if isinstance(layer, torch.nn.Dropout)]
 
-    def attention_dropout(self, attention: Any) -> Any:
+    def attention_dropout(self, attention: torch.nn.Module) -> torch.nn.Module:
         """The layer that drops the weights of this attention module."""
-        return attention.dropout
+        return cast(torch.nn.Module, attention.dropout)
 
     @property
     def lora_targets(self) -> tuple[str, ...]:
@@ -128,7 +128,7 @@ class Family(ABC):
     def path(self, within_encoder: str) -> str:
         return f"{self.prefix}.{within_encoder}"
 
-    def module(self, model: Model, within_encoder: str) -> Any:
+    def module(self, model: Model, within_encoder: str) -> torch.nn.Module:
         return model.base_model.get_submodule(within_encoder)
 
     def has_module(self, model: Model, within_encoder: str | None) -> bool:

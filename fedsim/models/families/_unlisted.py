@@ -1,7 +1,8 @@
 """An encoder without a file of its own, such as ERNIE or RoFormer."""
 
 from collections.abc import Collection
-from typing import Any
+
+import torch
 
 from fedsim.models import Model
 from fedsim.models.families.bert import Bert
@@ -25,8 +26,9 @@ class Unlisted(Bert):
         padding = getattr(table, "padding_idx", None)
         return 0 if padding is None else padding + 1
 
-    def attention_dropout(self, attention: Any) -> Any:
-        return attention.attention_dropout if hasattr(attention, "attention_dropout") else attention.dropout
+    def attention_dropout(self, attention: torch.nn.Module) -> torch.nn.Module:
+        name = "attention_dropout" if hasattr(attention, "attention_dropout") else "dropout"
+        return getattr(attention, name)
 
     def output_layer(self, names: Collection[str]) -> str | None:
         return "classifier.out_proj" if "classifier.out_proj.weight" in names else super().output_layer(names)

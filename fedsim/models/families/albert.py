@@ -1,6 +1,8 @@
 """ALBERT."""
 
-from typing import Any
+from typing import cast
+
+import torch
 
 from fedsim.models import Model
 from fedsim.models.families._base import Head, Layer
@@ -33,5 +35,5 @@ class Albert(Bert):
         config = model.config
         return config.num_hidden_layers // config.num_hidden_groups if config.inner_group_num == 1 else 1
 
-    def attention_dropout(self, attention: Any) -> Any:
-        return attention.attention_dropout
+    def attention_dropout(self, attention: torch.nn.Module) -> torch.nn.Module:
+        return cast(torch.nn.Module, attention.attention_dropout)

@@ -18,13 +18,14 @@ class _Block(Block):
         from transformers.models.deberta_v2.modeling_deberta_v2 import make_log_bucket_position
 
         super().__init__(family, model, index)
-        attention = model.get_submodule(family.layer(index).query.rpartition(".")[0])
+        attention: Any = model.get_submodule(family.layer(index).query.rpartition(".")[0])
         self._terms = 1 + len({"c2p", "p2c"} & set(attention.pos_att_type))
         self._shares_projections = attention.relative_attention and attention.share_att_key
         self._keys = self._queries = None
         if not attention.relative_attention:
             return
-        table = model.base_model.encoder.get_rel_embedding()
+        encoder: Any = model.base_model.encoder
+        table = encoder.get_rel_embedding()
         if "c2p" in attention.pos_att_type:
             self._keys = self.split((self.key if attention.share_att_key else attention.pos_key_proj)(table))
         if "p2c" in attention.pos_att_type:
@@ -78,11 +79,11 @@ class Deberta(Bert):
 
     def plain_layers(self, model: Model) -> int:
         """v2's largest models have a convolution after the first layer."""
-        if model.base_model.embeddings.embed_proj is not None:
+        if self.module(model, "embeddings").embed_proj is not None:
             return 0
-        return 1 if model.base_model.encoder.conv is not None else model.config.num_hidden_layers
+        return 1 if self.module(model, "encoder").conv is not None else model.config.num_hidden_layers
 
-    def record_dropouts(self, model: Model) -> list[Any]:
+    def record_dropouts(self, model: Model) -> list[torch.nn.Dropout]:
         shared = [layer for name, layer in model.named_modules() if name.endswith(".pos_dropout")]
         return [layer for layer in super().record_dropouts(model) if layer not in shared]
 

@@ -1,7 +1,5 @@
 """ModernBERT."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,10 @@ class _Block(Block):
 
     def __init__(self, family: Family, model: Model, index: int) -> None:
         super().__init__(family, model, index)
-        self._rotary, self._kind = model.base_model.rotary_emb, model.config.layer_types[index]
+        self._rotary, self._kind = (
+            model.base_model.get_submodule("rotary_emb"),
+            model.config.layer_types[index],
+        )
         self._window = model.config.sliding_window if self._kind == "sliding_attention" else None
         self._projected: tuple[Tensor, list[Tensor]] | None = None
 
@@ -85,7 +86,7 @@ class ModernBert(Family):
     def first_position(self, model: Model) -> int:
         return 0
 
-    def attention_dropout(self, attention: Any) -> Any:
+    def attention_dropout(self, attention: torch.nn.Module) -> torch.nn.Module:
         """ModernBERT keeps its attention's dropout as a rate, with no layer."""
         return torch.nn.Identity()
 

@@ -1,5 +1,7 @@
 """MPNet."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fedsim.models import Model
@@ -13,7 +15,7 @@ class _Block(Block):
 
     def __init__(self, family: Family, model: Model, index: int) -> None:
         super().__init__(family, model, index)
-        self._encoder = model.base_model.encoder
+        self._encoder: Any = model.base_model.encoder
 
     def scores(self, queries: Tensor, keys: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         plain = super().scores(queries, keys, query_positions, key_positions)
