@@ -1,4 +1,4 @@
-"""The table of docs/confirm.md: how many trained-on records confirm finds, one setting a row.
+"""The table of docs/results/confirm.md: how many trained-on records confirm finds, one setting a row.
 
 python -m benchmarks.confirm DATA [ROW]... [--seeds N] [--tuning] [--keep FOLDER]
 

@@ -1,4 +1,4 @@
-"""Which of some records an update was trained on. docs/confirm.md gives the method and its figures."""
+"""Which of some records an update was trained on. docs/confirm.md gives the method and its limits."""
 
 from collections.abc import Sequence
 

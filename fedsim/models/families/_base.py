@@ -74,6 +74,7 @@ class Family(ABC):
 
     # How a layer computes, so that attacks can run it by themselves. None where that is not known.
     block: type[Block] | None
+    # These three say which fast paths of `dp_sgd` and gradient matching hold for the family.
     # Whether one layer's weights serve at several depths.
     shares_layers: bool = False
     # Whether every trained layer sees one row for each record. A table of relative positions does not.
