@@ -10,6 +10,7 @@ import psutil
 from fedsim.base.errors import InputError
 from fedsim.config.schema import Config
 from fedsim.data.records import Record
+from fedsim.defense.stacking import client_stack, reports_epsilon
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.planning.resources import BackendConfig, backend_for, memory_limit
 from fedsim.store.plans import ServerPlan, Stored
@@ -83,6 +84,12 @@ def control_disk(plan: ServerPlan, size: Footprint, config: Config) -> float:
     return copies * size.model if defended and config.control and config.attacks else 0
 
 
+def reply_disk(plan: ServerPlan, size: Footprint, config: Config) -> float:
+    """A client with a privacy account keeps its last reply until training ends."""
+    stacks = (client_stack(config, name) for name in config.clients)
+    return len(plan.clients) * size.trained if any(map(reports_epsilon, stacks)) else 0
+
+
 def attack_memory(size: Footprint, config: Config) -> float:
     """The memory of one worker under `confirm`, which takes most. Training has ended by then."""
     attacked = size.model if config.control and size.frozen else size.trained
@@ -109,7 +116,9 @@ def check_fit(
     plan: ServerPlan, size: Footprint, config: Config, asked: BackendConfig, out: Path, rounds_done: int = 0
 ) -> str:
     """Refuses a run that cannot fit, and otherwise returns a line on what it needs."""
-    disk = disk_needed(plan, size, rounds_done) + control_disk(plan, size, config)
+    disk = disk_needed(plan, size, rounds_done) + max(
+        control_disk(plan, size, config), reply_disk(plan, size, config)
+    )
     memory = memory_needed(plan, size, config, asked)
     place = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     fewer = "server.clients_per_round, or train fewer tensors with the defense lora"
