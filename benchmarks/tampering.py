@@ -1,6 +1,6 @@
-"""How well `pooler` recovers features and `fishing` isolates a record, and the text that each gets.
+"""How well `pooler` recovers features and `fishing` isolates a record.
 
-python -m benchmarks.tampering features|fishing|text FILE [--model NAME] [--trials N] [--dropout]
+python -m benchmarks.tampering features|fishing FILE [--model NAME] [--trials N] [--dropout]
 
 FILE has texts with class labels. Its first quarter served for tuning, and the rest is measured.
 """
@@ -20,7 +20,6 @@ from scipy.optimize import linear_sum_assignment
 
 from attacks._head import trained_head
 from attacks.fishing import Fishing
-from attacks.lamp import Lamp
 from attacks.pooler import Pooler
 from attacks.pooler.features import recover_features
 from fedsim import Attack, Observation, Training
@@ -99,11 +98,10 @@ def scores(folder: RunFolder, attack: Attack) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["features", "fishing", "text"])
+    parser.add_argument("part", choices=["features", "fishing"])
     parser.add_argument("file")
     parser.add_argument("--model", default=DEFAULT_MODELS["en"])
     parser.add_argument("--trials", type=int, default=10)
-    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--dropout", action="store_true")
     parser.add_argument("--tuning", action="store_true")
     args = parser.parse_args()
@@ -127,7 +125,7 @@ def main() -> None:
                 f"Batch {size}: median |cosine| {statistics.median(cosines):.4f}, least {min(cosines):.4f}",
                 flush=True,
             )
-    elif args.part == "fishing":
+    else:
         found = [
             (0.0 if args.dropout else isolation(*pair), scores(pair[0], Fishing()))
             for pair in trials(Fishing(), 8)
@@ -135,33 +133,6 @@ def main() -> None:
         print("Cosines:", *(f"{cosine:.3f}" for cosine, _ in found))
         print("Best record's ROUGE-L:", *(f"{row['best_rougeL']:.0f}" for _, row in found))
         print(f"Chance {statistics.mean(row['chance']['best_rougeL'] for _, row in found):.1f}")
-    else:
-        budget: dict[str, Any] = {
-            "steps": args.steps,
-            "init_draws": 50,
-            "moves_every": 75,
-            "move_candidates": 50,
-            "lm_weight": 0,
-        }
-        budget |= {"knowledge": ("labels", "lengths"), "leaked_tokens_only": False}
-        rivals = {
-            "lamp": Lamp(**budget),
-            "pooler, honest": Pooler(**budget, units=0),
-            "pooler": Pooler(**budget),
-        }
-        for size in (1, 2, 4):
-            for name, attack in rivals.items():
-                rows = [scores(folder, attack) for folder, _ in trials(attack, size)]
-                figures = ([row[key] for row in rows] for key in ("rouge1", "rougeL"))
-                text = " / ".join(
-                    f"{statistics.mean(each):.1f} ± {statistics.stdev(each) / len(each) ** 0.5:.1f}"
-                    for each in figures
-                )
-                print(
-                    f"Batch {size}, {name}: {text}, chance"
-                    f" {statistics.mean(row['chance']['rouge1'] for row in rows):.1f}",
-                    flush=True,
-                )
 
 
 if __name__ == "__main__":
