@@ -62,7 +62,8 @@ def score_membership(
         Stratum(values[clients == client], int(is_member[clients == client].sum())) for client in set(clients)
     ]
     # A server would use whichever test does best, so the counts of records go by that one.
-    best = int(np.argmax([each.auc for each in map(separation, inside.T, outside.T)]))
+    tests = list(map(separation, inside.T, outside.T))
+    best = max(range(len(tests)), key=lambda column: (tests[column].tpr_at_1pct_fpr, tests[column].auc))
     found = _found(inside[:, best], outside[:, best])
     claimed = [
         tuple(ids) for ids, sure in zip(attempt.candidates, attempt.certified or (), strict=False) if sure

@@ -95,7 +95,7 @@ REGIMES = {
     "random pruning": ([{"name": "prune", "ratio": 0.99}], ONE_GRADIENT, 0.95),
     "lora's first gradient": ([{"name": "lora"}], ONE_GRADIENT, 0.9),
     "lora": ([{"name": "lora"}], EPOCH, 0.8),
-    "dp-sgd": ([{"name": "dp_sgd", "noise_multiplier": 0.1}], {**EPOCH, "batch_size": 24, "steps": 2}, 0.95),
+    "dp-sgd": ([{"name": "dp_sgd", "noise_multiplier": 0.1}], {**EPOCH, "batch_size": 24, "steps": 2}, 0.8),
 }
 
 

@@ -10,7 +10,6 @@ from fedsim import InputError, RecordTruth
 from fedsim.attack.observation import CaptureFolder
 from fedsim.data.encoding import IGNORED, Encoded, as_given
 from fedsim.data.synthetic import generate
-from fedsim.flower.mods import train_message
 from fedsim.foreign.recorder import Declared, Recorder
 from fedsim.models.hub import load_tokenizer
 from fedsim.store.folder import RunFolder
@@ -18,7 +17,7 @@ from fedsim.store.truth import read_truth
 from fedsim.training.batches import Batch
 from tests.fedsim.models.untrained import untrained
 from tests.grid import run_job
-from tests.helpers import RECORDS, TINY, attack, capture, observe
+from tests.helpers import RECORDS, TINY, attack, capture, observe, train_message
 
 MASK = 103
 

@@ -98,7 +98,7 @@ def test_the_aggregate_is_the_weighted_mean_of_plain_gradients(job):
 
 def test_results_hold_scores_beside_chance(job):
     found = results(job[0])
-    assert found["format"] == 2
+    assert found["format"] == 3
     assert found["status"] == "complete"
     assert found["private_seed_fixed"] is True
     assert found["utility"]["metric"] == "f1"

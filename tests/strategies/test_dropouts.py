@@ -2,11 +2,11 @@
 
 import psutil
 import pytest
+from flwr.app import Error, Message
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 
 from fedsim import RunError
 from fedsim.base.files import read_tensors
-from fedsim.flower.mods import error_reply
 from fedsim.store.results import Results
 from tests.experiments.plain import flat
 from tests.experiments.running import is_alive, observations, results, started, wait_until, write_config
@@ -35,7 +35,7 @@ def losing(stage=None, nodes=(3,)):
             if message.metadata.dst_node_id not in nodes or message.metadata.message_type == "query":
                 return reply
             self.lost |= asked == stage
-            return error_reply(message, "it was lost.") if self.lost else reply
+            return Message(Error(0, "it was lost."), reply_to=message) if self.lost else reply
 
     return Lossy
 

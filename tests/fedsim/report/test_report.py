@@ -16,7 +16,7 @@ from fedsim.store.results import Results
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import require, results
 from tests.grid import run_job
-from tests.helpers import RECORDS, write_records
+from tests.helpers import RECORDS, changed, write_records
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -111,7 +111,7 @@ def test_the_answer_comes_first_and_never_says_safe(folder):
     for words in (
         "can read private text",
         "chance",
-        "without:",
+        "trivial baseline",
         "Can it confirm that a record was used?",
         "The most exposed records",
         "1 local step",
@@ -125,8 +125,8 @@ def test_the_answer_comes_first_and_never_says_safe(folder):
 
 def test_ten_thousand_records_come_a_page_at_a_time(folder, visit, tmp_path):
     found = Results.load(folder / "results.json")
-    row = next(row for row in found.attacks if row.kind == "text" and row.records)
-    found.attacks = [row.model_copy(update={"records": row.records[:1] * 100})] * 100
+    row = next(row for row in found.attacks if row.text and row.text.records)
+    found.attacks = [changed(row, records=row.text.records[:1] * 100)] * 100
     write_report(tmp_path / "large.html", found)
     page = visit(tmp_path / "large.html")
     page.click("#next")

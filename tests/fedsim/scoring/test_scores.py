@@ -79,7 +79,7 @@ def test_special_tokens_earn_nothing():
 def test_putting_out_more_earns_nothing():
     assert score([SECOND], ["dog", SECOND.text])["token_recovery"] == 0
     assert score([SECOND], ["dog " * 5 + SECOND.text], max_length=5)["token_recovery"] == 0
-    assert scorer([SECOND]).score_token_set(range(30522)).token_recovery == 0
+    assert scorer([SECOND]).score_token_set(range(30522)).scores.token_recovery == 0
 
 
 def test_a_missing_reconstruction_counts_as_nothing_recovered():

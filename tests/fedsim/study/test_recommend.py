@@ -30,7 +30,8 @@ class Public(Defense):
     def configure(self, training, client):
         texts = ["all is well", "bleeding emergency"]
         records = [Encoded(ids, [n], []) for n, ids in enumerate(client.model.tokenizer()(texts).input_ids)]
-        return training.replace(gradient=lambda model, *_: Batch.of(records, model).loss(model).backward())
+        gradient = lambda model, *_: Batch.of(records, model).loss(model).backward()
+        return training.replace(gradient=gradient, frozen=["*embeddings*"])
 
     def protect(self, update, generator):
         return update
