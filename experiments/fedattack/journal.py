@@ -1,19 +1,16 @@
 """The server's record of a run: what each round carried, and how good the model is."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import cast
 
-from flwr.app import ArrayRecord, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 
 from experiments.fedattack.roster import Roster
 from fedsim.base.plugins import short_name
-from fedsim.data.tasks import find_task
 from fedsim.flower.header import Header
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
-from fedsim.store.results import Evaluation, HeldOut, HeldOutScores
-from fedsim.training.evaluation import Tally
+from fedsim.training.evaluation import Counts
 
 
 class Journal:
@@ -52,32 +49,23 @@ class Journal:
         if round_number not in self.plan.evaluate_rounds or round_number in done:
             return
         content, grid = (
-            RecordDict({"arrays": arrays}),
+            RecordDict({"arrays": arrays, "config": ConfigRecord({"server-round": round_number})}),
             roster.everyone(f"Evaluation after round {round_number}"),
         )
         replies = grid.send_and_receive(Message(content, node, MessageType.EVALUATE) for node in roster.names)
-        tallies = {
+        counts = {
             roster.names[reply.metadata.src_node_id]: {
-                part: Tally.from_list(cast(list[int], counts))
-                for part, counts in reply.content["metrics"].items()
+                part: Counts(*cast(list[int], totals)) for part, totals in reply.content["metrics"].items()
             }
             for reply in replies
         }
-        task = find_task(self.plan.model.task)
-
-        def scores(tallies: Collection[dict[str, Tally]]) -> HeldOutScores:
-            dev, test = (Tally.total(each[part] for each in tallies) for part in ("dev", "test"))
-            return HeldOutScores(
-                dev=dev.score,
-                test=test.score,
-                trivial=HeldOut(dev=dev.trivial(task), test=test.trivial(task)),
-                macro_f1=HeldOut(dev=dev.macro_f1, test=test.macro_f1) if dev.by_label else None,
-                chance=HeldOut(dev=dev.chance, test=test.chance) if dev.by_label else None,
-            )
-
-        clients = {name: scores([tallies[name]]) for name in self.plan.clients if name in tallies}
-        entry = Evaluation(**dict(scores(tallies.values())), round=round_number, clients=clients)
-        self.progress.evaluations.append(entry.model_dump())
+        pooled = {part: Counts.total(each[part] for each in counts.values()).f1 for part in ("dev", "test")}
+        clients = {
+            name: {part: totals.f1 for part, totals in counts[name].items()}
+            for name in self.plan.clients
+            if name in counts
+        }
+        self.progress.evaluations.append({"round": round_number, **pooled, "clients": clients})
         self.progress.save(self.folder.progress)
 
     def finish(self) -> None:

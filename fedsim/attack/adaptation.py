@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from fedsim.base.tensors import Tensors, total_norm
-from fedsim.defense.base import Defense, overrides
+from fedsim.defense.base import Defense, escapes_attacks, overrides
 from fedsim.defense.view import View
 
 _STANDARD_ERRORS = 4
@@ -53,8 +53,7 @@ def adaptive_view(
                     answer = _for_a_mean(view, answer, shares)
                 if answer is not None:
                     view = answer
-                    # No attack can be told how records were rewritten, so their failure shows nothing.
-                    if not overrides(defense, "rewrite"):
+                    if not escapes_attacks(defense):
                         allowed_for.append(name)
         return view
 

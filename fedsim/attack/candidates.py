@@ -12,7 +12,7 @@ from fedsim.attack.observation import Candidate
 from fedsim.decision.policy import POLICY
 from fedsim.store.truth import TrueRecord, Truth
 
-_CANDIDATES, _MOST_MEMBERS, _MOST_REFERENCE = 200, 100, 300
+_MOST_REFERENCE = 300
 # From this many unused records on, a quarter of them or more serve as reference text.
 _ENOUGH_FOR_REFERENCE = 16
 _MOST_LINEUPS, _LINEUP_SIZE = 30, 10
@@ -42,7 +42,8 @@ def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bo
     for round_truths in truths:
         members, unused = (_shuffled(side, taken, rng) for side in _sides(round_truths, trained))
         most_members, most_candidates, most_reference, most_lineups = (
-            -(-most // len(truths)) for most in (_MOST_MEMBERS, _CANDIDATES, _MOST_REFERENCE, _MOST_LINEUPS)
+            -(-most // len(truths))
+            for most in (POLICY.most_members, POLICY.candidates, _MOST_REFERENCE, _MOST_LINEUPS)
         )
         # A lineup shows its values to be true, so it is made of records that are no candidates.
         can_line_up = len(members) >= POLICY.records_for_lineups and any(record.spans for record in members)

@@ -3,6 +3,7 @@
 It is made from the truth, so it lies apart from captures/, and serves only as a test of the attacks.
 """
 
+from fedsim.attack.claims import claim_fault
 from fedsim.attack.observation import CaptureFolder, Observation
 from fedsim.base.files import write_json
 from fedsim.base.plugins import is_shipped, short_name
@@ -11,7 +12,6 @@ from fedsim.base.tensors import choose_device
 from fedsim.client.round import ClientRound
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Tuning
-from fedsim.defense.claims import claim_fault
 from fedsim.models import Model, trained_tensors
 from fedsim.store.captures import CaptureWriter, Sender, Sent
 from fedsim.store.folder import RunFolder

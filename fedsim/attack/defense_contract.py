@@ -1,11 +1,13 @@
 """What every defense must keep to, as a check for its author's tests."""
 
+import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from fedsim.attack.claims import claim_fault
 from fedsim.attack.contract import TINY_MODEL
 from fedsim.base.seeds import seeded_globals
 from fedsim.base.tensors import Tensors
@@ -14,9 +16,8 @@ from fedsim.data.encoding import Encoded, encode
 from fedsim.data.records import Entity, Record
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Tuning, changes_training, hook_fault, overrides
-from fedsim.defense.claims import claim_fault
 from fedsim.defense.faults import shapes_of, update_fault
-from fedsim.defense.hooks import collect_states, configure_training, load_states, rewrite_record
+from fedsim.defense.hooks import collect_states, configure_training, load_states, record_loss, rewrite_record
 from fedsim.defense.signal import Signal
 from fedsim.defense.view import View
 from fedsim.models import trained_tensors
@@ -63,13 +64,15 @@ def _faults(defense: Defense, model: str, task: str) -> Iterator[str]:
         yield "cautions must return a list of sentences."
     typical = _typical_update()
     zeros = {name: torch.zeros_like(tensor) for name, tensor in typical.items()}
-    training = configure_training(_fresh(defense), Training(), Client("check", _CLIENT_RECORDS))
-    faults = [fault for update in (typical, zeros) for fault in _update_faults(defense, update, training)]
+    ((name, configured),) = _fresh(defense)
+    training = configure_training([(name, configured)], Training(), Client("check", _CLIENT_RECORDS))
+    faults = [fault for update in (typical, zeros) for fault in _update_faults(configured, update, training)]
     yield from faults
     if not faults:
-        yield from filter(None, [claim_fault(_fresh(defense), typical, training)])
-        yield from _state_faults(defense, typical)
-    yield from _rewrite_faults(defense)
+        yield from filter(None, [claim_fault(_fresh(configured), typical, training)])
+        yield from _state_faults(configured, typical)
+    yield from _rewrite_faults(configured)
+    yield from _loss_faults(configured)
     if changes_training(defense) or overrides(defense, "admit") or isinstance(defense, Tuning):
         _train_two_rounds(defense, AgreedModel(name=model, task=task, language="en", labels=_LABELS[task]))
 
@@ -141,6 +144,30 @@ def _rewrite_faults(defense: Defense) -> Iterator[str]:
             answers.append([rewrite_record(_fresh(defense), 0, record) for record in _RECORDS])
     if any(answer != answers[0] for answer in answers):
         yield "rewrite draws randomness from somewhere other than its generator."
+    alone = rewrite_record(_fresh(defense), 0, _RECORDS[1])
+    after_another = list(map(functools.partial(rewrite_record, _fresh(defense), 0), _RECORDS))[1]
+    if alone != after_another and not overrides(defense, "state_dict"):
+        yield "rewrite gives the same record another result after other records."
+
+
+def _loss_faults(defense: Defense) -> Iterator[str]:
+    """A loss that depends on other records would void an epsilon."""
+
+    def last_loss(*classes: int) -> float:
+        change = record_loss(_fresh(defense))
+        assert change
+        for label in classes:
+            logits, labels = torch.tensor([[0.5, -1.0]], requires_grad=True), torch.tensor([label])
+            with seeded_globals(0):
+                loss = change(torch.nn.functional.cross_entropy(logits, labels), logits, labels)
+        return float(loss.detach().nan_to_num())
+
+    if (
+        overrides(defense, "loss")
+        and not overrides(defense, "state_dict")
+        and last_loss(1) != last_loss(0, 1)
+    ):
+        yield "loss gives the same record another result after other records, or by chance."
 
 
 def _train_two_rounds(defense: Defense, plan: AgreedModel) -> None:

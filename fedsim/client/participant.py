@@ -21,9 +21,9 @@ from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.store.canaries import CanaryEvidence
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
-from fedsim.store.truth import Participation, TrueRecord, Truth, draw_chance_batches, draw_others
+from fedsim.store.truth import Participation, Tallies, TrueRecord, Truth, draw_chance_batches, draw_others
 from fedsim.training.batches import draw_batches
-from fedsim.training.evaluation import Tally, evaluate
+from fedsim.training.evaluation import Counts, evaluate
 from fedsim.training.settings import Training
 
 
@@ -90,15 +90,16 @@ class Participant:
             self._train_canaries(configure_training(defenses, training, unbooked), unbooked)
         return reply
 
-    def evaluate(self, weights: Tensors) -> dict[str, Tally]:
+    def evaluate(self, weights: Tensors, round_number: int) -> dict[str, Counts]:
+        """Returns the totals on dev and test. The counts by label stay with the truth."""
         model, agreed = self._shared()[0], self.plan.model
         load_weights(model, weights)
-        return {
-            part: evaluate(
-                model, self._as_given(self._encode(records), agreed.seed), agreed.task, agreed.labels
-            )
-            for part, records in (("dev", self.splits.dev), ("test", self.splits.test))
-        }
+        dev, test = (
+            evaluate(model, self._as_given(self._encode(records), agreed.seed), agreed.task, agreed.labels)
+            for records in (self.splits.dev, self.splits.test)
+        )
+        Tallies(dev=dev, test=test).save(self.folder.tallies(self.plan.name, round_number))
+        return {"dev": dev.overall, "test": test.overall}
 
     def _batches(
         self, defenses: Defenses, round_number: int, seed: int, training: Training

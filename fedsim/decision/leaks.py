@@ -31,16 +31,15 @@ def corrected(result: AttackResult, p_value: float | None) -> float:
 
 
 def confirmed_p_value(test: MembershipEvidence, policy: Policy) -> float:
-    """How often shuffled scores confirm as many records as the best of the tests did.
+    """How often shuffled scores confirm as many records as the best test did, corrected for the baselines.
 
     An AUC is an average, and can hide a few members at the very top. To confirm k records while j unused ones
     are accused, the first k + j of the ranking must hold at most j unused ones.
     """
     accused = int(policy.false_positive_rate * test.non_members)
     confirmed = round(test.members * max(each.tpr_at_1pct_fpr for each in test.tests))
-    return float(
-        hypergeom.cdf(accused, test.members + test.non_members, test.non_members, confirmed + accused)
-    )
+    p_value = hypergeom.cdf(accused, test.members + test.non_members, test.non_members, confirmed + accused)
+    return min(1.0, len(test.tests) * float(p_value))
 
 
 def p_value_of(result: AttackResult, policy: Policy) -> float:
@@ -48,7 +47,7 @@ def p_value_of(result: AttackResult, policy: Policy) -> float:
     p_value = corrected(result, result.evidence.p_value if result.evidence else None)
     # In a mean, members are compared within their own client, which a count over all of them would not do.
     if (test := result.membership) and len(result.update.contributors) == 1:
-        return min(p_value, corrected(result, len(test.tests) * confirmed_p_value(test, policy)))
+        return min(p_value, corrected(result, confirmed_p_value(test, policy)))
     return p_value
 
 

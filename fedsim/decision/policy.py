@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Policy:
+    """`decide` takes one. Scoring reads `POLICY`, so raise `_SCORING_VERSION` after changing what it uses."""
+
     # What counts as a leak.
 
     false_alarm_rate: float = 0.002
@@ -56,9 +58,23 @@ class Policy:
     unlike_p: float = 0.005
     unlike_auc: float = 0.6
     """A test that never reads the update shows at this p-value and AUC that the comparison is unfair."""
+    fewest_for_blind_test: int = 5
+    """With fewer records on a side, that test cannot reach its p-value, and is left out."""
+    claim_noise_factor: float = 3
+    """A plug-in's noise may be so many times larger or smaller than its `allow_for` declares."""
+    claim_slight_error: tuple[float, float] = (1e-2, 1e-3)
+    """An error that needs no declaring, as a share of a tensor's typical entry and of the whole update's."""
+    claim_fewest_entries: int = 32
+    """Fewer entries than this say nothing about their order, or about noise that is missing."""
 
     # When an attack's failure counts.
 
+    candidates: int = 200
+    most_members: int = 100
+    """A test of membership scores at most so many records. Each costs a gradient, and these give the AUC a
+    standard error of 0.04."""
+    confidence: float = 0.95
+    """Of an AUC's interval, and of the one-sided bound that `no leak found` states."""
     tolerated_auc: float = 0.7
     largest_auc_error: float = 0.1
     """A test of membership settles an update alone if it rules out this AUC with at most this standard

@@ -224,6 +224,11 @@ def changes_training(defense: object) -> bool:
     return any(overrides(defense, hook) for hook in ("configure", "rewrite", "loss"))
 
 
+def escapes_attacks(defense: object) -> bool:
+    """Attacks work out what a record does under the plain loss, and no `View` can tell them otherwise."""
+    return overrides(defense, "rewrite") or overrides(defense, "loss")
+
+
 def hook_fault(defense: Defense) -> str | None:
     """A misspelt hook would send the bare update under the defense's name."""
     if overrides(defense, "__call__"):

@@ -40,7 +40,7 @@ def show_results(results: Results, folder: RunFolder, show_text: bool = False) -
         terminal.out.print(_scores(recovering))
     lines = [
         *_membership_lines(rows, folder),
-        *_notes(rows),
+        *_notes(rows, may_show_text),
         *_bound_lines(rows),
         *_federation_lines(results),
         *results.attendance,
@@ -140,13 +140,12 @@ def _membership_lines(rows: Sequence[AttackResult], folder: RunFolder) -> list[s
     return lines
 
 
-def _notes(rows: Sequence[AttackResult]) -> list[str]:
+def _notes(rows: Sequence[AttackResult], may_show_text: bool) -> list[str]:
     clients_by_note: dict[tuple[str, str], list[str]] = {}
     for row in rows:
-        notes = [
-            *row.outcome.notes,
-            *([f"{row.outcome.status}: {row.outcome.reason}"] if row.outcome.reason else []),
-        ]
+        notes = list(row.outcome.notes)
+        if reason := row.outcome.reason if may_show_text else row.outcome.reason_for_a_log:
+            notes.append(f"{row.outcome.status}: {reason}")
         if row.outcome.status == "ok" and row.outcome.not_allowed_for:
             notes.append(f"Non-adaptive: it did not allow for {', '.join(row.outcome.not_allowed_for)}.")
         for note in notes:

@@ -55,8 +55,9 @@ def _train(message: Message, context: Context) -> Message:
 
 def evaluate(message: Message, context: Context) -> Message:
     try:
-        tallies = participant_of(context).evaluate(views(only_arrays(message)[1]))
+        round_number = cast(int, message.content["config"]["server-round"])
+        totals = participant_of(context).evaluate(views(only_arrays(message)[1]), round_number)
     except Exception as error:
         return failure_reply(message, context, error, "evaluation")
-    metrics = MetricRecord({part: tally.as_list() for part, tally in tallies.items()})
+    metrics = MetricRecord({part: list(counts) for part, counts in totals.items()})
     return Message(RecordDict({"metrics": metrics}), reply_to=message)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fedsim.base import terminal
 from fedsim.base.errors import InputError
 from fedsim.decision.gate import Gate
-from fedsim.defense.base import overrides
+from fedsim.defense.base import escapes_attacks, overrides
 from fedsim.planning.run import RunPlan
 
 
@@ -37,8 +37,8 @@ def why_it_never_passes(plan: RunPlan) -> Iterator[str]:
         yield "some client takes part in no captured round. Raise server.clients_per_round or capture.rounds."
     mods = {listed.name: listed.mod for client in plan.clients for listed in client.stack}
     for name, mod in mods.items():
-        if overrides(mod, "rewrite"):
-            yield f"{name} rewrites records, which the attacks cannot allow for."
+        if escapes_attacks(mod):
+            yield f"{name} changes the records or the loss, which the attacks cannot allow for."
         elif not overrides(mod, "allow_for"):
             yield f"{name} has no `allow_for`, so the attacks cannot allow for it."
     for client in plan.clients:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedsim.base.errors import InputError, suggest
+from fedsim.base.errors import Refusal
 from fedsim.config.loading import load_config
 from fedsim.data.notes import without_examples
 from fedsim.models.hub import hub_access
@@ -26,14 +26,14 @@ def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) 
         require_same_sources(folder, config)
         return folder
     if client not in config.clients:
-        raise InputError(f"{config_file} has no client '{client}'. {suggest(client, config.clients)}")
+        raise Refusal(f"{config_file} has no client '{client}'.")
     if config.clients[client].partition:
-        raise InputError(f"clients.{client} has `partition`, but a node is one client.")
+        raise Refusal(f"clients.{client} has `partition`, but a node is one client.")
     with hub_access(config.offline):
         plan = plan_run(config, Launch(), here=[client])
     ours, theirs = (model.model_dump(exclude=_OWN) for model in (plan.server.model, offered))
     if differing := [key for key in ours if ours[key] != theirs[key]]:
-        raise InputError(f"The server's model differs from that of {config_file} in {', '.join(differing)}.")
+        raise Refusal(f"the server's model differs from that of {config_file} in {', '.join(differing)}.")
     for warning in plan.warnings:
         print(f"fedsim: {without_examples(warning)}", flush=True)
     folder.path.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -90,7 +90,7 @@ _SENTENCES = {
     ),
     Cause.NOT_ADAPTIVE: (
         "{r.attack} did not allow for every defense.",
-        "Give each defense an `allow_for`, and leave `adaptive` on. No attack allows for `rewrite`.",
+        "Give each defense an `allow_for`, and leave `adaptive` on. None covers `rewrite` or `loss`.",
     ),
     Cause.UNDEFENDED: (
         "No defense is known to have run, so the attacks' failure shows only their own limits.",

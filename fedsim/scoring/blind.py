@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import csr_array
 
+from fedsim.decision.policy import POLICY
+
 _DRAWS = 999
-_FEWEST_A_SIDE = 5
 # The comparison is quadratic, and a sample tells as much.
 _MOST_A_SIDE = 500
 
@@ -18,7 +19,7 @@ def blind_test(
 
     Also the p-value of a kernel two-sample test on that similarity. None for too few records.
     """
-    if min(len(members), len(others)) < _FEWEST_A_SIDE:
+    if min(len(members), len(others)) < POLICY.fewest_for_blind_test:
         return None
     members, others = members[:_MOST_A_SIDE], others[:_MOST_A_SIDE]
     similarity = _similarity([*members, *others])

@@ -79,6 +79,16 @@ class Outcome(Frozen):
     weaknesses: Public[list[str]] = Field(default_factory=list)
     cut_short: bool = False
 
+    @property
+    def reason_for_a_log(self) -> str | None:
+        """The message of an attack's error may quote a candidate, or what it recovered."""
+        kind, has_message, _ = (self.reason or "").partition(": ")
+        return (
+            f"{kind}. Its message is in results.json."
+            if self.status == "failed" and has_message
+            else self.reason
+        )
+
 
 class Size(Frozen):
     """What the truth says that the update holds."""

@@ -118,6 +118,9 @@ class RunFolder:
     def participation(self, client: str, round_number: int) -> Path:
         return self.path / "truth" / "participation" / f"{round_stem(client, round_number)}.json"
 
+    def tallies(self, client: str, round_number: int) -> Path:
+        return self.path / "truth" / "evaluation" / f"{round_stem(client, round_number)}.json"
+
     def seen(self, client: str) -> Path:
         return self.path / "truth" / "seen" / f"{client}.json"
 

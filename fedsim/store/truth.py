@@ -16,6 +16,7 @@ from fedsim.data.records import Record, Splits
 from fedsim.store.captures import MODEL_FOLDER, MODEL_PLAN
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Stored
+from fedsim.training.evaluation import Tally
 from fedsim.training.settings import Training
 
 CHANCE_DRAWS = 5
@@ -103,6 +104,13 @@ class Participation(Stored):
     @classmethod
     def of(cls, batches: Sequence[Sequence[Record]]) -> "Participation":
         return cls(steps=[[(record.id, record.person) for record in batch] for batch in batches])
+
+
+class Tallies(Stored):
+    """How one round's model did on a client's held-out records, by label."""
+
+    dev: Tally
+    test: Tally
 
 
 class Seen(Stored):

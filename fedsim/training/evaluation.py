@@ -28,6 +28,10 @@ class Counts(NamedTuple):
         correct = sum(len(guess & truth) for guess, truth in zip(found, wanted, strict=True))
         return cls(correct, sum(map(len, found)), sum(map(len, wanted)))
 
+    @classmethod
+    def total(cls, counts: Iterable["Counts"]) -> Self:
+        return cls(*map(sum, zip(*counts, strict=True)))
+
     @property
     def f1(self) -> float | None:
         return 200 * self.correct / (self.predicted + self.expected) if self.expected else None
@@ -35,31 +39,23 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Tally:
-    """Counts that add up over clients."""
+    """Counts that add up over clients. Only `overall` is sent: the rest would show a client's labels."""
 
     records: int
     overall: Counts
-    # With a label for each token: those of always giving the client's commonest one. Counts by label would
-    # list the tokens of masked-LM records.
+    # With a label for each token: those of always giving the client's commonest one.
     constant: Counts
     # With labels for whole records: one entry a label.
     by_label: tuple[Counts, ...]
 
-    def as_list(self) -> list[int]:
-        return [
-            self.records,
-            *(count for counts in (self.overall, self.constant, *self.by_label) for count in counts),
-        ]
-
-    @classmethod
-    def from_list(cls, numbers: Sequence[int]) -> Self:
-        overall, constant, *by_label = (Counts(*numbers[at : at + 3]) for at in range(1, len(numbers), 3))
-        return cls(numbers[0], overall, constant, tuple(by_label))
-
     @classmethod
     def total(cls, tallies: Iterable["Tally"]) -> Self:
-        return cls.from_list(
-            [sum(column) for column in zip(*(each.as_list() for each in tallies), strict=True)]
+        listed = list(tallies)
+        return cls(
+            sum(each.records for each in listed),
+            Counts.total(each.overall for each in listed),
+            Counts.total(each.constant for each in listed),
+            tuple(map(Counts.total, zip(*(each.by_label for each in listed), strict=True))),
         )
 
     @property

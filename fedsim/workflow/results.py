@@ -10,9 +10,10 @@ from fedsim.planning.origin import config_as_data
 from fedsim.planning.run import RunPlan
 from fedsim.report.verdicts import describe_verdicts
 from fedsim.scoring.results import FolderScorer
+from fedsim.scoring.utility import with_baselines
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
-from fedsim.store.results import ClientSummary, Evaluation, HeldOutScores, Results, Round, Utility
+from fedsim.store.results import ClientSummary, Evaluation, HeldOut, Results, Round, Utility
 from fedsim.workflow.privacy import describe_privacy
 
 _PACKAGES = ("fedsim", "flwr", "ray", "torch", "transformers", "peft", "opacus")
@@ -41,6 +42,8 @@ def update_results(folder: RunFolder, **fields: object) -> Results:
     results.verdicts = describe_verdicts(
         results.attacks, results.controls, clients, results.private_seed_fixed
     )
+    if results.utility.history:
+        results.utility = with_baselines(results.utility, folder, find_task(results.config["task"]))
     results.save(folder.results)
     return results
 
@@ -70,7 +73,7 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, object]:
     progress, clients = Progress.of(folder), Results.load(folder.results).clients
     rounds = list(map(Round.model_validate, progress.rounds))
     history = list(map(Evaluation.model_validate, progress.evaluations))
-    final = next((each for each in history if each.round == config.rounds), HeldOutScores())
+    final = next((each for each in history if each.round == config.rounds), HeldOut())
     privacy = describe_privacy(folder)
     for client in clients:
         replies = [each.replies[client.name] for each in rounds if client.name in each.replies]
@@ -80,8 +83,7 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, object]:
         if client.privacy and config.privacy_ledger:
             client.privacy.scope = "ledger"
     metric = find_task(config.task).metric
-    scores = {name: getattr(final, name) for name in HeldOutScores.model_fields}
-    utility = Utility(**scores, metric=metric, value=final.test, history=history)
+    utility = Utility(metric=metric, value=final.test, dev=final.dev, test=final.test, history=history)
     return {"clients": clients, "rounds": rounds, "utility": utility}
 
 

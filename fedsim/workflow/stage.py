@@ -53,7 +53,7 @@ class AttackStage:
                     if attempt.status == "failed":
                         failures.append(
                             f"The attack '{attempt.attack}' failed on {attempt.client},"
-                            f" round {attempt.round}: {attempt.reason}"
+                            f" round {attempt.round}: {attempt.reason_for_a_log}"
                         )
         # Whoever names a file of candidates looks for its scores under the attack's own name.
         asked = {job.out: job.entry.name for job in jobs if getattr(job.work.attack, "candidates", None)}

@@ -1,6 +1,7 @@
 """The hooks on records, the loss and state, through the examples in the guide to adding a defense."""
 
 import json
+import random
 import re
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from fedsim.store.truth import Truth
 from tests.experiments.plain import flat
 from tests.experiments.running import assert_same_run, observations
 from tests.grid import InProcessGrid, run_job
-from tests.helpers import RECORDS, ROOT, capture, observe, write_records
+from tests.helpers import RECORDS, ROOT, attack, capture, observe, write_records
 
 GUIDE = (ROOT / "docs/add-a-defense.md").read_text()
 EXAMPLES = {
@@ -91,6 +92,16 @@ def test_the_gradient_is_that_of_the_changed_loss(tmp_path, example, task, max_n
     assert (flat(observation.reply()) - expected).norm() < 1e-3 * expected.norm()
 
 
+def test_a_changed_loss_is_never_cleared_by_attacks_that_use_the_plain_one(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        EXAMPLES["SmoothLabels"] + "    def allow_for(self, view):\n        return view\n"
+    )
+    row = attack(
+        capture(tmp_path / "run", defenses=[f"{tmp_path}/mine.py:SmoothLabels", "dp_sgd"]), "token_set"
+    )
+    assert (row["adaptive"], row["not_allowed_for"]) == (False, ["SmoothLabels"])
+
+
 def test_state_is_carried_from_round_to_round_and_through_a_resumed_one(tmp_path, example):
     class LosesRoundTwo(InProcessGrid):
         def deliver(self, message):
@@ -154,6 +165,11 @@ class Counts(Defense):
         ),
         ({"loss": lambda self, loss, logits, labels: loss.detach()}, "scalar tensor"),
         ({"loss": lambda self, loss, logits, labels: loss * torch.nan}, "NaN"),
+        ({"loss": lambda self, loss, *_: loss * random.SystemRandom().random()}, "same record"),
+        (
+            {"_seen": [], "loss": lambda self, loss, *_: self._seen.append(1) or loss * len(self._seen)},
+            "same record",
+        ),
         ({"admit": lambda *_: None, "linearise": fail}, "on purpose"),
         ({"admit": lambda *_: None, "state_dict": lambda self: {}}, "only one of"),
         (
@@ -171,3 +187,18 @@ def test_the_contract_check_tries_every_hook(hooks, breach):
 def test_the_contract_check_tells_lost_state_from_randomness():
     with pytest.raises(AssertionError, match=r"contract: it keeps state that `state_dict`"):
         check_defense(Counts())
+
+
+def test_the_contract_check_configures_a_defense_before_it_protects():
+    class Scales(Defense):
+        _size: int | None = None
+
+        def configure(self, training, client):
+            self._size = training.batch_size
+            return training
+
+        def protect(self, update, generator):
+            return {name: tensor / self._size for name, tensor in update.items()}
+
+    check_defense(defense := Scales())
+    assert defense._size is None

@@ -80,7 +80,8 @@ def test_a_defense_that_raises_sends_nothing_and_its_budget_stays_spent(tmp_path
     assert (found["clients"][1]["privacy"]["steps"], found["clients"][1]["bytes_sent"]) == (1, 0)
     report = (tmp_path / "run/report.html").read_text()
     assert "The smallest crowd of any round was 2, in round 1." in report
-    assert "of Mira" in report
+    assert "of Mira" not in report + (tmp_path / "run/state/progress.json").read_text()
+    assert "of Mira" in (tmp_path / "run/logs/clients.log").read_text()
     redacted = Results.load(tmp_path / "run/results.json").without_private_text()
     assert "did not contribute" in redacted.attendance[1]
     assert "of Mira" not in str(redacted.as_data())

@@ -109,8 +109,8 @@ def _answer(trials: Sequence[Trial], recommended: Trial | None) -> str:
     sentences = []
     if trials and trials[0].results.status == "complete" and not trials[0].learns:
         sentences.append(
-            f"The job as configured does not beat the trivial baseline: its {_utility(trials[0])}. Until it"
-            " learns, no defense's cost can be measured. Train longer, or change the learning rate."
+            f"The job as configured does not beat the trivial baseline: its {_utility(trials[0])}. Train"
+            " longer, or change the learning rate."
         )
     if recommended is None:
         sentences.append(

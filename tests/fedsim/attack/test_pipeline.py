@@ -221,13 +221,15 @@ class Declines(Crashes):
 """
 
 
-def test_a_pooled_test_is_never_run_again_round_by_round_in_silence(tmp_path):
+def test_a_pooled_test_is_never_run_again_round_by_round_in_silence(tmp_path, capsys):
     (tmp_path / "mine.py").write_text(POOLING)
     job = {"clients": {"a": "builtin:medical"}, "defenses": ["lora"], "control": False, "rounds": 2}
     attacks = [f"{tmp_path}/mine.py:{name}" for name in ("Crashes", "Declines")]
-    with pytest.raises(RunError, match="'Crashes' failed on a, round 2: KeyError"):
+    with pytest.raises(RunError, match="'Crashes' failed on a, round 2: KeyError") as failure:
         run_job(tmp_path / "run", **job, capture={"rounds": [1, 2]}, attacks=attacks)
     rows = Results.load(tmp_path / "run/results.json").attacks
+    assert "KeyError: " not in str(failure.value) + "".join(capsys.readouterr())
+    assert rows[0].outcome.reason == "KeyError: 'on purpose'"
     assert [row.outcome.status for row in rows] == ["failed", "failed", "ok", "ok"]
     assert all("rounds that it could not test together" in row.outcome.weaknesses for row in rows[2:])
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from fedsim import InputError, Reconstruction
@@ -12,10 +13,11 @@ from fedsim.config.schema import DEFAULT_ATTACKS
 from fedsim.data.records import Record
 from fedsim.decision.decide import decide
 from fedsim.decision.gate import Gate
-from fedsim.decision.leaks import mark_leaks
+from fedsim.decision.leaks import confirmed_p_value, mark_leaks
 from fedsim.decision.policy import POLICY
 from fedsim.decision.reasons import Cause
 from fedsim.report.verdicts import describe_verdicts
+from fedsim.scoring.membership import separation
 from fedsim.store.results import Results
 from fedsim.store.truth import Truth
 from fedsim.workflow.audit import AttackSettings, attack_stored
@@ -318,8 +320,8 @@ def test_a_strong_test_of_membership_settles_only_what_nothing_else_contradicts(
     ("counts", "answer"),
     [
         ({"confirmed": 3}, "no leak found"),
-        ({"confirmed": 10}, "inconclusive"),
-        ({"simpler": 10}, "inconclusive"),
+        ({"confirmed": 11}, "inconclusive"),
+        ({"simpler": 11}, "inconclusive"),
         ({"confirmed": 17}, "leaks"),
     ],
     ids=str,
@@ -451,3 +453,12 @@ def test_a_proof_that_the_truth_contradicts_is_inconclusive(tmp_path):
     (only,) = attacked(folder).verdicts
     assert only.verdict == "inconclusive"
     assert "the truth does not hold it" in only.reasons[0]
+
+
+def test_without_a_signal_the_count_of_confirmed_records_is_rarely_a_sign(drowned):
+    test, rng, signs = with_test(drowned)[-1].membership, np.random.default_rng(0), 0
+    for _ in range(2000):
+        main, simpler = (separation(*rng.normal(size=(2, 100))) for _ in range(2))
+        drawn = test.model_copy(update={**dict(main), "baselines": {"cosine": simpler}})
+        signs += confirmed_p_value(drawn, POLICY) <= POLICY.sign_p
+    assert 0 < signs <= 2000 * POLICY.sign_p

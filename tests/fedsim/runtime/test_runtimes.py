@@ -145,17 +145,26 @@ def across_hosts(tmp_path, **node_changes):
 def test_across_hosts_the_truth_stays_on_the_nodes_until_it_is_copied(tmp_path):
     folder = across_hosts(tmp_path)
     assert not (folder / "truth").exists()
+    assert "trivial" not in results(folder)["utility"]
     assert [(row["scored"], row["defenses"]) for row in results(folder)["attacks"]] == [(False, ["clip"])] * 2
     for truth in tmp_path.glob("[ab]/*/truth"):
         shutil.copytree(truth, folder / "truth", dirs_exist_ok=True)
     report_on(folder, redact=False)
     assert [row["token_recovery"] for row in results(folder)["attacks"]] == [100, 100]
+    assert results(folder)["utility"]["trivial"]["test"] == 50
 
 
-def test_a_node_refuses_another_model_and_keeps_the_reason(tmp_path):
-    with pytest.raises(RunError, match=r"planning raised InputError.*a/logs/clients\.log"):
+def test_a_node_refuses_another_model(tmp_path):
+    with pytest.raises(RunError, match=r"the server's model differs from that of .* in tunings"):
         across_hosts(tmp_path, defenses=["lora"])
-    assert "model differs" in (tmp_path / "a/logs/clients.log").read_text()
+
+
+def test_a_node_keeps_an_error_about_its_data_in_its_own_log(tmp_path):
+    (tmp_path / "bad.jsonl").write_text('{"text": "a note", "label": "Zelda Quill"}')
+    with pytest.raises(RunError, match=r"planning raised InputError.*a/logs/clients\.log") as failure:
+        across_hosts(tmp_path, clients=dict.fromkeys("ab", "bad.jsonl"))
+    assert "Zelda" not in str(failure.value)
+    assert "Zelda Quill" in (tmp_path / "a/logs/clients.log").read_text()
 
 
 def test_sampling_takes_that_many_and_follows_the_seed(tmp_path):

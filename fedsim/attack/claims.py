@@ -13,6 +13,7 @@ import torch
 
 from fedsim.base.seeds import seeded
 from fedsim.base.tensors import Tensors
+from fedsim.decision.policy import POLICY
 from fedsim.defense.base import Defense, overrides
 from fedsim.defense.faults import shapes_of, update_fault
 from fedsim.defense.view import View
@@ -23,12 +24,6 @@ if TYPE_CHECKING:
 
 # Entries compared in each tensor: this many of all, and this many of those that are not zero.
 _SAMPLE = 1 << 14
-# Fewer entries than this say nothing about their order, or about noise that is missing.
-_FEWEST = 32
-# How many times larger or smaller than declared the noise may be.
-_NOISE_FACTOR = 3
-# An error that needs no declaring, as a share of a tensor's typical entry and of the whole update's.
-_SLIGHT, _FAINT = 1e-2, 1e-3
 _FLOAT = torch.finfo(torch.float32)
 
 
@@ -93,7 +88,7 @@ class _Runs:
         """Rounding, clipping, signs and added noise all keep the order of the entries."""
         seen, expected = self.signal()
         stray = (self.first.seen - self.repeated.seen)[self.first.known]
-        if len(seen) < _FEWEST or 3 * _size(stray) > _size(seen):
+        if len(seen) < POLICY.claim_fewest_entries or 3 * _size(stray) > _size(seen):
             return False
         if not seen.any():
             return bool(expected.any()) and not self.first.noise and _size(self.first.seen) > _FLOAT.tiny
@@ -119,14 +114,14 @@ class _Runs:
         if first.imitates:
             # An imitation is only close, so all that can be measured is the error that is random.
             error = ((negated.seen - anew.seen) / first.noise_shape)[negated.known & anew.known] / 2**0.5
-        slight = scale * (_SLIGHT * _size(first.expected) + faint) + _FLOAT.tiny
+        slight = scale * (POLICY.claim_slight_error[0] * _size(first.expected) + faint) + _FLOAT.tiny
         return _size(error) > first.noise * _margin(len(error)) + slight
 
     def lacks_declared_noise(self, scale: float) -> bool:
         """Only what changes with the input or the draws is noise: a fixed pattern can be taken off."""
         first, anew = self.first, self.negated_anew
         fresh = (first.residual(scale) - anew.residual(scale))[first.known & anew.known] / 2**0.5
-        if len(fresh) < _FEWEST:
+        if len(fresh) < POLICY.claim_fewest_entries:
             return False
         rounded_away = _FLOAT.eps * _size(first.seen[first.known]) + _FLOAT.tiny
         # A defense that clips last has shrunk its own noise too.
@@ -153,7 +148,9 @@ class _Trial:
             answers.append(answer)
         tensors = {name: _Runs(*(answer[name] for answer in answers)) for name in self.places}
         scale = _common_scale(list(tensors.values()))
-        faint = _FAINT * _size(torch.cat([runs.first.expected for runs in tensors.values()]))
+        faint = POLICY.claim_slight_error[1] * _size(
+            torch.cat([runs.first.expected for runs in tensors.values()])
+        )
         # One that also changes training may have added its noise there.
         adds_all_its_noise = not overrides(self.defense, "configure")
         for name, runs in tensors.items():
@@ -226,7 +223,7 @@ def _common_scale(tensors: Sequence[_Runs]) -> float:
 
 def _margin(entries: int) -> float:
     """Wider for few entries, whose size is a poor measure of their noise."""
-    return _NOISE_FACTOR * (1 + 6 / math.sqrt(max(entries, 1)))
+    return POLICY.claim_noise_factor * (1 + 6 / math.sqrt(max(entries, 1)))
 
 
 def _size(values: torch.Tensor) -> float:

@@ -9,7 +9,7 @@ from defenses.noise import Noise
 from defenses.prune import Prune
 from defenses.quantize import Quantize
 from fedsim import Defense, Training, check_defense
-from fedsim.defense.claims import claim_fault
+from fedsim.attack.claims import claim_fault
 from tests.helpers import RECORDS, capture, observe
 
 WORDS = "bert.embeddings.word_embeddings.weight"
