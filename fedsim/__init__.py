@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fedsim.base.errors import is_out_of_memory as is_out_of_memory
     from fedsim.base.files import read_tensors as read_tensors
     from fedsim.base.files import write_tensors as write_tensors
+    from fedsim.base.limits import free_memory as free_memory
     from fedsim.base.seeds import derive_seed as derive_seed
     from fedsim.base.seeds import secure_normal as secure_normal
     from fedsim.base.seeds import secure_rng_from as secure_rng_from

@@ -1,9 +1,8 @@
 """How much work fits in the memory that is free."""
 
-import psutil
 import torch
 
-from fedsim import Model
+from fedsim import Model, free_memory
 
 # Beyond this a CPU gains nothing from a larger stack, and loses its cache.
 _CPU_TOKENS_AT_ONCE = 1024
@@ -18,7 +17,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
-    return psutil.virtual_memory().available
+    return free_memory()
 
 
 def guess_bytes(model: Model, records: int, width: int, with_grad: bool) -> int:

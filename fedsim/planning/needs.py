@@ -5,14 +5,13 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
 from fedsim.base.errors import InputError
+from fedsim.base.limits import free_memory, memory_limit
 from fedsim.config.schema import Config
 from fedsim.data.records import Record
 from fedsim.defense.stacking import client_stack, reports_epsilon
 from fedsim.models import Model, Tokenizer, trained_tensors
-from fedsim.planning.resources import BackendConfig, backend_for, memory_limit
+from fedsim.planning.resources import BackendConfig, backend_for
 from fedsim.store.plans import ServerPlan, Stored
 from fedsim.training.settings import Training
 
@@ -133,7 +132,7 @@ def check_fit(
             f"batch_size, max_length or {fewer}."
         )
     # An attack that may never run is no reason to refuse the training.
-    attacks, available = attack_memory(size, config), psutil.virtual_memory().available
+    attacks, available = attack_memory(size, config), free_memory()
     then = f" to train, then up to {amount(attacks)} to attack" if attacks else ""
     tight = f". Only {amount(available)} is free now" if max(memory, attacks) > available else ""
     return f"The run needs about {amount(disk)} of disk, and {amount(memory)} of memory{then}{tight}."

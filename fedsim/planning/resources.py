@@ -9,11 +9,10 @@ import torch
 from pydantic import Field
 
 from fedsim.base.errors import InputError, RunError
+from fedsim.base.limits import free_memory, usable_cpus
 from fedsim.base.options import Options
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import Config
-from fedsim.planning.limits import free_memory, usable_cpus
-from fedsim.planning.limits import memory_limit as memory_limit
 
 # An actor holds its libraries, and the model with its gradient, messages and activations.
 _ACTOR_BASE_BYTES = 1 << 30

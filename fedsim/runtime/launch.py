@@ -5,10 +5,10 @@ from typing import Self
 
 import torch
 
+from fedsim.base.limits import usable_cpus
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import Config
 from fedsim.planning.launch import Launch
-from fedsim.planning.limits import usable_cpus
 from fedsim.planning.needs import Footprint
 from fedsim.planning.resources import backend_for
 from fedsim.runtime.child import Child

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from fedsim.base.errors import RunError
 from fedsim.base.files import write_text
-from fedsim.planning.limits import free_memory
+from fedsim.base.limits import free_memory
 from fedsim.planning.resources import MIN_OBJECT_STORE_BYTES, RayArguments
 from fedsim.runtime.environment import worker_settings
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from fedsim import InputError
+from fedsim.base import limits
 from fedsim.base.seeds import seeded
 from fedsim.config.loading import load_config
 from fedsim.config.validation import validate
-from fedsim.planning import limits
 from fedsim.planning.resources import BackendConfig, Machine, backend_for, share_machine
 from fedsim.runtime.processes import node_settings
 from fedsim.runtime.ray_session import object_store_size

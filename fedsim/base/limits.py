@@ -32,6 +32,7 @@ def memory_limit() -> int:
 
 
 def free_memory() -> int:
+    """The bytes of main memory that this process may still take, within a container's limit too."""
     return max(
         0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits())])
     )
