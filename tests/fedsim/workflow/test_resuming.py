@@ -97,7 +97,7 @@ def test_a_foreign_file_is_refused_by_name(twins, tmp_path, source, target):
         attack_stored(tmp_path / "run", entries(["token_set"]), AttackSettings(), False)
 
 
-@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+@pytest.mark.parametrize("stored", ["format-1", "format-2", "format-3"])
 def test_a_folder_of_each_format_opens_whole(tmp_path, stored):
     folder = shutil.copytree(ROOT / "tests/stored" / stored, tmp_path / "run")
     before = results(folder)
@@ -117,3 +117,11 @@ def test_a_folder_of_each_format_opens_whole(tmp_path, stored):
         for row in rows
         if row["attack"] == "token_set"
     } == {(100, 100)}
+
+
+def test_a_stored_ledger_is_carried_on(tmp_path):
+    ledger = shutil.copytree(ROOT / "tests/stored/format-3-ledger", tmp_path / "ledger")
+    job = {"clients": {"a": "builtin:medical"}, "defenses": ["lora", "dp_sgd"], "split": [1, 0, 0]}
+    (client,) = run_job(tmp_path / "run", **job, privacy_ledger=str(ledger))["clients"]
+    assert (client["privacy"]["steps"], client["privacy"]["history"][0]) == (2, [0.5, 0.25, 1])
+    assert client["privacy"]["epsilon"] > 8.7
