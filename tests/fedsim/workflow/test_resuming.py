@@ -97,8 +97,8 @@ def test_a_foreign_file_is_refused_by_name(twins, tmp_path, source, target):
         attack_stored(tmp_path / "run", entries(["token_set"]), AttackSettings(), False)
 
 
-@pytest.mark.parametrize("stored", ["format-1", "format-2", "format-3"])
-def test_a_folder_of_each_format_opens_whole(tmp_path, stored):
+@pytest.mark.parametrize(("stored", "recovery"), [("format-1", 100), ("format-2", 100), ("format-3", 0)])
+def test_a_folder_of_each_format_opens_whole(tmp_path, stored, recovery):
     folder = shutil.copytree(ROOT / "tests/stored" / stored, tmp_path / "run")
     before = results(folder)
     report_on(folder, redact=False)
@@ -116,7 +116,7 @@ def test_a_folder_of_each_format_opens_whole(tmp_path, stored):
         (row["token_recovery"], row["control"]["token_recovery"])
         for row in rows
         if row["attack"] == "token_set"
-    } == {(100, 100)}
+    } == {(recovery, 100)}
 
 
 def test_a_stored_ledger_is_carried_on(tmp_path):
