@@ -242,6 +242,9 @@ def capture(setting: Setting, data: Path, path: Path, tuning: bool) -> None:
     local_run = LocalRun(path, plan, [PluginEntry(**each) for each in setting.defenses])
     training = Training(**{"batch_size": setting.size, "dropout": 0, **setting.training})
     count = setting.size * training.steps
+    if tuning:
+        # A quarter of the shortest file does not fill the largest batches.
+        pools = [pool for pool in pools if len(pool) >= count] or pools
     if setting.warm_up:
         local_run.warm_up([pools[0][-4 * step :][:4] for step in range(1, setting.warm_up + 1)], lr=5e-5)
     for batch, pool in zip(range(setting.batches), itertools.cycle(pools)):
