@@ -164,7 +164,6 @@ STAGES: dict[str, dict[str, object]] = {
     "value-evidence": {"anchors.sweeps.Sweeps._by_values": lambda _, total: total.new_zeros(())},
     "ordering": {"anchors.records.ordered": lambda equation, anchors, beliefs, *_: beliefs},
     "anchor-certificates": {"anchors.records.proves": lambda *_: False},
-    "filling": {"anchors.records.AnchoredRecords.completed": lambda records: records.found},
     "gains": {"spans.learn_gains": lambda matrix, *_: Gains(matrix, torch.ones_like(matrix[0]))},
     "refit-gains": {"search.Search._refit_gains": lambda _: None},
     "linking": {"linking.Linker.step": unlinked},

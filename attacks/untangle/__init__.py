@@ -228,7 +228,7 @@ def _unrepaired(
     anchored: AnchoredRecords, special: SpecialTokens, notes: list[str], cause: str, context: AttackContext
 ) -> Reconstruction:
     note = f"{cause}, so the records rest on anchors alone. This may understate the leak."
-    return _unsearched(anchored.completed(), special, [*notes, note], context)
+    return _unsearched(anchored.found, special, [*notes, note], context)
 
 
 def _unsearched(

@@ -27,8 +27,6 @@ _CHOICES, _SMOOTHING = 3, 1e-3
 # A record's weight reaches 1 where it explains this share of its anchors' gradients.
 # Above the second figure, the search starts from it.
 _FULL_WEIGHT_SHARE, _RELIABLE_WEIGHT = 0.4, 0.5
-# For filling: a missing token may replace a less likely slot, at a cost for its belief and its step.
-_MAX_REPLACED_BELIEF, _BELIEF_WEIGHT, _OTHER_STEP_PENALTY = 0.9, 4.0, 10.0
 _CERTIFIED_BELIEF = 1e6
 
 
@@ -60,7 +58,7 @@ class AnchoredRecords:
         # For each record of the draft, whether it is likely to be mostly right.
         self.reliable = F.pad(self._weights, (0, len(lengths) - len(explained))) > _RELIABLE_WEIGHT
         self.draft = self._draft(lengths, granted)
-        self.found = self._found(self.draft)
+        self.found = self._found()
 
     def proves(self, tokens: torch.Tensor) -> bool:
         return proves(self._equation, self._anchors, self._placement.rows_of(tokens))
@@ -76,35 +74,6 @@ class AnchoredRecords:
             & (slot_groups >= 0)
             & (draft.positions[:, None] != draft.positions)
         )
-
-    def completed(self) -> list[Recovered]:
-        """`found`, with the tokens that it lacks in place of its least likely ones."""
-        placement, draft = self._placement, self.draft
-        rows, odds = placement.rows_of(draft.tokens), placement.probs + placement.rates
-        missing = (self._ordinary & (rows.bincount(minlength=len(odds)) == 0)).nonzero()[:, 0]
-        beliefs, different_steps = odds.new_zeros(draft.size), odds.new_zeros(len(missing), draft.size)
-        for slots, record_beliefs, anchors in zip(
-            draft.records(), self._beliefs, self._members, strict=False
-        ):
-            beliefs[slots] = record_beliefs[rows[slots], draft.positions[slots]]
-            different_steps[:, slots] = (
-                placement.different_steps(missing, anchors.rows).float().mean(1, keepdim=True)
-            )
-        # A token's likeliest copy stays.
-        ranks = beliefs.argsort().argsort()
-        is_repeat = ranks < ranks.new_zeros(len(odds)).scatter_reduce_(0, rows, ranks, "amax")[rows]
-        is_repeat &= ~draft.exact.new_tensor([record.certified for record in self.found])[draft.owners]
-        free = (self._ordinary[rows] & is_repeat & ~draft.exact & (beliefs < _MAX_REPLACED_BELIEF)).nonzero()[
-            :, 0
-        ]
-        gains = (
-            F.normalize(odds[missing], p=1)[:, draft.positions].log()
-            - _OTHER_STEP_PENALTY * different_steps
-            - _BELIEF_WEIGHT * beliefs
-        )
-        tokens, slots = linear_sum_assignment(gains[:, free].cpu().numpy(), maximize=True)
-        filled = draft.tokens.index_put((free[slots],), placement.tokens[missing[tokens]])
-        return self._found(draft._replace(tokens=filled))
 
     def _group(self, records: int) -> None:
         sweeps = Sweeps(self._equation, self._anchors, self._placement, self._special)
@@ -134,9 +103,9 @@ class AnchoredRecords:
         exact = placement.exact[rows, positions] & (cells.bincount()[cells] == 1)
         return Draft(placement.tokens[rows], positions, owners, exact | (positions == 0))
 
-    def _found(self, draft: Draft) -> list[Recovered]:
+    def _found(self) -> list[Recovered]:
         """Confidence is the mean belief in a record's tokens, times the record's weight."""
-        found: list[Recovered] = []
+        draft, found = self.draft, list[Recovered]()
         for record, slots in enumerate(draft.records()):
             tokens, belief = draft.tokens[slots], 0.0
             if record < len(self._beliefs):
