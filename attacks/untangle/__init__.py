@@ -1,4 +1,4 @@
-"""Puts the records of a batch back together. docs/untangle.md explains the stages."""
+"""Rebuilds the records of a batch from one update. docs/untangle.md has a figure of the stages."""
 
 from collections.abc import Sequence
 from dataclasses import replace

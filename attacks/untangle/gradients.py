@@ -1,4 +1,8 @@
-"""The gradients that untangle reads, each with the noise that is on it."""
+"""The gradients that untangle reads, each with the noise that is on it.
+
+The noise level comes from what the defenses declare, from the rounding of a weight difference, and from the
+key bias's gradient, which is zero without noise. Directions below it are left out of every span.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Which anchors share a record, from the log odds of each pair."""
+"""Which anchors share a record, from the log odds of each pair. A group pools its evidence in sweeps."""
 
 import numpy as np
 
