@@ -19,7 +19,7 @@ _DAMPING_FOR_FEW_TOKENS = 0.03
 _SKETCH_WIDTH = 96
 _MOST_NOISE = 1e5
 # Times the signal's energy. Beyond it, even the loudest directions start to hold mostly noise.
-_DROWNING_NOISE = 1e4
+_NOISE_DOMINATES = 1e4
 
 
 @dataclass
@@ -108,7 +108,7 @@ def noise_to_signal(view: View) -> float:
 
 def layer_filter(update: torch.Tensor, moments: Moments, noise: float) -> Filter:
     """Under `noise`, as a multiple of the signal's energy, faint directions hold nothing to amplify."""
-    damping = _DAMPING + noise**0.5 + noise / _DROWNING_NOISE**0.5
+    damping = _DAMPING + noise**0.5 + noise / _NOISE_DOMINATES**0.5
     into, out = (
         root(side, damping + _DAMPING_FOR_FEW_TOKENS * len(side) / moments.tokens)
         for side in (moments.inputs, moments.output_gradients)

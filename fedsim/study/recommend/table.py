@@ -75,13 +75,13 @@ def _figures(trial: Trial, is_recommended: bool) -> dict[str, Any]:
     )
     findings = Finding.counted_once(each.findings["membership"] for each in results.verdicts)
     confirmed = Count.total(filter(None, (each.records for each in findings)))
-    doubts = [each.reasons[0] for each in results.verdicts if each.verdict == INCONCLUSIVE]
+    reasons = [each.reasons[0] for each in results.verdicts if each.verdict == INCONCLUSIVE]
     remarks = {
         "recommended": is_recommended,
         f"on a fresh seed: {trial.repeat and verdict_of(trial.repeat)}": bool(trial.repeat),
         "does not beat the trivial baseline": not trial.learns,
         "the run failed": results.status != "complete",
-        "".join(doubts[:1]): verdict_of(results) == INCONCLUSIVE and bool(doubts),
+        "".join(reasons[:1]): verdict_of(results) == INCONCLUSIVE and bool(reasons),
     }
     return {
         **trial.cell.labels,
