@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
 from flwr.server import ClientManager
-from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
@@ -17,7 +16,7 @@ from fedsim.base.errors import InputError, RunError
 from fedsim.base.tensors import Tensors
 from fedsim.config.validation import validate
 from fedsim.flower.arrays import only_arrays, views
-from fedsim.flower.private import parameters_to_arrayrecord
+from fedsim.flower.private import ClientProxy, parameters_to_arrayrecord
 from fedsim.foreign.recorder import Declared, Outgoing, Recorder
 from fedsim.foreign.truth import check_rounds, node_name
 from fedsim.models import Model, Tokenizer

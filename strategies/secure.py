@@ -8,7 +8,6 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.common import FitIns, FitRes, Parameters, Scalar
 from flwr.server import ClientManager, LegacyContext
-from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp import Grid
@@ -20,6 +19,7 @@ from fedsim.flower.private import (
     MAIN_CONFIGS_RECORD,
     MAIN_PARAMS_RECORD,
     RECORD_KEY_CONFIGS,
+    ClientProxy,
     GridClientProxy,
     Key,
     Stage,

@@ -30,6 +30,7 @@ PARTS = {
     "parameters_to_arrayrecord": Part(_COMPAT, ("keep_input",)),
     "fitres_to_recorddict": Part(_COMPAT, ("keep_input",)),
     "recorddict_to_fitins": Part(_COMPAT, ("keep_input",)),
+    "ClientProxy": Part("flwr.server.client_proxy"),
     "GridClientProxy": Part("flwr.server.compat.grid_client_proxy", ("node_id", "grid", "run_id")),
     "RECORD_KEY_CONFIGS": Part(_SECAGG),
     "RECORD_KEY_STATE": Part(_SECAGG),

@@ -8,13 +8,13 @@ import sys
 
 import pytest
 
+from fedsim import check_attack, check_defense
 from tests.experiments.plain import flat
 from tests.experiments.running import observations, results, script, write_config
 from tests.helpers import ROOT
 
-EXAMPLES = dict(
-    re.findall(r"```python\n# (\w+\.py)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
-)
+DOCS = "".join((ROOT / "docs" / page).read_text() for page in ("add-a-defense.md", "extending.md"))
+EXAMPLES = dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", DOCS, re.DOTALL))
 OUTSIDE_PROJECT = """
 [build-system]
 requires = ["hatchling"]
@@ -43,9 +43,9 @@ def examples(tmp_path):
     return tmp_path
 
 
-def test_the_docs_examples_pass_their_own_test(examples, monkeypatch):
-    monkeypatch.syspath_prepend(examples)
-    runpy.run_path(str(examples / "test_mine.py"))["test_contracts"]()
+def test_the_docs_examples_keep_their_contracts(examples):
+    check_defense(runpy.run_path(str(examples / "flip.py"))["Flip"]())
+    check_attack(runpy.run_path(str(examples / "loudest.py"))["Loudest"]())
 
 
 def test_plug_ins_are_found_in_every_way_inside_ray(examples):
