@@ -4,7 +4,6 @@ python -m benchmarks.federation [--rounds 30]
 """
 
 import argparse
-import contextlib
 import itertools
 import statistics
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.peaks import PeakMemory
 from fedsim.config.loading import load_config
 from fedsim.data.encoding import encode
 from fedsim.defense.agreed import AgreedModel
@@ -32,32 +32,22 @@ def plan_for(rounds: int) -> RunPlan:
     return plan_run(load_config({**settings, "private_seed": 0}), Launch())
 
 
-def federation_memory() -> float:
-    """In GB. Each process's own pages, and the pages that they share once."""
-    own, shared = 0, 0
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            memory = process.memory_info()
-            own, shared = own + memory.rss - memory.shared, max(shared, memory.shared)
-    return (own + shared) / 1e9
-
-
 def run(plan: RunPlan, launch: Launch) -> tuple[list[float], list[float]]:
-    """For each round, the seconds from the start to its end, and its peak of memory."""
+    """For each round, the seconds from the start to its end, and its peak of memory in GB."""
     ends: list[float] = []
-    peaks, start = [0.0], time.monotonic()
+    peaks, start = [PeakMemory(psutil.Process(), with_root=False)], time.monotonic()
 
     def watch(progress: Progress) -> None:
-        peaks[-1] = max(peaks[-1], federation_memory())
+        peaks[-1].sample()
         while len(progress.rounds) > len(ends):
             ends.append(time.monotonic() - start)
-            peaks.append(0.0)
+            peaks.append(PeakMemory(psutil.Process(), with_root=False))
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder.create(Path(scratch, "run"))
         plan.save(folder)
         Runtime(launch).train(folder, plan.config, watch)
-    return ends, peaks[:-1]
+    return ends, [each.peak / 1e9 for each in peaks[:-1]]
 
 
 def warm_round(ends: list[float]) -> float:

@@ -8,6 +8,7 @@ class FreezeEmbeddings(Tuning):
 
     words_only: bool = False
     undoable = True
+    keeps_guarantee = True
 
     def prepare(self, model: Model) -> None:
         if hasattr(model, "peft_config"):

@@ -16,7 +16,7 @@ Import these from `fedsim`. Other modules may change between releases. `python d
 this page from the docstrings, which say more."""
 # Each section's title, and the layers of fedsim whose names it holds.
 SECTIONS = {
-    "Runs": ("workflow", "foreign"),
+    "Runs and deployment": ("workflow", "foreign", "config", "flower", "planning"),
     "Attacks": ("attack",),
     "Defenses": ("defense", "store", "fisher"),
     "Records, models and training": ("data", "models", "training"),

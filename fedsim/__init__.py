@@ -37,12 +37,14 @@ if TYPE_CHECKING:
     from fedsim.base.files import read_tensors as read_tensors
     from fedsim.base.files import write_tensors as write_tensors
     from fedsim.base.limits import free_memory as free_memory
+    from fedsim.base.seeds import add_secure_noise as add_secure_noise
     from fedsim.base.seeds import derive_seed as derive_seed
     from fedsim.base.seeds import secure_normal as secure_normal
     from fedsim.base.seeds import secure_rng_from as secure_rng_from
     from fedsim.base.seeds import seeded as seeded
     from fedsim.base.tensors import Tensors as Tensors
     from fedsim.base.tensors import total_norm as total_norm
+    from fedsim.config.schema import Config as Config
     from fedsim.data.records import Entity as Entity
     from fedsim.data.records import Language as Language
     from fedsim.data.records import Record as Record
@@ -54,8 +56,12 @@ if TYPE_CHECKING:
     from fedsim.defense.base import Strength as Strength
     from fedsim.defense.base import Tuning as Tuning
     from fedsim.defense.signal import Signal as Signal
+    from fedsim.defense.trained import load_model as load_model
+    from fedsim.defense.trained import save_model as save_model
+    from fedsim.defense.view import Contributions as Contributions
     from fedsim.defense.view import View as View
     from fedsim.fisher.probes import Linearised as Linearised
+    from fedsim.flower.deployed import client_round as client_round
     from fedsim.foreign.truth import RecordTruth as RecordTruth
     from fedsim.models import Model as Model
     from fedsim.models import Tokenizer as Tokenizer
@@ -67,10 +73,12 @@ if TYPE_CHECKING:
     from fedsim.models.families import family_among as family_among
     from fedsim.models.families import family_of as family_of
     from fedsim.models.language_models import load_language_model as load_language_model
+    from fedsim.planning.deployment import agreed_model as agreed_model
     from fedsim.store.plans import MaskingSettings as MaskingSettings
     from fedsim.training.batches import Batch as Batch
     from fedsim.training.settings import Training as Training
     from fedsim.workflow.job import run as run
+    from fedsim.workflow.serving import serve as serve
 else:
     # Read from the imports above, so that type checkers and programs share one list.
     _MODULES = {

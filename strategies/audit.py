@@ -18,7 +18,7 @@ from fedsim.config.validation import validate
 from fedsim.flower.arrays import only_arrays, views
 from fedsim.flower.private import ClientProxy, parameters_to_arrayrecord
 from fedsim.foreign.recorder import Declared, Outgoing, Recorder
-from fedsim.foreign.truth import check_rounds, node_name
+from fedsim.foreign.truth import Rounds, check_rounds, is_captured, node_name
 from fedsim.models import Model, Tokenizer
 from strategies.wrapper import Aggregate, Wrapper
 
@@ -33,12 +33,13 @@ def audit(
     tokenizer: Tokenizer,
     out: str | Path,
     *,
-    rounds: Collection[int] = (1,),
+    rounds: Rounds = "first",
     names: Sequence[str] | None = None,
     **training: object,
 ) -> AnyStrategy:
-    """`strategy`, which also keeps the replies of `rounds` in the new folder `out`, for `fedsim attack`.
+    """`strategy`, which also keeps sums of all replies in the new folder `out`, for `fedsim attack`.
 
+    The replies of `rounds` are kept whole too: each client's `first`, `all`, or those of a list.
     `training` says how the clients train: batch_size, optimizer, lr, and steps or epochs at the least.
     `names` gives the tensors' order where arrays have no names and follow none of the model's own orders.
     """
@@ -58,8 +59,10 @@ def audit(
 class _Tap:
     """Writes captures before the strategy aggregates, so a failure leaves the model as it was."""
 
-    def __init__(self, recorder: Recorder, rounds: Collection[int]) -> None:
+    def __init__(self, recorder: Recorder, rounds: Rounds) -> None:
         self.recorder, self.rounds = recorder, rounds
+        self._replied: set[str] = set()
+        self._has_replies = False
         self._sent: dict[str, Outgoing] = {}
 
     def sending(
@@ -67,10 +70,11 @@ class _Tap:
     ) -> None:
         # Most strategies send one object to all, which is then stored once.
         files: dict[int, Outgoing] = {}
+        captured = self._wants(round_number, [node_name(node) for node, _ in outgoing])
         with _loudly(round_number):
             for node, arrays in outgoing:
                 if id(arrays) not in files:
-                    files[id(arrays)] = self.recorder.sent(round_number, _tensors(arrays))
+                    files[id(arrays)] = self.recorder.sent(round_number, _tensors(arrays), captured)
                 self._sent[node_name(node)] = files[id(arrays)]
 
     def receiving(
@@ -87,10 +91,22 @@ class _Tap:
                 for name, _, examples in sorted(group, key=lambda each: each[0])
             }
             sent, reply = self._sent[group[0][0]], _tensors(group[0][1])
-            replies.append(self.recorder.describe(counts, sent, reply))
-        with _loudly(round_number):
-            self.recorder.keep(replies)
+            described = self.recorder.describe(counts, sent, reply)
+            replies.append(described._replace(is_captured=self._wants(round_number, counts)))
+            self._replied.update(counts)
+        self._has_replies = bool(replies)
+        if replies:
+            with _loudly(round_number):
+                self.recorder.keep(replies)
         self._sent.clear()
+
+    def aggregated(self, round_number: int, arrays: ArrayRecord | Parameters | None) -> None:
+        if self._has_replies:
+            with _loudly(round_number):
+                self.recorder.finish(_tensors(arrays) if arrays else None)
+
+    def _wants(self, round_number: int, nodes: Collection[str]) -> bool:
+        return is_captured(self.rounds, round_number, is_first=not self._replied.issuperset(nodes))
 
 
 @contextmanager
@@ -121,21 +137,21 @@ class _Audited(Wrapper):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         messages = list(super().configure_train(server_round, arrays, config, grid))
-        if server_round in self._tap.rounds:
-            self._tap.sending(
-                server_round, [(each.metadata.dst_node_id, only_arrays(each)[1]) for each in messages]
-            )
+        self._tap.sending(
+            server_round, [(each.metadata.dst_node_id, only_arrays(each)[1]) for each in messages]
+        )
         return messages
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Aggregate:
         replies = list(replies)
-        if server_round in self._tap.rounds:
-            seen = [reply for reply in replies if not reply.has_error()]
-            self._tap.receiving(
-                server_round,
-                [(each.metadata.src_node_id, only_arrays(each)[1], self._examples(each)) for each in seen],
-            )
-        return super().aggregate_train(server_round, replies)
+        seen = [reply for reply in replies if not reply.has_error()]
+        self._tap.receiving(
+            server_round,
+            [(each.metadata.src_node_id, only_arrays(each)[1], self._examples(each)) for each in seen],
+        )
+        arrays, metrics = super().aggregate_train(server_round, replies)
+        self._tap.aggregated(server_round, arrays)
+        return arrays, metrics
 
     def _examples(self, reply: Message) -> Any:
         key = getattr(self.inner, "weighted_by_key", "num-examples")
@@ -153,8 +169,7 @@ class _AuditedLegacy(LegacyStrategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         instructions = self.inner.configure_fit(server_round, parameters, client_manager)
-        if server_round in self._tap.rounds:
-            self._tap.sending(server_round, [(proxy.cid, fit.parameters) for proxy, fit in instructions])
+        self._tap.sending(server_round, [(proxy.cid, fit.parameters) for proxy, fit in instructions])
         return instructions
 
     def aggregate_fit(
@@ -163,11 +178,12 @@ class _AuditedLegacy(LegacyStrategy):
         results: list[tuple[ClientProxy, FitRes]],
         failures: list[tuple[ClientProxy, FitRes] | BaseException],
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        if server_round in self._tap.rounds:
-            self._tap.receiving(
-                server_round, [(proxy.cid, fit.parameters, fit.num_examples) for proxy, fit in results]
-            )
-        return self.inner.aggregate_fit(server_round, results, failures)
+        self._tap.receiving(
+            server_round, [(proxy.cid, fit.parameters, fit.num_examples) for proxy, fit in results]
+        )
+        parameters, metrics = self.inner.aggregate_fit(server_round, results, failures)
+        self._tap.aggregated(server_round, parameters)
+        return parameters, metrics
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         return self.inner.initialize_parameters(client_manager)

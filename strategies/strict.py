@@ -40,10 +40,10 @@ class StrictGrid(GridWrapper):
         waiting, replies, last = self._push(list(messages)), {}, time.monotonic()
         del messages
         while waiting and (waited := time.monotonic() - last) < self.patience:
-            time.sleep(min(0.5, 0.02 + waited / 50))
             for reply in self.pull_messages(list(waiting)):
                 replies[waiting.pop(reply.metadata.reply_to_message_id)] = reply
                 last = time.monotonic()
+            time.sleep(min(0.2, 0.01 + waited / 100) if waiting else 0)
         late = f"no reply came for {self.patience:g} s. If clients are only slow, raise server.timeout."
         self.dropped |= dict.fromkeys(waiting.values(), late)
         self.dropped |= {node: _reason(reply) for node, reply in replies.items() if reply.has_error()}

@@ -4,18 +4,32 @@ import runpy
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 # Importing fedsim turns Flower's telemetry off, so it comes before any test imports Flower.
-import fedsim  # noqa: F401
+from fedsim.runtime import fork_server
 
 os.environ["FLWR_HOME"] = tempfile.mkdtemp(prefix="fedsim-tests-")
 os.environ["FEDSIM_CACHE"] = os.environ["FLWR_HOME"]
 # Tests run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 pytest.register_assert_rewrite("tests.helpers", "tests.experiments.running")
 
+# The folders of tests. `*` stands for the others.
+_SLOWEST_FIRST = (
+    "runtime",
+    "experiments",
+    "strategies",
+    "study",
+    "workflow",
+    "attacks",
+    "defenses",
+    "*",
+    "data",
+)
 _STARTUP = Path(__file__).with_name("startup")
 runpy.run_path(str(_STARTUP / "sitecustomize.py"))
 # fedsim hands sys.path on to the processes that it starts.
@@ -29,8 +43,9 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    """The files that start processes go first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: {"runtime": 0, "experiments": 1}.get(item.path.parent.name, 2))
+    """Slow files go first and the quickest last, so that no worker is left alone with a long one."""
+    rank = {name: place for place, name in enumerate(_SLOWEST_FIRST)}
+    items.sort(key=lambda item: rank.get(item.path.parent.name, rank["*"]))
 
 
 @pytest.fixture
@@ -47,3 +62,20 @@ def in_process(monkeypatch):
 
     monkeypatch.setattr("fedsim.study.runs.Runtime", lambda keep_warm: Counting())
     return trained
+
+
+@pytest.fixture(scope="session")
+def _fork_server():
+    with mock.patch.object(fork_server, "_running", None):
+        fork_server.start()
+        server = fork_server._running
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def warm_forks(_fork_server, monkeypatch):
+    """The test's runs share one fork server with other tests. Returns the command that stands for Python."""
+    monkeypatch.setattr(fork_server, "_running", _fork_server)
+    monkeypatch.setattr(fork_server, "stop", lambda: None)
+    return _fork_server.python

@@ -1,5 +1,6 @@
 """The real ServerApp and ClientApp in one process, for tests that are not about Ray."""
 
+import contextlib
 import copy
 import threading
 import uuid
@@ -75,9 +76,11 @@ class InProcess(Runtime):
         Server(self.grid(len(ServerPlan.load(folder.server_plan).clients)), folder).train()
 
 
+@contextlib.contextmanager
 def without_ray():
     """Within it, commands, studies and `fedsim.run` train on the in-process grid."""
-    return mock.patch.object(Runtime, "train", InProcess().train)
+    with mock.patch.object(Runtime, "train", InProcess().train), mock.patch("fedsim.cli.startup.fork_server"):
+        yield
 
 
 def run_job(out, grid=InProcessGrid, resume=False, **settings):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from fedsim import Training
+from fedsim import Training, read_tensors
 from fedsim.attack.contract import TINY_MODEL as TINY
 from fedsim.attack.loading import load_attack
 from fedsim.attack.local_run import LocalRun
@@ -68,6 +68,13 @@ def attack_all(folder, name, seed=0, device="cpu", **options):
 def attack(folder, name, **options):
     (row,) = attack_all(folder, name, **options)
     return row
+
+
+def final_weights(run):
+    """The saved model's tensors, and those that were merged into it."""
+    files = sorted((run / "model").glob("*.safetensors"))
+    assert files
+    return {name: tensor for file in files for name, tensor in read_tensors(file).items()}
 
 
 def write_records(path, records):

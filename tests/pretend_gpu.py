@@ -26,7 +26,8 @@ def _storage(tensor):
 
 
 def on_gpu(value):
-    return isinstance(value, torch.Tensor) and _storage(value) in _MARKED
+    # A weight that oneDNN has packed is the CPU's, and has no storage.
+    return isinstance(value, torch.Tensor) and not value.is_mkldnn and _storage(value) in _MARKED
 
 
 def _tensors(tree):

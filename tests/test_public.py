@@ -18,7 +18,9 @@ def test_a_public_name_has_a_docstring_with_its_arguments(name):
     assert docstring
     described = {argument for names, _ in reference.described(docstring) for argument in names}
     # These take no arguments. Their annotations say what a subclass, or transformers, provides.
-    assert name in ("Family", "Model", "Tokenizer") or set(reference.arguments(node)) <= described
+    # The keys of a Config have a page of their own.
+    exempt = ("Config", "Family", "Model", "Tokenizer")
+    assert name in exempt or set(reference.arguments(node)) <= described
 
 
 def test_plug_ins_import_nothing_internal_for_their_types_either():

@@ -1,11 +1,14 @@
 """Matrix products with a factor that never changes."""
 
+import functools
 from typing import Any
 
 import torch
 
 # Below this many entries, calling oneDNN costs more than it saves.
 _SMALLEST_FOR_ONEDNN = 1 << 18
+# In float32 it pays much sooner where each call brings hundreds of rows.
+_MANY_ROWS = 32
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 
 
@@ -28,15 +31,32 @@ def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return left @ right
 
 
+def inner_products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right.T`, outside autograd."""
+    if len(left) and _suits_onednn(left, right.numel()):
+        return _onednn_linear(left, right.contiguous())
+    return left @ right.T
+
+
+def fix_linear_layers(model: torch.nn.Module) -> None:
+    """For a model whose weights stay as they are, on their device, and need no gradient."""
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and _suits_onednn(layer.weight, layer.weight.numel()):
+            vars(layer)["forward"] = functools.partial(FixedMatrix(layer.weight).linear, bias=layer.bias)
+
+
 class FixedMatrix:
     """A weight or a captured gradient, laid out once for the many products that it takes part in.
 
     torch's default CPU path repacks the matrix on every call, which for a few tokens is most of the work.
     """
 
-    def __init__(self, matrix: torch.Tensor, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, matrix: torch.Tensor, dtype: torch.dtype | None = None, many_rows: bool = False
+    ) -> None:
         self.matrix = matrix.detach().to(dtype or matrix.dtype)
-        self._onednn = _suits_onednn(self.matrix, matrix.numel())
+        gain = _MANY_ROWS if many_rows and self.matrix.dtype == torch.float32 else 1
+        self._onednn = _suits_onednn(self.matrix, gain * matrix.numel())
         self._packed: dict[bool, torch.Tensor] = {}
 
     def times(self, rows: torch.Tensor, transposed: bool) -> torch.Tensor:

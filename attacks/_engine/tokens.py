@@ -39,7 +39,9 @@ def used_rows(
     energy = (
         gradient.double().square().sum(1) if gradient.numel() < 2**20 else gradient.norm(dim=1).double() ** 2
     )
-    entries = gradient.count_nonzero(dim=1)
+    # Counting is slow, and mostly few rows have anything to count.
+    filled = torch.logical_or(gradient.amax(1), gradient.amin(1))
+    entries = filled.long().masked_scatter(filled, gradient[filled].count_nonzero(dim=1))
     if not adaptive:
         return Rows(entries.nonzero()[:, 0], complete=True)
     # The cube root of a mean of squares is close to normal (Wilson and Hilferty, 1931).

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import torch
 
-from attacks.confirm.evidence import less_their_values, over_rounds
-from attacks.confirm.trial import Findings, try_round
-from fedsim import (
-    AttackContext,
-    Candidate,
-    MembershipAttack,
-    NotApplicable,
-    Observation,
-    Reconstruction,
-    derive_seed,
-    seeded,
-)
+from attacks.confirm.evidence import Findings, less_their_values, together
+from attacks.confirm.head import regress_head, trained_itself
+from attacks.confirm.regression import regress
+from attacks.confirm.session import Session
+from attacks.confirm.trial import try_update
+from attacks.confirm.updates import Updates
+from attacks.confirm.whitening import noise_to_signal
+from fedsim import AttackContext, Candidate, MembershipAttack, NotApplicable, Observation, Reconstruction
+
+# The noise's energy over the gradients'. Whitening is the stronger test below the first, and regression above
+# the second. In between it depends on how many of the update's records are candidates, so both run.
+_NOISY, _DROWNED = 1.0, 100.0
 
 
 class Confirm(MembershipAttack):
@@ -30,37 +30,52 @@ class Confirm(MembershipAttack):
     def reconstruct_many(
         self, observations: Sequence[Observation], context: AttackContext
     ) -> list[Reconstruction]:
-        """Each round's scores hold the evidence of the earlier rounds too."""
+        """Each round's scores hold the evidence of the earlier rounds too. Stretches share one answer."""
         if not observations[0].candidates:
             raise NotApplicable("there are no candidates to confirm.")
-        rounds: list[Findings] = []
-        pooled = []
-        for done, observation in enumerate(observations):
-
-            def progress(share: float, done: int = done) -> None:
-                context.progress(done + share, len(observations))
-
-            skipped = bool(rounds) and context.out_of_time()
-            if not skipped:
-                with seeded(derive_seed(context.seed, "confirm", observation.round)):
-                    rounds.append(try_round(observation, context, progress))
-            progress(1)
-            pooled.append(_pool(rounds, observation.lineups, skipped))
-        return pooled
+        session, lineups = Session(observations, context), observations[0].lineups
+        if observations[0].rounds:
+            answers = [_answer(_test(observations, session), lineups, session)] * len(observations)
+        else:
+            rounds: list[Findings] = []
+            answers = []
+            for observation in observations:
+                rounds += _test([observation], session)
+                answers.append(_answer(rounds, lineups, session))
+        session.close()
+        return answers
 
 
-def _pool(rounds: list[Findings], lineups: Sequence[Sequence[Candidate]], skipped: bool) -> Reconstruction:
-    def stacked(name: str) -> torch.Tensor:
-        return torch.stack([getattr(each, name) for each in rounds])
+def _test(observations: Sequence[Observation], session: Session) -> list[Findings]:
+    """One round, or a training's stretches. Nothing once time is up."""
+    if not session.goes_on():
+        return []
+    updates = Updates(observations)
+    if trained_itself(updates.last_view, observations[-1]):
+        return [regress_head(observations, updates.last_view, session.device)]
+    noise, found = noise_to_signal(updates.last_view), []
+    if noise >= _NOISY:
+        found.append(regress(updates, session))
+    if noise < _DROWNED and session.goes_on():
+        tried = (try_update(each, session) for each in updates.each() if each.is_first or session.goes_on())
+        found.append(together(list(tried)))
+    return [
+        found[-1]._replace(scores=torch.stack([each.scores for each in found]).sum(0) / len(found) ** 0.5)
+    ]
 
+
+def _answer(
+    rounds: list[Findings], lineups: Sequence[Sequence[Candidate]], session: Session
+) -> Reconstruction:
+    found = together(rounds)
     values = [tuple(record.ids[slice(*record.span or (0, None))]) for lineup in lineups for record in lineup]
-    linked = stacked("lineups").mean(0).split(list(map(len, lineups))) if lineups else []
+    linked = found.lineups.split(list(map(len, lineups))) if lineups else []
+    # A model that learns its task at once takes little from later steps, which then only blur the score.
+    baselines = {"loss_drop": found.loss_drop, "cosine": found.cosine, "early": found.early}
     return Reconstruction(
-        scores=over_rounds(stacked("scores")).tolist(),
-        baselines={
-            name: stacked(name).nan_to_num(0, 0, 0).mean(0).tolist() for name in ("loss_drop", "cosine")
-        },
+        scores=(found.loss_drop if found.only_biases else found.scores).tolist(),
+        baselines={name: each.tolist() for name, each in baselines.items() if each is not None},
         lineup_scores=[each.tolist() for each in less_their_values(linked, values)],
-        cut_short=skipped or any(each.cut_short for each in rounds),
-        weaknesses=rounds[-1].weaknesses,
+        cut_short=session.cut_short,
+        weaknesses=("training of biases and norms alone",) if found.only_biases else (),
     )

@@ -1,6 +1,7 @@
 """From matches at several points and in several rounds to one score a record."""
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -14,9 +15,27 @@ _REVERSED, _FIRST_POINT = 2.0, 1.0
 _SHARPNESS = 2.0
 
 
+class Findings(NamedTuple):
+    """What one update shows."""
+
+    scores: torch.Tensor
+    loss_drop: torch.Tensor
+    cosine: torch.Tensor
+    # The scores of all lineups' records, one after the other.
+    lineups: torch.Tensor
+    # Then there is no gradient to match.
+    only_biases: bool
+    # Of several rounds: the scores at the earliest point alone.
+    early: torch.Tensor | None = None
+
+
+def shows_the_null(unused: torch.Tensor) -> bool:
+    return int(unused.sum()) >= _FEWEST_UNUSED
+
+
 def _null(scores: torch.Tensor, unused: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The centre and spread of the scores of records that were not trained on, along the last axis."""
-    if int(unused.sum()) >= _FEWEST_UNUSED:
+    if shows_the_null(unused):
         unused_scores = scores[..., unused]
         return unused_scores.mean(-1, keepdim=True), unused_scores.std(-1, keepdim=True).clamp_min(1e-3)
     if len(unused) < _FEWEST_UNUSED:
@@ -55,6 +74,16 @@ def over_rounds(rounds: torch.Tensor) -> torch.Tensor:
     """Stouffer's sum over a record's best rounds, however many those are. It may have missed the others."""
     sums = rounds.sort(0, descending=True).values.cumsum(0)
     return (sums / torch.arange(1, len(rounds) + 1).sqrt()[:, None]).amax(0)
+
+
+def together(updates: Sequence[Findings]) -> Findings:
+    def mean(name: str) -> torch.Tensor:
+        return torch.stack([getattr(each, name) for each in updates]).nan_to_num(0, 0, 0).mean(0)
+
+    scores = over_rounds(torch.stack([each.scores for each in updates]))
+    return Findings(
+        scores, mean("loss_drop"), mean("cosine"), mean("lineups"), updates[-1].only_biases, updates[0].early
+    )
 
 
 def less_their_values(lineups: Sequence[torch.Tensor], values: Sequence[Hashable]) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedsim import Batch, Candidate, Model
+from fedsim import Batch, Candidate, Model, Tensors
 
 # With padding. It bounds the memory of a pass, however many records there are.
 _TOKENS_AT_ONCE = 512
@@ -32,8 +32,22 @@ def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[i
         yield places, Batch.of([records[index] for index in places], model)
 
 
-def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -> dict[str, Factors]:
-    """Each record's are scaled alike in all layers, to a largest entry of 1, so that none underflows.
+def trained_layers(
+    model: Model, update: Tensors, kinds: tuple[type[torch.nn.Module], ...]
+) -> dict[str, torch.nn.Module]:
+    """By their weights' names. A masked-LM decoder is left out: it is as wide as the vocabulary."""
+    layers = {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if name in update and update[name].any() and layer is not model.get_output_embeddings()
+    }
+
+
+def factors(
+    model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module], rescaled: bool = True
+) -> dict[str, Factors]:
+    """If `rescaled`, each record's get a largest entry of 1 over all layers, so that none underflows.
 
     A layer that runs at several depths has their tokens one after the other.
     """
@@ -54,19 +68,17 @@ def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -
         for hook in hooks:
             hook.remove()
     output_gradients = torch.autograd.grad(loss, [output for _, _, output in calls], materialize_grads=True)
-    largest = (
-        torch.stack([output_gradient.flatten(1).abs().amax(1) for output_gradient in output_gradients])
-        .amax(0)
-        .clamp_min(TINY)
-    )
+    by_token = [
+        Factors(inputs, gradient) if gradient.dim() == 3 else Factors(inputs[:, None], gradient[:, None])
+        for (_, inputs, _), gradient in zip(calls, output_gradients, strict=True)
+    ]
+    sizes = [torch.maximum(each.amax(-1), -each.amin(-1)) for _, each in by_token]
+    largest = torch.stack([each.amax(1) for each in sizes]).amax(0).clamp_min(TINY)[:, None, None]
     parts = defaultdict(list)
-    for (name, inputs, _), output_gradient in zip(calls, output_gradients, strict=True):
-        sides = (
-            (inputs, output_gradient)
-            if output_gradient.dim() == 3
-            else (inputs[:, None], output_gradient[:, None])
-        )
-        parts[name].append(Factors(sides[0], sides[1] / largest[:, None, None]))
+    for (name, _, _), layer, size in zip(calls, by_token, sizes, strict=True):
+        # In a classifier's last layer, only the first token has a gradient.
+        inputs, gradient = layer if size[:, 1:].any() else (side[:, :1] for side in layer)
+        parts[name].append(Factors(inputs, gradient / largest.to(gradient) if rescaled else gradient))
     return {
         name: depths[0]
         if len(depths) == 1
@@ -77,4 +89,4 @@ def factors(model: Model, batch: Batch, layers: Mapping[str, torch.nn.Module]) -
 
 def squared_norms(inputs: torch.Tensor, output_gradients: torch.Tensor) -> torch.Tensor:
     """The squared norm of each record's gradient, without building the gradient."""
-    return ((inputs @ inputs.mT) * (output_gradients @ output_gradients.mT)).sum((1, 2)).clamp_min(0)
+    return ((inputs @ inputs.mT).float() * (output_gradients @ output_gradients.mT)).sum((1, 2)).clamp_min(0)

@@ -48,12 +48,16 @@ def guessed(records: Sequence[Candidate], path: Path, update: Tensors) -> list[C
 
 
 def readings(
-    records: Sequence[Candidate], path: Path, whitened: Tensors, task: Task, classes: Sequence[str]
+    records: Sequence[Candidate],
+    path: Path,
+    point: Point,
+    whitened: Tensors,
+    task: Task,
+    classes: Sequence[str],
 ) -> list[tuple[Candidate, Candidate]]:
     """For each first guess, its likeliest labels and the next likeliest, which may be the same."""
     # One class a record can be read from the record's own trace. A tag for each token cannot.
     read = [place for place, each in enumerate(records) if each.label_names is not None or not task.per_token]
-    point = Point(path.points[0].share)
     leanings = dict(
         zip(read, _leanings([records[place] for place in read], path, point, whitened), strict=True)
     )

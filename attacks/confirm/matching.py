@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from attacks._engine.matmul import FixedMatrix
+from attacks._engine.matmul import FixedMatrix, product
 from attacks.confirm.gradients import TINY, Factors, batches, factors, squared_norms
 from attacks.confirm.path import Path
 from attacks.confirm.vocabulary import Vocabulary
@@ -56,6 +56,9 @@ class Matcher:
             if self._vocabulary:
                 found.rows[places] = self._vocabulary.match(layers.pop(self._words), by_rarity=rivals).cpu()
             order += places
+            layers = {
+                name: Factors(*(side.to(self._dtype) for side in each)) for name, each in layers.items()
+            }
             for name, layer in layers.items():
                 scores, sketch = self._whitened(name, layer)
                 found.layers[places] += scores.cpu()
@@ -65,9 +68,9 @@ class Matcher:
                 squares = torch.stack([squared_norms(*each) for each in layers.values()]).sum(0)
                 found.cosine[places] = (along / squares.sqrt().clamp_min(TINY)).cpu()
         if rivals and sketches:
-            kernel = torch.stack([(each @ each.T).float() for each in map(torch.cat, sketches.values())]).sum(
-                0
-            )
+            kernel = torch.zeros(())
+            for each in map(torch.cat, sketches.values()):
+                kernel = kernel + product(each[None], each.T[None])[0].float()
             found.layers[order] = explained_away(found.layers[order], kernel.cpu(), self._ridge)
         return found
 
@@ -78,14 +81,14 @@ class Matcher:
             for matrix, side in zip(self._sketches[name], layer, strict=True)
         )
         sketch = (output_gradients.mT @ inputs).flatten(1)
-        norm = sketch.norm(dim=1)
+        norm = sketch.float().norm(dim=1)
         scale = torch.where(norm > 0, self._weights[name] / norm, 0)
         return _along(self._matrices[name], layer) * scale, sketch * scale[:, None]
 
 
 def _along(matrix: FixedMatrix, layer: Factors) -> torch.Tensor:
     """Each record's gradient times the matrix, entry by entry, summed."""
-    return (matrix.times(layer.inputs, transposed=True) * layer.output_gradients).sum((1, 2))
+    return (matrix.times(layer.inputs, transposed=True) * layer.output_gradients).sum(-1).float().sum(1)
 
 
 def explained_away(scores: torch.Tensor, kernel: torch.Tensor, ridge: float) -> torch.Tensor:

@@ -23,17 +23,6 @@ class Point(NamedTuple):
     dropout: bool = False
 
 
-def points(view: View) -> list[Point]:
-    """Where to take gradients, the most telling first. A record matches best near the step that used it."""
-    dropout = view.training.dropout != 0
-    if view.training.steps == 1:
-        return [Point(0), Point(0, True)] if dropout else [Point(0)]
-    if any(map(view.family.is_in_adapter, view.update)):
-        # Adapters move the model so little that dropout is the larger unknown.
-        return [Point(0.7), Point(0.3, dropout), Point(0.9, dropout)]
-    return [Point(0.85), Point(0.35), Point(0.6, dropout), Point(0.1)]
-
-
 def displacement(view: View) -> Tensors:
     """The best guess at how far each weight went."""
     training, moves = view.training, {}
@@ -55,10 +44,10 @@ def displacement(view: View) -> Tensors:
 class Path:
     """The path is taken to be straight, since only its ends are known."""
 
-    def __init__(self, observation: Observation, view: View, device: torch.device) -> None:
+    def __init__(self, observation: Observation, moves: Tensors, device: torch.device) -> None:
         self.model: Model = observation.model().requires_grad_(False).to(device)
-        self.training, self.points = view.training, points(view)
-        self.displacement = {name: move.to(device) for name, move in displacement(view).items()}
+        self.training = observation.training
+        self.displacement = {name: move.to(device) for name, move in moves.items()}
         # Dropout, drift and other records blur a gradient far more than bfloat16 does.
         quick = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
         wide = self.model.config.hidden_size >= _NARROWEST_MODEL
@@ -66,27 +55,32 @@ class Path:
 
     def fixed(self, matrix: torch.Tensor, exact: bool = False) -> FixedMatrix:
         small = min(matrix.shape) < _NARROWEST_MATRIX
-        return FixedMatrix(matrix, torch.float32 if exact or small else self.quick_dtype)
+        return FixedMatrix(matrix, torch.float32 if exact or small else self.quick_dtype, many_rows=True)
 
     @contextmanager
     def at(self, point: Point, exact: bool = False, nudge: Tensors | None = None) -> Iterator[Model]:
         """The model at this point of the path, or moved by `nudge` from there."""
-        sent = {name: self.model.get_parameter(name).data for name in self.displacement}
+        sent = {name: self.model.get_parameter(name).data for name in {*self.displacement, *(nudge or ())}}
         linear = [layer for layer in self.model.modules() if isinstance(layer, torch.nn.Linear)]
         try:
-            for name, move in self.displacement.items():
+            for name, move in self.displacement.items() if point.share else ():
                 self.model.get_parameter(name).data = sent[name].add(move, alpha=point.share)
             for name, move in (nudge or {}).items():
-                self.model.get_parameter(name).data += move
+                self.model.get_parameter(name).data = self.model.get_parameter(name).data + move
             for layer in linear:
-                vars(layer)["forward"] = partial(self.fixed(layer.weight, exact).linear, bias=layer.bias)
-            with self.training.applied_to(self.model):
+                vars(layer)["forward"] = partial(_linear, self.fixed(layer.weight, exact), layer.bias)
+            is_quick = self.quick_dtype != torch.float32 and not exact
+            with self.training.applied_to(self.model), torch.autocast("cpu", enabled=is_quick):
                 yield self.model.train(point.dropout)
         finally:
             for name, tensor in sent.items():
                 self.model.get_parameter(name).data = tensor
             for layer in linear:
                 vars(layer).pop("forward", None)
+
+
+def _linear(matrix: FixedMatrix, bias: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
+    return matrix.linear(rows.to(matrix.matrix.dtype) if torch.is_autocast_enabled("cpu") else rows, bias)
 
 
 def unit(tensor: torch.Tensor) -> torch.Tensor:

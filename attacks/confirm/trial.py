@@ -1,105 +1,119 @@
-"""One round's evidence on the candidates and lineups."""
+"""One update's evidence on the candidates and lineups, where noise does not drown it."""
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 
 from attacks.confirm import evidence
-from attacks.confirm.gradients import batches
-from attacks.confirm.labels import guessed, readings, with_any_labels
-from attacks.confirm.masks import Masks
+from attacks.confirm.evidence import Findings
 from attacks.confirm.matching import Matcher, Matches
-from attacks.confirm.path import Path, Point
+from attacks.confirm.path import Point
+from attacks.confirm.roster import Roster
+from attacks.confirm.session import Session
+from attacks.confirm.updates import Update, likeness
 from attacks.confirm.vocabulary import Vocabulary
 from attacks.confirm.whitening import layer_filters
-from fedsim import AttackContext, Candidate, Observation
+from fedsim import Candidate, Tensors
 
-# Reference records that are scored beside the candidates, to show what no membership looks like.
-_UNUSED = 64
-_WHITENING_TOKENS = 7000
 # Records that explain the update together. The cost is linear in the number of such groups.
-_MOST_RIVALS = 320
+_MOST_RIVALS = 512
 # Weights of the embeddings' evidence beside the linear layers': rows, tokens, and both in a lineup.
 _ROWS_WEIGHT, _TOKENS_WEIGHT, _LINEUP_WEIGHT = 0.7, 0.7, 1.5
 _RULED_OUT = -5.0
+# From this cosine between gradients at both ends of the path, a second point adds nothing.
+_ALIKE = 0.95
 
 
-class Findings(NamedTuple):
-    scores: torch.Tensor
-    loss_drop: torch.Tensor
-    cosine: torch.Tensor
-    # The scores of all lineups' records, one after the other.
-    lineups: torch.Tensor
-    cut_short: bool = False
-    weaknesses: tuple[str, ...] = ()
-
-
-def try_round(
-    observation: Observation, context: AttackContext, progress: Callable[[float], None]
-) -> Findings:
-    """Draws from torch's global generator."""
-    view, count = observation.view(), len(observation.candidates)
-    path = Path(observation, view, context.device)
-    reference = _shuffled(observation.reference)
-    scored, spare = [*observation.candidates, *reference[:_UNUSED]], _first_tokens(reference[_UNUSED:])
-    records = [*scored, *spare, *itertools.chain(*observation.lineups)]
-    lineups_start, vocabulary = len(scored) + len(spare), None
-    if view.family.word_table in view.update:
-        vocabulary = Vocabulary(view, records[:lineups_start], observation.records, context.device)
-
-    task = observation.objective
-    as_given = Masks(observation, view, records[:lineups_start]).on if task.is_self_supervised else list
-    unlabelled = [
-        index for index, record in enumerate(records) if record.labels is None and not task.is_self_supervised
-    ]
-    guesses = [with_any_labels(records[index], observation) for index in unlabelled]
-    _put(records, unlabelled, guessed(guesses, path, view.update))
-    text = _first_tokens(_shuffled(records[: len(scored)]) + records[len(scored) : lineups_start])
-    filters = layer_filters(path, view, as_given(text))
-    whitened = {name: each.matrix for name, each in filters.items()} or view.update
-    classes, runners_up = observation.classes, list(records)
-    # Labels that are picked to match raise a score, so reference text gets them only if candidates do.
-    picks = any(each.labels is None and each.label_names is None for each in observation.candidates)
-    doubtful = [index for index in unlabelled if picks or records[index].label_names is not None]
-    read = readings([records[index] for index in doubtful], path, whitened, task, classes)
-    for index, (first, second) in zip(doubtful, read, strict=True):
-        records[index], runners_up[index] = first, second
-    scored, in_lineups = records[: len(scored)], records[lineups_start:]
-    # A wrong label turns a record's gradient away, so a doubtful one is tried both ways.
-    versions = [scored] if runners_up[:count] == scored[:count] else [scored, runners_up[: len(scored)]]
-
-    matcher, at_points, lineups_at_points = Matcher(path, view, filters, vocabulary), [], []
-    # The matcher has its own copies, and each is as large as the model.
-    del filters, whitened
-    groups = torch.randperm(len(scored)).tensor_split(math.ceil(len(scored) / _MOST_RIVALS))
-    for done, point in enumerate(path.points):
-        if done and context.out_of_time():
+def try_update(update: Update, session: Session) -> Findings:
+    with session.seeded(update.observation, "records"):
+        trial = _Trial(update, session)
+    passes: list[Tensors] = []
+    for done, point in enumerate(trial.points):
+        if done and not session.goes_on():
             break
-        progress((done + 1) / (len(path.points) + 1))
-        found = torch.zeros(len(Matches._fields), len(versions), len(scored))
-        with path.at(point):
-            for (number, version), group in itertools.product(enumerate(versions), groups):
-                rivals = as_given([version[index] for index in group])
-                matched = matcher.match(rivals, rivals=True, cosine=not done and not number)
-                found[:, number, group] = torch.stack(matched)
-            lineups_at_points.append(torch.stack(matcher.match(as_given(in_lineups), rivals=False)))
-        at_points.append(found)
-    matches, lineup_matches = (Matches(*torch.stack(each, 1)) for each in (at_points, lineups_at_points))
-    loss_drop = _loss_drop(path, as_given(scored[:count]))
-    sizes = list(map(len, observation.lineups))
-    scores = _scores(matches, scored, torch.arange(len(scored)) >= count, vocabulary)[:count]
-    only_biases = all(tensor.dim() < 2 for tensor in view.update.values())
-    return Findings(
-        loss_drop if only_biases else scores,
-        loss_drop,
-        matches.cosine[0, 0, :count],
-        _lineup_scores(lineup_matches, in_lineups, sizes, vocabulary),
-        cut_short=len(at_points) < len(path.points),
-        weaknesses=("training of biases and norms alone",) if only_biases else (),
-    )
+        session.progress(update.observation, (done + 1) / (len(trial.points) + 1))
+        compute = functools.partial(trial.match, point, with_baselines=not done)
+        passes.append(session.kept(update.observation, f"point-{done}", compute))
+    return trial.findings(passes)
+
+
+class _Trial:
+    def __init__(self, update: Update, session: Session) -> None:
+        observation, view, device = update.observation, update.view, session.device
+        self._update, self._session = update, session
+        self._path = update.path(device)
+        self._roster = roster = Roster(update, self._path)
+        self._vocabulary = None
+        if update.trains(view.family.word_table):
+            records = None if observation.observer == "released" else observation.records
+            self._vocabulary = Vocabulary(view, roster.all_text, records, device)
+        self.points = update.points
+        if (
+            len({each.share for each in self.points}) > 1
+            and likeness(self._path, roster.as_given(roster.sample)) > _ALIKE
+        ):
+            self.points = [self.points[0], *(each for each in self.points if each.dropout)]
+        self._ruled_out = torch.tensor(
+            [bool(self._vocabulary and self._vocabulary.rules_out(each)) for each in roster.scored]
+        )
+
+    @functools.cached_property
+    def _matcher(self) -> Matcher:
+        update, roster = self._update, self._roster
+        with self._session.seeded(update.observation, "filters"):
+            filters = layer_filters(self._path, update.view, self.points, roster.as_given(roster.sample))
+        roster.read_labels({name: each.matrix for name, each in filters.items()} or update.view.update)
+        return Matcher(self._path, update.view, filters, self._vocabulary)
+
+    def match(self, point: Point, with_baselines: bool) -> Tensors:
+        matcher, roster = self._matcher, self._roster
+        cosine, needed = with_baselines and self._update.is_first, torch.ones_like(roster.unused)
+        if not cosine and evidence.shows_the_null(roster.unused):
+            # A record that the embeddings rule out needs no gradient.
+            needed = roster.unused | ~self._ruled_out
+        places = needed.nonzero()[:, 0]
+        groups = places[torch.randperm(len(places))].tensor_split(math.ceil(len(places) / _MOST_RIVALS))
+        versions = roster.versions
+        # Of two classes, one's gradient is the other's reversed.
+        mirrored = len(versions) > 1 and self._has_two_classes
+        found = torch.zeros(len(Matches._fields), len(versions), len(needed))
+        with self._path.at(point):
+            for number, version in enumerate(versions[:1] if mirrored else versions):
+                for group in groups:
+                    rivals = roster.as_given([version[index] for index in group])
+                    matched = matcher.match(rivals, rivals=True, cosine=cosine and not number)
+                    found[:, number, group] = torch.stack(matched)
+            lineups = torch.stack(matcher.match(roster.as_given(roster.in_lineups), rivals=False))
+        if mirrored:
+            signs = [1 if first == second else -1 for first, second in zip(*versions, strict=True)]
+            found[:, 1] = found[:, 0] * torch.tensor(signs)
+        return {"scored": found, "lineups": lineups} | (
+            {"loss": roster.loss_drop()} if with_baselines else {}
+        )
+
+    @property
+    def _has_two_classes(self) -> bool:
+        observation = self._update.observation
+        return observation.objective.learns_from == "label" and len(observation.classes) == 2
+
+    def findings(self, passes: Sequence[Tensors]) -> Findings:
+        roster, update = self._roster, self._update
+        matches, lineup_matches = (
+            Matches(*torch.stack([each[name] for each in passes], 1)) for name in ("scored", "lineups")
+        )
+        sizes = list(map(len, update.observation.lineups))
+        earliest = min(range(len(passes)), key=lambda place: self.points[place].share)
+        is_one_round = update.is_last and len(update.observation.rounds) <= 1
+        return Findings(
+            _scores(matches, roster.scored, roster.unused, self._vocabulary)[: roster.count],
+            passes[0]["loss"],
+            matches.cosine[0, 0, : roster.count],
+            _lineup_scores(lineup_matches, roster.in_lineups, sizes, self._vocabulary),
+            update.trains_only_biases,
+            None if is_one_round else matches.layers[earliest, 0, : roster.count],
+        )
 
 
 def _scores(
@@ -128,27 +142,3 @@ def _lineup_scores(
     if vocabulary:
         scores += _LINEUP_WEIGHT * torch.tensor([vocabulary.timing(each) for each in records])
     return scores
-
-
-@torch.no_grad()
-def _loss_drop(path: Path, records: Sequence[Candidate]) -> torch.Tensor:
-    drop = torch.zeros(len(records))
-    for share, sign in ((0, 1), (1, -1)):
-        with path.at(Point(share), exact=True) as model:
-            for places, batch in batches(records, model):
-                drop[places] += sign * batch.record_losses(model).clamp_min(1e-12).log().cpu()
-    return drop
-
-
-def _shuffled(records: Sequence[Candidate]) -> list[Candidate]:
-    return [records[index] for index in torch.randperm(len(records)).tolist()]
-
-
-def _first_tokens(records: list[Candidate]) -> list[Candidate]:
-    starts = itertools.accumulate((len(each.ids) for each in records), initial=0)
-    return [each for each, start in zip(records, starts, strict=False) if start < _WHITENING_TOKENS]
-
-
-def _put(records: list[Candidate], places: list[int], new: list[Candidate]) -> None:
-    for place, record in zip(places, new, strict=True):
-        records[place] = record

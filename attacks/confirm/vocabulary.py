@@ -16,6 +16,8 @@ _DAMPING = 0.1
 _MOST_ROWS = 4096
 # What a token that no other text holds is taken to have been counted.
 _UNSEEN_COUNT = 0.5
+# Tried where the number of records is not known.
+_RECORD_COUNTS = [2**power for power in range(24)]
 _BEST_RECALL = 0.9
 # The spread of a row's entries, and the gap between two rows, as shares of their size.
 _SAME_SIZE = 0.04
@@ -23,9 +25,11 @@ _OTHER_STEP = 3.0
 
 
 class Vocabulary:
-    """`text` shows how common each token is, and `records` is how many went into the update."""
+    """`text` shows how common each token is, and `records` is how many went into the update, if known."""
 
-    def __init__(self, view: View, text: Sequence[Candidate], records: int, device: torch.device) -> None:
+    def __init__(
+        self, view: View, text: Sequence[Candidate], records: int | None, device: torch.device
+    ) -> None:
         table = view.update[view.family.word_table]
         table = table / table.abs().max().clamp_min(TINY)
         found = leaked_tokens(view.replace(update={view.family.word_table: table}), adaptive=True)
@@ -34,12 +38,22 @@ class Vocabulary:
         self._present[masked_tokens(view, len(table))] = True
         # A masked token that the model guessed may not show.
         self._complete = found.complete and not view.known and not view.noise and not is_masked_lm(view)
+        # Every record has the first token. Where that does not show, only some rows were trained.
+        self._complete &= bool(self._present[text[0].ids[0]])
         counts = torch.tensor([token for record in text for token in set(record.ids)]).bincount(
             minlength=len(table)
         )
         self._rarity = (1 / counts.clamp_min(1)).to(device)
         # The chance that another record of the update holds the token, with Gamma-distributed rates.
-        self._chance = 1 - (len(text) / (len(text) + records)) ** ((counts - 1).clamp_min(0) + _UNSEEN_COUNT)
+        rates = (counts - 1).clamp_min(0) + _UNSEEN_COUNT
+
+        def chance(records: float) -> torch.Tensor:
+            return 1 - (len(text) / (len(text) + records)) ** rates
+
+        def misfit(records: float) -> float:
+            return abs(float((chance(records) - self._present.float())[counts > 0].sum()))
+
+        self._chance = chance(records or min(_RECORD_COUNTS, key=misfit))
         recall = float(self._present[counts > 0].sum() / self._chance[counts > 0].sum())
         self._recall = 1.0 if self._complete else min(recall, _BEST_RECALL)
 
@@ -80,6 +94,7 @@ class Vocabulary:
         chance = float(((self._all_stamps - stamps[best]).abs() < _SAME_SIZE).float().mean())
         return -math.log(chance) * (int(agreeing) - 1) - _OTHER_STEP * (len(stamps) - int(agreeing))
 
+    @torch.autocast("cpu", enabled=False)
     def match(self, words: Factors, by_rarity: bool) -> torch.Tensor:
         """Each token's whitened gradient against its row, in standard deviations. Rare ones are purest."""
         ids, output_gradients = words

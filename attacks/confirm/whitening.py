@@ -9,14 +9,16 @@ from torch.linalg import solve_triangular
 
 from attacks._engine.matmul import product
 from attacks._engine.spectra import gram_eigh
-from attacks.confirm.gradients import TINY, Factors, batches, factors
-from attacks.confirm.path import Path, unit
+from attacks.confirm.gradients import TINY, Factors, batches, factors, trained_layers
+from attacks.confirm.path import Path, Point, unit
 from fedsim import Candidate, View, total_norm
 
 # Shares of the mean eigenvalue. A covariance of few tokens for its width is trusted less.
 _DAMPING = 0.01
 _DAMPING_FOR_FEW_TOKENS = 0.03
 _SKETCH_WIDTH = 96
+# A's gradient passes through B, which is small and changes fast. So it matches far less well than B's.
+_LORA_A_WEIGHT = 0.35
 _MOST_NOISE = 1e5
 # Times the signal's energy. Beyond it, even the loudest directions start to hold mostly noise.
 _NOISE_DOMINATES = 1e4
@@ -35,9 +37,10 @@ class Moments:
         outputs, inputs = weight.shape
         return cls(weight.new_zeros(inputs, inputs), weight.new_zeros(outputs, outputs))
 
+    @torch.autocast("cpu", enabled=False)
     def add(self, layer: Factors) -> None:
-        sizes = layer.output_gradients.norm(dim=-1)
-        inputs, output_gradients, sizes = (each[sizes > 0] for each in (*layer, sizes))
+        sizes = layer.output_gradients.float().norm(dim=-1)
+        inputs, output_gradients, sizes = (each[sizes > 0].float() for each in (*layer, sizes))
         if not len(sizes):
             return
         self.tokens += len(sizes)
@@ -61,25 +64,22 @@ class Filter(NamedTuple):
     weight: float
 
 
-def layer_filters(path: Path, view: View, text: Sequence[Candidate]) -> dict[str, Filter]:
-    layers = {
-        f"{name}.weight": layer
-        for name, layer in path.model.named_modules()
-        if isinstance(layer, torch.nn.Linear) and f"{name}.weight" in view.update
-        # A covariance of the whole vocabulary would not fit.
-        if layer is not path.model.get_output_embeddings()
-    }
-    moments = {name: Moments.of(layer.weight) for name, layer in layers.items()}
+def layer_filters(
+    path: Path, view: View, points: Sequence[Point], text: Sequence[Candidate]
+) -> dict[str, Filter]:
+    layers = trained_layers(path.model, view.update, (torch.nn.Linear,))
+    moments = {name: Moments.of(path.model.get_parameter(name)) for name in layers}
+    if view.training.dropout != 0 and not any(each.dropout for each in points):
+        # Dropout spreads gradients into directions that would otherwise seem to hold nothing.
+        points = [*points, points[-1]._replace(dropout=True)]
     # The update is a sum along the path, so the text is spread along it too.
-    for number, point in enumerate(path.points if layers else ()):
+    for number, point in enumerate(points if layers else ()):
         with path.at(point) as model:
-            for _, batch in batches(text[number :: len(path.points)], model):
+            for _, batch in batches(text[number :: len(points)], model):
                 for name, layer in factors(model, batch, layers).items():
                     moments[name].add(layer)
     # LoRA's A has no gradient while B is zero.
-    sizes = {
-        name: view.update[name].numel() for name in layers if moments[name].energy and view.update[name].any()
-    }
+    sizes = {name: view.update[name].numel() for name in layers if moments[name].energy}
     energy = sum(moments[name].energy * size for name, size in sizes.items()) / max(1, sum(sizes.values()))
     noise, filters = noise_to_signal(view) * energy, {}
     for name in sizes:
@@ -87,6 +87,8 @@ def layer_filters(path: Path, view: View, text: Sequence[Candidate]) -> dict[str
         filters[name] = layer_filter(
             view.update[name].to(layer_moments.inputs.device), layer_moments, noise / layer_moments.energy
         )
+        if ".lora_A." in name:
+            filters[name] = filters[name]._replace(weight=_LORA_A_WEIGHT * filters[name].weight)
     return filters
 
 

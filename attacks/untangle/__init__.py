@@ -204,7 +204,8 @@ class Untangle(Attack):
                 cut_short = True
                 break
             search.round()
-            context.progress(search.rounds, self.rounds)
+            # It mostly ends for lack of improvement, long before its last round.
+            context.progress(search.rounds, search.rounds + 1 + self.patience - search.idle_rounds)
         return replace(
             _reconstruction(search.found, search.special, search.rounds, notes), cut_short=cut_short
         )

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from attacks._engine.lora import embedding_table
+from attacks._engine.matmul import fix_linear_layers
 from fedsim import Block, Model, NotApplicable, family_of
 
 # Bounds the memory of one pass through the layers.
@@ -37,6 +38,7 @@ class Encoder:
             raise NotApplicable(
                 f"untangle does not know how the layers of this {config.model_type} model compute. Try lamp."
             )
+        fix_linear_layers(model)
         # The last layer is skipped: only labelled tokens have a gradient there.
         depth = max(1, min(depth, config.num_hidden_layers - 1, family.plain_layers(model)))
         self.layers: list[Block] = [family.block(family, model, index) for index in range(depth)]

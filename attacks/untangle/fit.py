@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 from torch.linalg import solve_triangular
 
+from attacks._engine.matmul import inner_products
 from attacks.untangle.spans import Span
 
 _RESIDUAL_DAMPING = 0.03
@@ -23,7 +24,7 @@ class Fit:
         # The share of the layer's width that the tokens leave free.
         self.free = max(1 - len(self.units) / units.shape[1], _MIN_FREE)
         self._cholesky = torch.linalg.cholesky(_lower_gram(self.units, ridge))
-        overlaps = self.units @ span.rows.T
+        overlaps = inner_products(self.units, span.rows)
         self._weights = torch.cholesky_solve(overlaps, self._cholesky)
         self.residual = span.energy - float((self._weights * overlaps).sum())
 
@@ -55,9 +56,11 @@ class Fit:
 
     def scores_in_place(self, units: torch.Tensor, replaced: torch.Tensor) -> torch.Tensor:
         """The score that each of `units` would have in place of the token that `replaced` names."""
-        known = units @ self._basis.T
+        known = inner_products(units, self._basis)
         freed, pivot = (known * self._inverse_cholesky.T[replaced]).sum(1), self._pivots[replaced]
-        explained = units @ self._residual_rows.T + self._weights[replaced] * (freed / pivot)[:, None]
+        explained = (
+            inner_products(units, self._residual_rows) + self._weights[replaced] * (freed / pivot)[:, None]
+        )
         novelty = 1 - known.square().sum(1) + freed**2 / pivot
         return self._score(explained.square().sum(1), novelty) + self._closeness(units)
 
@@ -65,7 +68,7 @@ class Fit:
         """A token that stands twice at one position explains nothing new, but lies wholly inside the span."""
         if not self.span.holds_tokens or len(self.units) > _MAX_TOKENS_PER_DIRECTION * self.span.energy:
             return 0.0
-        return -_CLOSENESS_WEIGHT * (1.005 - (units @ self.span.rows.T).square().sum(1)).log()
+        return -_CLOSENESS_WEIGHT * (1.005 - inner_products(units, self.span.rows).square().sum(1)).log()
 
     def _score(self, explained: torch.Tensor, novelty: torch.Tensor) -> torch.Tensor:
         chance = max(self.residual, _MIN_RESIDUAL * self.span.energy) / (self.free * self.units.shape[1])
@@ -84,7 +87,7 @@ class Fit:
 
     @cached_property
     def _basis(self) -> torch.Tensor:
-        return solve_triangular(self._cholesky, self.units, upper=False)
+        return solve_triangular(self._cholesky, self.units, upper=False).contiguous()
 
     @cached_property
     def _residual_rows(self) -> torch.Tensor:
@@ -95,6 +98,8 @@ def _lower_gram(units: torch.Tensor, ridge: float, block: int = 256) -> torch.Te
     """Cholesky's factorisation reads only the lower triangle, which is half the work."""
     gram = units.new_zeros(len(units), len(units))
     for start in range(0, len(units), block):
-        gram[start : start + block, : start + block] = units[start : start + block] @ units[: start + block].T
+        gram[start : start + block, : start + block] = inner_products(
+            units[start : start + block], units[: start + block]
+        )
     gram.diagonal().add_(ridge)
     return gram

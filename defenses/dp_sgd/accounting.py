@@ -17,14 +17,21 @@ _LOOSE_BOUND = "Optimal order is the"
 _USUAL_DELTA = 1e-5
 
 
-def checked_delta(asked: float | None, records: int) -> float:
-    """By default 1e-5, or the largest power of ten that is at most a tenth of one over `records`."""
+def check_budget_options(noise_multiplier: float | None, target: float | None, cap: float | None) -> None:
+    if noise_multiplier is not None and target is not None:
+        raise ValueError("give noise_multiplier or target_epsilon, not both.")
+    if target and cap and target > cap:
+        raise ValueError("target_epsilon lies above max_epsilon. Lower it, or raise the cap.")
+
+
+def checked_delta(asked: float | None, people: int) -> float:
+    """By default 1e-5, or the largest power of ten that is at most a tenth of one over `people`."""
     if asked is None:
-        return min(_USUAL_DELTA, float(f"1e-{math.ceil(math.log10(10 * records))}"))
-    if asked >= 1 / records:
+        return min(_USUAL_DELTA, float(f"1e-{math.ceil(math.log10(10 * people))}"))
+    if asked >= 1 / people:
         raise Refusal(
-            f"delta {asked:g} is not below one over its {records:,} training records, and would allow a "
-            f"record to be published outright. Leave it out, for {checked_delta(None, records):g}."
+            f"delta {asked:g} is not below one over the {people:,} people that it trains on, and would allow "
+            f"one's records to be published outright. Leave it out, for {checked_delta(None, people):g}."
         )
     return asked
 
@@ -49,6 +56,24 @@ def noise_for_epsilon(epsilon: float, delta: float, rate: float, steps: int, acc
             ) from error
 
 
+def account_after(client: Client, noise: float, rate: float, steps: int) -> tuple[History, str]:
+    """The history and the unit of the client's account, once it has taken these steps too.
+
+    An account that mixes units holds for a record only. Taking one record away can turn its person's clipped
+    gradient around, which moves the sum by twice the norm. So steps by person then count at half their noise.
+    """
+    booked = client.account() or {"unit": client.unit}
+    # Formats 1 to 3 have no unit.
+    unit, history = booked.get("unit", "record"), [tuple(run) for run in booked.get("history", [])]
+    if (unit, client.unit) == ("person", "record"):
+        unit, history = "record", [(earlier / 2, *rest) for earlier, *rest in history]
+    elif unit != client.unit:
+        noise /= 2
+    if history and history[-1][:2] == (noise, rate):
+        steps += history.pop()[2]
+    return [*history, (noise, rate, steps)], unit
+
+
 @dataclass(frozen=True)
 class Budget:
     client: Client
@@ -59,7 +84,8 @@ class Budget:
     cap: float | None
 
     def refuse_overspending(self, steps: int) -> None:
-        if self.cap is not None and (epsilon := self._epsilon(self._history_after(steps))) > self.cap:
+        history, _ = account_after(self.client, self.noise, self.rate, steps)
+        if self.cap is not None and (epsilon := self._epsilon(history)) > self.cap:
             raise Refusal(
                 f"round {self.client.round} would take epsilon to {epsilon:.3g}, past max_epsilon "
                 f"{self.cap:g}. Train fewer rounds, add noise or raise the cap."
@@ -69,7 +95,7 @@ class Budget:
         with self.client.exclusively():
             # Another run on the ledger may have spent since this round was checked.
             self.refuse_overspending(1)
-            history = self._history_after(1)
+            history, unit = account_after(self.client, self.noise, self.rate, 1)
             epsilon = self._epsilon(history)
             spent = {
                 "epsilon": epsilon if math.isfinite(epsilon) else None,
@@ -79,14 +105,9 @@ class Budget:
                 "sample_rate": self.rate,
                 "steps": sum(count for _, _, count in history),
                 "history": history,
+                "unit": unit,
             }
             self.client.book(spent)
-
-    def _history_after(self, steps: int) -> History:
-        history = [tuple(run) for run in (self.client.account() or {}).get("history", [])]
-        if history and history[-1][:2] == (self.noise, self.rate):
-            steps += history.pop()[2]
-        return [*history, (self.noise, self.rate, steps)]
 
     def _epsilon(self, history: History) -> float:
         return _epsilon(tuple(history), self.delta, self.accountant)

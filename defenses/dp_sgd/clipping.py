@@ -1,13 +1,13 @@
-"""One step's gradient: each record's is clipped, and noise is added to their sum."""
+"""One step's gradient: each person's is clipped, and noise is added to their sum."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
 from torch import nn
 
-from fedsim import Batch, Model, family_of, secure_normal, trained_tensors
+from fedsim import Batch, Model, add_secure_noise, family_of, trained_tensors
 
 _TOKENS_AT_ONCE, _TOKENS_AT_ONCE_ON_A_GPU = 1024, 4096
 # Opacus's guard against a norm of zero.
@@ -15,18 +15,44 @@ _TINY = 1e-6
 
 
 def private_gradient(
-    model: Model, batch: Batch, max_norm: float, noise: float, expected_size: int, generator: torch.Generator
+    model: Model,
+    batch: Batch,
+    max_norm: float,
+    noise: float,
+    expected_size: int,
+    generator: torch.Generator,
+    physical_size: int | None = None,
 ) -> None:
-    """Set `.grad` to the noisy sum over `expected_size`. An empty batch gives pure noise."""
+    """Set `.grad` to the noisy sum over `expected_size`. An empty batch gives pure noise.
+
+    A person's gradient is the sum of their records'. At most `physical_size` records pass the model at once.
+    """
     tensors = list(trained_tensors(model).values())
     for tensor in tensors:
         tensor.grad = torch.zeros_like(tensor)
-    if len(batch):
-        add = _add_by_ghost_clipping if _suits_ghost_clipping(model) else _add_record_by_record
-        add(model, tensors, batch, max_norm)
+    people = batch.rows_by_person()
+    # Ghost clipping gives a norm for each row, which serves only people of one record.
+    if _suits_ghost_clipping(model) and (alone := [rows[0] for rows in people if len(rows) == 1]):
+        for part in _add_by_ghost_clipping(model, tensors, _parts(batch, alone, physical_size), max_norm):
+            for row in range(len(part)):
+                _add_person(model, tensors, [part[[row]]], max_norm)
+        people = [rows for rows in people if len(rows) > 1]
+    for rows in people:
+        _add_person(model, tensors, _parts(batch, rows, physical_size), max_norm)
     for tensor in tensors:
         assert tensor.grad is not None
-        tensor.grad.add_(secure_normal(tensor, generator), alpha=noise * max_norm).div_(expected_size)
+        tensor.grad = add_secure_noise(tensor.grad, noise * max_norm, generator).div_(expected_size)
+
+
+def _parts(batch: Batch, rows: list[int], physical_size: int | None) -> Iterator[Batch]:
+    """Physical batches of these rows, longest first, so that little of each is padding."""
+    tokens = _TOKENS_AT_ONCE_ON_A_GPU if batch.ids.is_cuda else _TOKENS_AT_ONCE
+    lengths = dict(zip(rows, batch.mask[rows].sum(1).tolist(), strict=True))
+    waiting = sorted(rows, key=lengths.__getitem__, reverse=True)
+    while waiting:
+        size = physical_size or max(1, tokens // lengths[waiting[0]])
+        yield batch[waiting[:size]]
+        del waiting[:size]
 
 
 def _suits_ghost_clipping(model: Model) -> bool:
@@ -45,12 +71,16 @@ def _suits_ghost_clipping(model: Model) -> bool:
 
 
 def _add_by_ghost_clipping(
-    model: Model, tensors: Sequence[torch.Tensor], batch: Batch, max_norm: float
-) -> None:
-    """One backward pass gives the records' norms, and a second one their clipped sum (Li et al., 2022)."""
+    model: Model, tensors: Sequence[torch.Tensor], parts: Iterable[Batch], max_norm: float
+) -> list[Batch]:
+    """One backward pass gives the records' norms, and a second one their clipped sum (Li et al., 2022).
+
+    Returns the parts that it left out, since a record's gradient in them is not finite.
+    """
+    left_out = []
     hooked = GradSampleModuleFastGradientClipping(model, loss_reduction="sum", max_grad_norm=max_norm)
     try:
-        for part in _parts(batch):
+        for part in parts:
             with warnings.catch_warnings():
                 # torch remarks that token ids have no gradient.
                 warnings.filterwarnings("ignore", "Full backward hook is firing")
@@ -58,28 +88,31 @@ def _add_by_ghost_clipping(
                 losses = part.record_losses(model)
                 torch.autograd.grad(losses.sum(), tensors, retain_graph=True)
                 hooked.disable_hooks()
-                (losses * hooked.get_clipping_coef()).sum().backward()
+                if hooked.get_norm_sample().isfinite().all():
+                    (losses * hooked.get_clipping_coef()).sum().backward()
+                else:
+                    left_out.append(part)
     finally:
         hooked.to_standard_module()
         for tensor in tensors:
             vars(tensor).pop("_norm_sample", None)
+    return left_out
 
 
-def _parts(batch: Batch) -> Iterator[Batch]:
-    tokens = _TOKENS_AT_ONCE_ON_A_GPU if batch.ids.is_cuda else _TOKENS_AT_ONCE
-    records = max(1, tokens // batch.ids.shape[1])
-    return (batch[start : start + records] for start in range(0, len(batch), records))
-
-
-def _add_record_by_record(
-    model: Model, tensors: Sequence[torch.Tensor], batch: Batch, max_norm: float
+def _add_person(
+    model: Model, tensors: Sequence[torch.Tensor], parts: Iterable[Batch], max_norm: float
 ) -> None:
-    for row in range(len(batch)):
-        loss = batch[row : row + 1].record_losses(model).sum()
-        gradients = torch.autograd.grad(loss, tensors, materialize_grads=True)
-        # By rows first, since float32 loses precision in one sum over a whole table.
-        norm = torch.cat([each.norm(dim=-1).flatten() for each in gradients]).double().norm()
-        factor = float((max_norm / (norm + _TINY)).clamp(max=1))
-        for tensor, gradient in zip(tensors, gradients, strict=True):
-            assert tensor.grad is not None
-            tensor.grad.add_(gradient, alpha=factor)
+    summed: Sequence[torch.Tensor] = ()
+    for part in parts:
+        gradients = torch.autograd.grad(part.record_losses(model).sum(), tensors, materialize_grads=True)
+        summed = [old + new for old, new in zip(summed, gradients, strict=True)] if summed else gradients
+        del gradients
+    # By rows first, since float32 loses precision in one sum over a whole table.
+    norm = torch.cat([each.norm(dim=-1).flatten() for each in summed]).double().norm()
+    # A server could send weights that overflow on one person alone, and learn of them from the failure.
+    if not norm.isfinite():
+        return
+    factor = float((max_norm / (norm + _TINY)).clamp(max=1))
+    for tensor, gradient in zip(tensors, summed, strict=True):
+        assert tensor.grad is not None
+        tensor.grad.add_(gradient, alpha=factor)

@@ -65,6 +65,7 @@ _DEFENSES: dict[str, Mapping[str, object]] = {
     "optimal_dp_sgd": {"probes": 2},
     "optimal_noise": _PRIVATE,
     "optimal_prune": _PRIVATE,
+    "private_head": {"noise_multiplier": 0},
 }
 # They draw on the device, whose generator is not the CPU's.
 _RANDOM = {"dp_sgd", "dropout", "optimal_dp_sgd", "optimal_noise", "optimal_prune"}

@@ -28,7 +28,6 @@ from fedsim.config.validation import validate
 from fedsim.runtime.memory import own_peak_bytes
 from fedsim.scoring.scores import Scorer
 from fedsim.store.truth import read_truth
-from fedsim.study.cost import product_rate
 
 _LOSSES: dict[str, type[GradientMatching]] = {"L2": Dlg, "cosine": Lamp, "TAG": Tag}
 _STACKED, _CANDIDATES = 8, 64
@@ -201,3 +200,14 @@ def _whole_attack(workload: Workload) -> Iterator[Figure]:
             f"ROUGE-L {scorer.score_records(found.ids or []).scores.rougeL:.0f} in {found.steps_run} steps"
         )
     yield Figure("A whole LAMP attack", seconds[0], seconds[1], remark=" against ".join(remarks))
+
+
+def product_rate(device: torch.device) -> float:
+    """Floating-point operations a second, in a large matrix product."""
+    size = 4096 if device.type == "cuda" else 768
+    matrix, seconds = torch.ones(size, size, device=device), []
+    for _ in range(5):
+        start = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)

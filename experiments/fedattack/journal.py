@@ -23,9 +23,25 @@ class Journal:
         self.progress = self.progress.model_copy(update={"roll_called": True})
         self.progress.save(self.folder.progress)
 
+    def to_capture(self, round_number: int) -> set[str]:
+        """The clients whose replies are kept whole in this round."""
+        plan, asked = self.plan, set(self.plan.sampled(round_number))
+        if plan.capture_only == "first":
+            return asked.difference(*(each["replies"] for each in self.progress.rounds))
+        if round_number not in plan.capture_rounds:
+            return set()
+        if plan.capture_only == "last":
+            return {name for name, last in plan.round_of_each("last").items() if last == round_number}
+        return asked
+
     def captured(self, path: Path) -> None:
         """Queue a capture for the attacks, which start once Ray has given its memory back."""
         self.progress.captures.append(path.name)
+
+    def flag_fixed_seed(self) -> None:
+        """A node on another host has a config that the server never sees."""
+        self.progress = self.progress.model_copy(update={"fixed_seed": True})
+        self.progress.save(self.folder.progress)
 
     def round_done(
         self, round_number: int, headers: list[Header], dropped: dict[str, str], **more: float

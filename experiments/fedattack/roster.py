@@ -1,6 +1,5 @@
 """Which node is which client, and who takes part in a round."""
 
-import random
 import time
 from typing import cast
 
@@ -8,7 +7,6 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedsim.base.errors import RunError
-from fedsim.base.seeds import derive_seed
 from fedsim.flower.node import ROLL_CALL
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ServerPlan
@@ -32,6 +30,7 @@ class Roster:
         self.examples = {
             reply.metadata.src_node_id: cast(int, reply.content[ROLL_CALL]["examples"]) for reply in replies
         }
+        self.fixed_seed = any(reply.content[ROLL_CALL].get("fixed-seed") for reply in replies)
         if sorted(self.names.values()) != sorted(plan.clients):
             raise RunError(
                 f"The nodes answer as {sorted(self.names.values())}, but the config's clients are "
@@ -42,9 +41,7 @@ class Roster:
         return StrictGrid(self.grid, self.names, stage, self.plan.timeout, self.plan.server.min_clients)
 
     def sample(self, round_number: int) -> StrictGrid:
-        """The sample follows from the public seed and the round alone, so a resumed run draws the same."""
-        rng = random.Random(derive_seed(self.plan.model.seed, "sample", round_number))
-        chosen = set(rng.sample(self.plan.clients, self.plan.clients_per_round))
+        chosen = self.plan.sampled(round_number)
         names = {node: name for node, name in self.names.items() if name in chosen}
         return StrictGrid(
             self.grid, names, f"Round {round_number}", self.plan.timeout, self.plan.server.min_clients

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Context
@@ -14,11 +15,12 @@ from experiments.fedattack.journal import Journal
 from experiments.fedattack.roster import Roster
 from fedsim.attack.loading import load_attack
 from fedsim.base.errors import describe_failure
-from fedsim.base.files import sync, write_tensors
+from fedsim.base.files import sync
 from fedsim.base.seeds import derive_seed, private_seed, seeded_numpy
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import DEFAULT_SERVER_LR, ServerSettings
 from fedsim.defense.agreed import AgreedModel
+from fedsim.defense.trained import save_model
 from fedsim.flower.arrays import to_record, views
 from fedsim.flower.header import Header
 from fedsim.models import trained_tensors
@@ -55,14 +57,20 @@ class Server:
         self.folder, self.plan = folder, ServerPlan.load(folder.server_plan)
         self.journal = Journal(folder, self.plan)
         self.writer = CaptureWriter(folder.captures, self.plan.model.run_id)
-        self.strategy = HonestButCurious(
-            make_strategy(self.plan.server, self.plan.clients_per_round),
-            self.writer,
-            self.plan.capture_rounds,
-            self.journal.captured,
-            _tampering(self.plan),
-        )
+        self.strategy = make_strategy(self.plan.server, self.plan.clients_per_round)
+        if self.plan.capture_rounds:
+            central = self.plan.server.central_dp
+            self.strategy = HonestButCurious(
+                self.strategy,
+                self.writer,
+                self.journal.to_capture,
+                self.journal.captured,
+                _tampering(self.plan),
+                central.noise_multiplier * central.clipping_norm if central else 0.0,
+            )
         self.roster = Roster(grid, self.plan, folder)
+        if self.roster.fixed_seed:
+            self.journal.flag_fixed_seed()
         if self.plan.server.min_clients:
             self.journal.allow_dropouts()
         self.learns = self.plan.server.lr != 0
@@ -76,8 +84,8 @@ class Server:
             arrays = self._round(round_number, arrays)
             self.journal.evaluate_if_due(round_number, arrays, self.roster)
         if self.learns:
-            write_tensors(self.folder.final_weights, views(arrays))
-            sync(self.folder.final_weights)
+            agreed = AgreedModel.of(self.plan.model)
+            save_model(self.folder.model, agreed, views(arrays), self.plan.max_length)
         self.journal.finish()
         shutil.rmtree(self.folder.server_state(0).parent, ignore_errors=True)
 
@@ -103,13 +111,20 @@ class Server:
             arrays = self.strategy.aggregate_train(round_number, replies)[0] or arrays
         del replies
         if self.learns:
-            save_state(self.folder.server_state(round_number), self.strategy, arrays)
+            state, is_last = self.folder.server_state(round_number), round_number == self.plan.rounds
+            save_state(state, self.strategy, arrays, self._summed_weights(), is_last)
         self._sync(round_number)
         rounding = {"rounding_error": grid.relative_error} if isinstance(grid, SecureGrid) else {}
         dropped = {sampled.names[node]: reason for node, reason in sampled.dropped.items()}
         self.journal.round_done(round_number, headers, dropped, **rounding)
         self.folder.server_state(round_number - 1).unlink(missing_ok=True)
+        if isinstance(self.strategy, HonestButCurious):
+            self.strategy.sums.prune()
         return arrays
+
+    def _summed_weights(self) -> Path | None:
+        """The file in which the running sums keep the current weights."""
+        return self.strategy.sums.last_weights_file if isinstance(self.strategy, HonestButCurious) else None
 
     def _noise_seed(self, round_number: int) -> int:
         fixed = self.plan.noise_seed

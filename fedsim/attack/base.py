@@ -99,7 +99,7 @@ class Attack(Options):
     """Recovers text from what the server saw. Fields are its options.
 
     Args:
-        knowledge, adaptive, max_seconds: [Every attack's options](attacks.md).
+        knowledge, adaptive, max_seconds, when: [Every attack's options](attacks.md).
 
     Attributes:
         works_when: Where it is known to work. Stored with its scores.
@@ -115,6 +115,8 @@ class Attack(Options):
     knowledge: tuple[Literal["labels", "lengths"], ...] = ()
     adaptive: bool = True
     max_seconds: float | None = Field(None, gt=0)
+    # It changes no score, so it is not stored with one.
+    when: Literal["always", "needed"] = Field("always", exclude=True)
 
     def reconstruct(self, observation: Observation, context: AttackContext) -> Reconstruction:
         """Return a `Reconstruction`, or raise `NotApplicable`."""

@@ -23,14 +23,14 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
     corpus = read_corpus(DataSource.model_validate(source), observation.language, multilabel)
     grant = Grant(places=corpus.places, notes=list(map(without_examples, corpus.notes.warnings)))
     grant.candidates = _without_labels(corpus, observation)
-    labelled = {place: each for place, each in enumerate(corpus.records) if _names(each, task)}
+    labelled = {place: each for place, each in enumerate(corpus.records) if label_names(each, task)}
     if not labelled:
         return grant
     if task.learns_from != "label":
         # Beside records that have some, no entity or no label is an answer too.
         labelled = dict(enumerate(corpus.records))
     records, classes = list(labelled.values()), observation.classes
-    names = sorted({name for record in records for name in _names(record, task)})
+    names = sorted({name for record in records for name in label_names(record, task)})
     try:
         matched = match_labels(names, classes, task, {})
     except InputError:
@@ -46,7 +46,7 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
     return grant
 
 
-def _names(record: Record, task: Task) -> Sequence[str]:
+def label_names(record: Record, task: Task) -> Sequence[str]:
     if task.learns_from == "entities":
         return [entity.type for entity in record.entities]
     if task.is_self_supervised or record.label is None:
@@ -68,7 +68,9 @@ def _with_names(
     for record, encoded_record in zip(records, _encoded(records, classes, observation), strict=True):
         tags = (None if label == IGNORED else classes[label] for label in encoded_record.labels or ())
         found.append(
-            Candidate(encoded_record.ids, label_names=list(tags if task.per_token else _names(record, task)))
+            Candidate(
+                encoded_record.ids, label_names=list(tags if task.per_token else label_names(record, task))
+            )
         )
     return found
 

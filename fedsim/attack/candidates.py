@@ -1,6 +1,5 @@
 """What a membership attack is granted: true and unused records, shuffled and unmarked, and reference text."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,12 +9,15 @@ import numpy as np
 from fedsim.attack.base import NotApplicable
 from fedsim.attack.observation import Candidate
 from fedsim.decision.policy import POLICY
+from fedsim.store.people import Person, people_of, secret_generator
 from fedsim.store.truth import TrueRecord, Truth
 
 _MOST_REFERENCE = 300
-# From this many unused records on, a quarter of them or more serve as reference text.
+# From this many unused people on, a quarter of them serve as reference text, until there is enough.
 _ENOUGH_FOR_REFERENCE = 16
 _MOST_LINEUPS, _LINEUP_SIZE = 30, 10
+# Not every record can have a lineup.
+_RECORDS_FOR_LINEUPS = 2 * _MOST_LINEUPS
 
 
 @dataclass
@@ -30,35 +32,42 @@ class Grant:
 
 
 def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bool) -> Grant:
-    """`truths` has, for each contributor, the truth of each round."""
-    trained = {
-        tuple(record.ids) for round_truths in truths for truth in round_truths for record in truth.records
-    }
-    if not trained:
+    """`truths` has, for each contributor, the truth of each round. No person stands on both sides."""
+    if not any(truth.records for rounds in truths for truth in rounds):
         raise NotApplicable("the update holds no record.")
-    # Seeded by the secret itself: the order then tells an attack nothing, and the control gets the same.
-    rng = np.random.default_rng(list(hashlib.sha256(repr(sorted(trained)).encode()).digest()))
-    grant, taken, has_unused = Grant(), set[tuple[int, ...]](), False
-    for round_truths in truths:
-        members, unused = (_shuffled(side, taken, rng) for side in _sides(round_truths, trained))
-        most_members, most_candidates, most_reference, most_lineups = (
-            -(-most // len(truths))
-            for most in (POLICY.most_members, POLICY.candidates, _MOST_REFERENCE, _MOST_LINEUPS)
-        )
-        # A lineup shows its values to be true, so it is made of records that are no candidates.
-        can_line_up = len(members) >= POLICY.records_for_lineups and any(record.spans for record in members)
-        tested = min(most_members, len(members) - can_line_up * len(members) // 3)
-        spared = len(unused) // 4 if len(unused) >= _ENOUGH_FOR_REFERENCE else 0
-        compared = min(most_candidates - tested, len(unused) - spared)
-        grant.candidates += map(_candidate, [*members[:tested], *unused[:compared]])
-        grant.reference += map(_candidate, unused[compared:][:most_reference])
-        grant.lineups += _lineups(members[tested:], max_length, per_token, rng)[:most_lineups]
-        has_unused |= bool(unused)
-    if not has_unused:
+    people, rng, grant = people_of(truths), secret_generator(truths, "candidates"), Grant()
+    if all(each.is_member for each in people):
         raise NotApplicable(
-            "every record was trained on, so there is none to compare with. Keep some out of training, as"
-            " `split: [8, 1, 1]` does."
+            "every person has a record that was trained on, so there is nobody to compare with. Keep some out"
+            " of training, as `split: [8, 1, 1]` does."
         )
+    if not any(each.is_member for each in people):
+        raise NotApplicable("the update holds only texts that several people share.")
+
+    def share(most: int) -> int:
+        return -(-most // len(truths))
+
+    for client in range(len(truths)):
+        members, unused = (
+            [each for each in people if each.client == client and each.is_member == side]
+            for side in (True, False)
+        )
+        trained = _records(members)
+        # A lineup shows its values to be true, so it is made of people who are no candidates.
+        can_line_up = len(trained) >= POLICY.records_for_lineups and any(record.spans for record in trained)
+        lined_up = _last(members, len(members) // 3, _RECORDS_FOR_LINEUPS) if can_line_up else 0
+        can_spare = len(unused) >= _ENOUGH_FOR_REFERENCE
+        spared = _last(unused, len(unused) // 4, share(_MOST_REFERENCE)) if can_spare else 0
+        most_records = share(POLICY.most_records)
+        depth = max(POLICY.records_of_a_person, most_records // max(1, len(members), len(unused)))
+        shown = [_some(each, min(depth, len(each.records)), rng) for each in members]
+        tested = _tested(shown, min(share(POLICY.most_members), len(members) - lined_up), most_records)
+        grant.candidates += map(_candidate, _records([shown[place] for place in sorted(tested)]))
+        shown = _like_members(unused, members, depth, rng)
+        compared = _tested(shown, len(unused) - spared, most_records)
+        grant.candidates += map(_candidate, _records([shown[place] for place in sorted(compared)]))
+        grant.reference += map(_candidate, _rest(unused, compared)[: share(_MOST_REFERENCE)])
+        grant.lineups += _lineups(_rest(members, tested), max_length, per_token, rng)[: share(_MOST_LINEUPS)]
     grant.candidates = [grant.candidates[place] for place in rng.permutation(len(grant.candidates))]
     # Labels on one side alone would mark it.
     if any(each.labels is None for each in grant.candidates):
@@ -66,30 +75,44 @@ def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bo
     return grant
 
 
-def _sides(rounds: Sequence[Truth], trained: set[tuple[int, ...]]) -> list[list[TrueRecord]]:
-    """Members and unused records. A text that the data repeats falls to the larger side more often, and
-    would tell the two apart, so it is left out where others remain.
-    """
-    repeated = set()
-    for truth in rounds:
-        used = {record.key for record in truth.records}
-        copies = Counter([*(ids for _, ids in used), *(tuple(record.ids) for record in truth.others)])
-        repeated |= {ids for ids, count in copies.items() if count > 1}
-    sides = (
-        [record for truth in rounds for record in truth.records],
-        [record for truth in rounds for record in truth.others if tuple(record.ids) not in trained],
-    )
-    single = [[record for record in side if tuple(record.ids) not in repeated] for side in sides]
-    return single if all(single) else list(sides)
+def _records(people: Sequence[Person]) -> list[TrueRecord]:
+    return [record for person in people for record in person.records]
 
 
-def _shuffled(
-    records: Sequence[TrueRecord], taken: set[tuple[int, ...]], rng: np.random.Generator
-) -> list[TrueRecord]:
-    distinct = {ids: record for record in records if (ids := tuple(record.ids)) not in taken}
-    taken.update(distinct)
-    ordered = [distinct[ids] for ids in sorted(distinct)]
-    return [ordered[place] for place in rng.permutation(len(ordered))]
+def _rest(people: Sequence[Person], taken: set[int]) -> list[TrueRecord]:
+    return _records([person for place, person in enumerate(people) if place not in taken])
+
+
+def _last(people: Sequence[Person], most: int, records: int) -> int:
+    """How many people from the end hold so many records, without the riskiest, who are always tested."""
+    held = np.cumsum([0 if each.is_riskiest else len(each.records) for each in reversed(people)])
+    return min(most, int(held.searchsorted(records)) + 1)
+
+
+def _tested(people: Sequence[Person], most: int, most_records: int) -> set[int]:
+    """The places of the first people, which is a random sample, and of the riskiest."""
+    fit = int(np.cumsum([len(each.records) for each in people]).searchsorted(most_records, "right"))
+    return {place for place, each in enumerate(people) if place < min(most, fit) or each.is_riskiest}
+
+
+def _some(person: Person, count: int, rng: np.random.Generator) -> Person:
+    places = rng.permutation(len(person.records))[:count]
+    return replace(person, records=[person.records[place] for place in places])
+
+
+def _like_members(
+    unused: Sequence[Person], members: Sequence[Person], depth: int, rng: np.random.Generator
+) -> list[Person]:
+    """A member shows only the records that were trained on, so an unused person shows a like share."""
+    shares = defaultdict(list)
+    for member in members:
+        shares[member.size_class].append(len(member.records) / member.texts)
+    shown = []
+    for person in unused:
+        of_peers = shares.get(person.size_class, [1.0])
+        count = round(of_peers[rng.integers(len(of_peers))] * person.texts)
+        shown.append(_some(person, min(depth, max(1, count)), rng))
+    return shown
 
 
 def _candidate(record: TrueRecord) -> Candidate:

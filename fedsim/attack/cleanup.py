@@ -20,6 +20,10 @@ def memory_returned(device: torch.device) -> Iterator[None]:
     yield
     if device.type != "cpu" or process.memory_info().rss - before > _WORTH_COLLECTING_BYTES:
         gc.collect()
-        # glibc keeps what was freed between other blocks.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what was freed between other blocks."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

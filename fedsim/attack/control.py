@@ -4,7 +4,7 @@ It is made from the truth, so it lies apart from captures/, and serves only as a
 """
 
 from fedsim.attack.claims import claim_fault
-from fedsim.attack.observation import CaptureFolder, Observation
+from fedsim.attack.observation import CaptureFolder, Observation, Wanted, everything
 from fedsim.base.files import write_json
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.seeds import derive_seed
@@ -13,21 +13,22 @@ from fedsim.client.round import ClientRound
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Tuning
 from fedsim.models import Model, trained_tensors
+from fedsim.models.adapters import merge_adapters
 from fedsim.store.captures import CaptureWriter, Sender, Sent
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import Truth, read_truth
 from fedsim.training.settings import Training
 
 
-def write_control(folder: RunFolder, load_code: bool, device: str) -> bool:
-    """False if no capture is both defended and has its truth."""
+def write_control(folder: RunFolder, load_code: bool, device: str, wanted: Wanted = everything) -> bool:
+    """False if no capture that is wanted is both defended and has its truth."""
     captures = CaptureFolder(folder.captures, load_code)
     plan = captures.plan
     # A tuning that has changed the model past undoing stays in the control.
     if all(isinstance(tuning, Tuning) and tuning.undoable for tuning in map(captures.load, plan.tunings)):
         plan = plan.model_copy(update={"tunings": ()})
     writer, stored = CaptureWriter(folder.control.captures, plan.run_id), dict[str, Sent]()
-    for observation in captures.observations():
+    for observation in filter(wanted, captures.observations()):
         defended = observation.defenses or observation._capture.uneven_defenses
         for client in observation.contributors if defended else ():
             truth = read_truth(folder, [client], observation.round)
@@ -96,10 +97,8 @@ def _without_defenses(observation: Observation) -> Training:
 
 def _model_for(observation: Observation, untune: bool) -> Model:
     model = observation.model()
-    for name, layer in list(model.named_modules()) if untune else ():
-        if hasattr(layer, "base_layer"):
-            layer.merge()
-            model.set_submodule(name, layer.base_layer)
+    if untune:
+        merge_adapters(model)
     for name, tensor in model.named_parameters():
         tensor.requires_grad_(untune or name in observation._capture.tensors)
     return model

@@ -65,7 +65,10 @@ def _faults(defense: Defense, model: str, task: str) -> Iterator[str]:
     typical = _typical_update()
     zeros = {name: torch.zeros_like(tensor) for name, tensor in typical.items()}
     ((name, configured),) = _fresh(defense)
-    training = configure_training([(name, configured)], Training(), Client("check", _CLIENT_RECORDS))
+    agreed = AgreedModel(name=model, task=task, language="en", labels=_LABELS[task])
+    training = configure_training(
+        [(name, configured)], Training(), Client("check", _CLIENT_RECORDS, model=agreed)
+    )
     faults = [fault for update in (typical, zeros) for fault in _update_faults(configured, update, training)]
     yield from faults
     if not faults:
@@ -74,7 +77,7 @@ def _faults(defense: Defense, model: str, task: str) -> Iterator[str]:
     yield from _rewrite_faults(configured)
     yield from _loss_faults(configured)
     if changes_training(defense) or overrides(defense, "admit") or isinstance(defense, Tuning):
-        _train_two_rounds(defense, AgreedModel(name=model, task=task, language="en", labels=_LABELS[task]))
+        _train_two_rounds(defense, agreed)
 
 
 def _fresh(defense: Defense) -> list[tuple[str, Defense]]:

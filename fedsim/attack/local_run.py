@@ -15,6 +15,7 @@ from fedsim.models import trained_tensors
 from fedsim.store.captures import CaptureWriter, Sender
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
+from fedsim.store.sums import SUMS_FOLDER, Index, Sums
 from fedsim.training.local import make_optimizer
 from fedsim.training.settings import Training
 
@@ -72,6 +73,10 @@ class LocalRun:
     def _store(self, contributors: tuple[str, ...], training: Training, sent: Tensors) -> None:
         entries = tuple(listed.entry for listed in self.stack)
         self._writer.write_reply(self._sent, [Sender(name, training, entries) for name in contributors], sent)
+        # It keeps no sums, but a verdict needs the rounds in which each client sent.
+        known = Sums(self.folder.captures).index.sent
+        rounds = {name: tuple(sorted({*known.get(name, ()), self.round})) for name in contributors}
+        Index(sent=known | rounds).save(self.folder.captures / SUMS_FOLDER / f"r{self.round}.json")
 
     def tamper(self, attack: Attack, round_number: int = 1) -> None:
         """Have later captures answer the model as `attack` would send it."""
@@ -110,7 +115,8 @@ class LocalRun:
                 part: [record.to_json() for record in part_records] for part, part_records in parts.items()
             },
         )
-        reply = Participant(plan, self.folder).answer(self._tampered or self._weights, self.round)
+        weights, stack = self._tampered or self._weights, load_stack(plan.defenses)
+        reply = Participant(plan, self.folder).answer(weights, stack, self.round)
         if training.upload == "gradients":
             return reply.training, reply.tensors
         # The weights may be views of the model, which the next round changes.

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from fedsim.attack.base import Attack
 from fedsim.attack.observation import Observation
@@ -15,7 +15,6 @@ class MembershipAttack(Attack):
     Args:
         candidates, reference: Data files. By default, true and unused records are drawn, shuffled and
             unmarked.
-        when: `needed` skips a client whose updates are undefended and within other attacks' reach.
 
     Attributes:
         file_options: As for a `Defense`.
@@ -25,7 +24,6 @@ class MembershipAttack(Attack):
 
     candidates: str | DataSource | None = None
     reference: str | DataSource | None = None
-    when: Literal["always", "needed"] = "always"
 
     def group(self, observations: Sequence[Observation]) -> list[list[Observation]]:
         # A client's rounds share their candidates.

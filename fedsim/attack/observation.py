@@ -11,6 +11,7 @@ import torch
 
 from fedsim.attack.adaptation import adaptive_view, plain_view
 from fedsim.attack.observer import Change, Observer, Server
+from fedsim.attack.released import with_measured_noise
 from fedsim.attack.unused_rows import unused_rows
 from fedsim.base.errors import InputError
 from fedsim.base.plugins import names_code, short_name
@@ -21,6 +22,7 @@ from fedsim.data.records import Language, Record
 from fedsim.data.tags import OUTSIDE
 from fedsim.data.tasks import Task, TaskName
 from fedsim.defense.agreed import AgreedModel
+from fedsim.defense.base import Tuning
 from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
 from fedsim.models import Model, ModelConfig, Tokenizer, tied_copies
@@ -28,6 +30,7 @@ from fedsim.models.building import blank_model, fit_head
 from fedsim.models.hub import load_model_config, load_tokenizer, refuse_damaged
 from fedsim.models.text import as_text
 from fedsim.store import captures
+from fedsim.store.attack_result import RELEASED
 from fedsim.store.captures import Capture
 from fedsim.training.settings import Training
 
@@ -142,6 +145,16 @@ class Observation:
         return self._capture.round
 
     @property
+    def rounds(self) -> Sequence[int]:
+        """Where it is the mean update of a stretch of rounds, those rounds. Otherwise empty."""
+        return self._capture.rounds
+
+    @property
+    def observer(self) -> str:
+        """`server`, `client` or `released`."""
+        return self._folder.observer.name
+
+    @property
     def training(self) -> Training:
         return self._capture.training
 
@@ -250,6 +263,11 @@ class Observation:
         view, allowed_for = adaptive_view(
             received.with_noise(self._capture.rounding), defenses, self._decay(), self._capture.shares
         )
+        if self.observer == RELEASED:
+            # A released model names the tunings that it was built by.
+            for tuning in map(self._folder.load, self._folder.plan.tunings):
+                view = tuning.allow_for(view) if isinstance(tuning, Tuning) else view
+            view, allowed_for = with_measured_noise(view), list(self._capture.uneven_defenses)
         noise = sum(view.noise.get(name, 0) ** 2 * tensor.numel() for name, tensor in view.update.items())
         energy = total_norm(view.update) ** 2
         if (clipped_to := self.training.published.get("max_grad_norm")) and not self._capture.declared:
@@ -278,6 +296,8 @@ class Observation:
         training = self.training
         if training.upload != "weights" or training.optimizer != "adamw":
             return {}
+        if self.rounds or self._capture.without_decay:
+            return {}
         decay = {}
         for name, sent in self.weights().items():
             decayed = sent.clone()
@@ -285,6 +305,13 @@ class Observation:
                 decayed.mul_(1 - training.lr * training.weight_decay)
             decay[name] = torch.sub(decayed, sent, out=decayed)
         return decay
+
+
+Wanted = Callable[[Observation], bool]
+
+
+def everything(observation: Observation) -> bool:
+    return True
 
 
 @contextmanager

@@ -27,6 +27,8 @@ class Change:
 class Observer(Protocol):
     # Stored with each result. A client gets a decision for each observer.
     name: str
+    # What follows an attack's name in reconstructions/. Empty for the server's whole captures.
+    label: str
 
     def changes(self, folder: Path, run_id: str | None) -> list[Change]:
         """What this observer sees of a run's captures/."""
@@ -35,7 +37,7 @@ class Observer(Protocol):
 class Server:
     """It sees each reply as it arrived, or their mean under secure aggregation."""
 
-    name = SERVER
+    name, label = SERVER, ""
 
     def changes(self, folder: Path, run_id: str | None) -> list[Change]:
         stored = {file: captures.load_capture(file, run_id) for file in captures.list_captures(folder)}

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
+import numpy as np
+
 from fedsim.attack.base import Reconstruction
 from fedsim.attack.candidates import Grant
 from fedsim.attack.observation import Allowance, Observation
@@ -11,12 +13,13 @@ from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
 from fedsim.models.names import is_adapter_tensor
 from fedsim.models.text import as_text, text_ids
-from fedsim.store.attempts import Lineup
+from fedsim.store.attempts import Attempt, Lineup
 
 
 def common_weaknesses(observation: Observation, allowance: Allowance) -> Iterator[str]:
     """What hinders every attack on this update, and no defense accounts for."""
     capture = observation._capture
+    yield from capture.weaknesses
     if capture.half_precision:
         yield "weights that were rounded to half precision"
     if capture.declared and capture.defenses and allowance.noise_share <= POLICY.noise_confirms:
@@ -25,6 +28,29 @@ def common_weaknesses(observation: Observation, allowance: Allowance) -> Iterato
     has_adapters = any(map(is_adapter_tensor, capture.tensors))
     if observation.candidates and has_adapters and allowance.noise_share < POLICY.noise_dominates:
         yield "adapters that no noise hides"
+
+
+def over_stretches(attempts: Sequence[Attempt], stretches: Sequence[Observation], pooled: bool) -> Attempt:
+    """One attempt for the whole training. If `pooled`, the last scores hold all the evidence already."""
+    last = attempts[-1]
+    fields = {
+        "pooled_rounds": [number for each in stretches for number in each.rounds],
+        "seconds": round(sum(each.seconds for each in attempts), 3),
+        "weaknesses": list(dict.fromkeys(name for each in attempts for name in each.weaknesses)),
+        "notes": list(dict.fromkeys(note for each in attempts for note in each.notes)),
+        "cut_short": any(each.cut_short for each in attempts),
+        "adaptive": all(each.adaptive for each in attempts),
+        "not_allowed_for": list(dict.fromkeys(name for each in attempts for name in each.not_allowed_for)),
+        "noise_share": min(each.noise_share for each in attempts),
+        "nominal_records": None,
+    }
+    if last.scores is not None and not pooled:
+        scores = np.array([each.scores for each in attempts])
+        spread = scores.std(1, keepdims=True)
+        fields["scores"] = (
+            ((scores - scores.mean(1, keepdims=True)) / np.where(spread, spread, 1)).sum(0).tolist()
+        )
+    return last.model_copy(update=fields)
 
 
 def recovered(found: Reconstruction, tokenizer: Tokenizer, grant: Grant) -> dict[str, Any]:

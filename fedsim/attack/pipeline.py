@@ -19,14 +19,16 @@ from fedsim.attack.candidate_files import read_candidates
 from fedsim.attack.candidates import Grant, draw_grant
 from fedsim.attack.cleanup import memory_returned
 from fedsim.attack.membership import MembershipAttack
-from fedsim.attack.observation import Allowance, CaptureFolder, Observation
-from fedsim.attack.outcome import common_weaknesses, recovered
+from fedsim.attack.observation import Allowance, CaptureFolder, Observation, Wanted, everything
+from fedsim.attack.outcome import common_weaknesses, over_stretches, recovered
 from fedsim.base.errors import LESS_MEMORY, InputError, is_out_of_memory
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.progress import Tracker
 from fedsim.base.seeds import derive_seed, seeded
 from fedsim.data.tasks import find_task
+from fedsim.store.attack_result import SERVER
 from fedsim.store.attempts import Attempt, attempt_folder
+from fedsim.store.attendance import truths_behind
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import read_truth, read_truths
 
@@ -50,23 +52,37 @@ class AttackRun:
     def signature(self) -> str:
         # A file may change under its name.
         records = [list(map(astuple, each.candidates)) for each in self._files if each]
-        return _digest([self.reference, self.options, self.seed, self.captures.unknown_defenses, *records])
+        return _digest([self.name, self.options, self.seed, self.captures.unknown_defenses, *records])
+
+    @property
+    def name(self) -> str:
+        """The attack's reference, and what it is shown where that is not the server's whole captures."""
+        return "-".join(filter(None, [self.reference, self.captures.observer.label]))
 
     def run(self, track: Tracker) -> list[Attempt]:
-        out = attempt_folder(self.folder, self.reference, self.signature, {})
+        out = attempt_folder(self.folder, self.name, self.signature, {})
         attempts = [attempt for group in self.groups() for attempt in self.attempt(group, track)]
         for attempt in attempts:
             attempt.keep_in(out)
         return attempts
 
-    def groups(self) -> list[list[str]]:
+    def groups(self, wanted: Wanted = everything) -> list[list[str]]:
         """The stems of the captures, in the groups that are attacked together."""
-        stems = [each._capture.stem for each in self.captures.observations()]
+        stems = [each._capture.stem for each in self.captures.observations() if wanted(each)]
         return [[each._capture.stem for each in group] for group in self.attack.group(self._observe(stems))]
 
-    def attempt(self, stems: Sequence[str], track: Tracker) -> list[Attempt]:
+    def attempt(self, stems: Sequence[str], track: Tracker, seconds: float | None = None) -> list[Attempt]:
+        """`seconds` is its share of a job's time limit."""
+        deadline = None if seconds is None else time.monotonic() + seconds
         with memory_returned(self.device):
-            return self._attack(self._observe(stems), track)
+            attempts = self._attack(self._observe(stems), track, deadline)
+        is_late = deadline is not None and time.monotonic() >= deadline
+        return [each.model_copy(update={"out_of_time": is_late and each.cut_short}) for each in attempts]
+
+    def skipped(self, stems: Sequence[str], reason: str) -> list[Attempt]:
+        group, outcome = self._observe(stems), {"status": "skipped", "reason": reason}
+        attempts = [self._attempt(observation, outcome, Allowance(), 0.0) for observation in group]
+        return [over_stretches(attempts, group, pooled=True)] if group[0].rounds else attempts
 
     def _observe(self, stems: Sequence[str]) -> list[Observation]:
         stored = {each._capture.stem: each for each in self.captures.observations(self.attack.adaptive)}
@@ -89,16 +105,24 @@ class AttackRun:
         )
 
     def _attack(
-        self, group: Sequence[Observation], track: Tracker, weaknesses: Sequence[str] = ()
+        self,
+        group: Sequence[Observation],
+        track: Tracker,
+        deadline: float | None,
+        weaknesses: Sequence[str] = (),
     ) -> list[Attempt]:
         start, limit = time.monotonic(), self.attack.max_seconds
         named = ", ".join(dict.fromkeys(each.client for each in group))
-        rounds = ", ".join(dict.fromkeys(str(each.round) for each in group))
-        progress = track(f"{short_name(self.reference)} on {named}, round {rounds}")
+        is_summed, observer = bool(group[0].rounds), self.captures.observer.name
+        rounds = "round " + ", ".join(dict.fromkeys(str(each.round) for each in group))
+        seen_by = "" if observer == SERVER else f", observer {observer}"
+        progress = track(
+            f"{short_name(self.reference)} on {named}, {'all rounds' if is_summed else rounds}{seen_by}"
+        )
         context = AttackContext(
             self.seed,
             self.device,
-            deadline=start + limit * len(group) if limit else None,
+            deadline=min(filter(None, [deadline, limit and start + limit * len(group)]), default=None),
             checkpoints=self._checkpoints(group),
             progress=progress,
         )
@@ -109,17 +133,23 @@ class AttackRun:
             raise
         except Exception as error:
             # Without the pooling, a test is weaker. So its crash is a failure in every round.
-            if len(group) > 1 and (not self._pools or isinstance(error, NotApplicable)):
+            if len(group) > 1 and not is_summed and (not self._pools or isinstance(error, NotApplicable)):
                 # Retry one by one, so that only the failing capture is marked.
                 apart = ["rounds that it could not test together"] if self._pools else []
                 return [
-                    attempt for observation in group for attempt in self._attack([observation], track, apart)
+                    attempt
+                    for observation in group
+                    for attempt in self._attack([observation], track, deadline, apart)
                 ]
             outcomes = [self._failure(error)] * len(group)
         finally:
             progress(1, 1)
-        seconds = (time.monotonic() - start) / len(group)
-        return [self._attempt(*each, seconds) for each in zip(group, outcomes, allowances, strict=True)]
+        seconds = time.monotonic() - start
+        attempts = [
+            self._attempt(*each, seconds / len(group))
+            for each in zip(group, outcomes, allowances, strict=True)
+        ]
+        return [over_stretches(attempts, group, self._pools)] if is_summed else attempts
 
     @property
     def _pools(self) -> bool:
@@ -184,11 +214,11 @@ class AttackRun:
         return [read_candidates(each, self.captures.observations()[0]) if each else None for each in sources]
 
     def _drawn(self, group: Sequence[Observation]) -> Grant:
-        rounds = [
-            parts
-            for observation in group
-            if (parts := read_truths(self.folder, observation.contributors, observation.round))
-        ]
+        names, summed = group[0].contributors, [number for each in group for number in each.rounds]
+        if summed:
+            rounds = truths_behind(self.folder, names, summed, summed=True)
+        else:
+            rounds = [parts for each in group if (parts := read_truths(self.folder, names, each.round))]
         if rounds:
             per_token = find_task(group[0].task).per_token
             return draw_grant(list(zip(*rounds, strict=True)), group[0].training.max_length, per_token)
@@ -236,6 +266,7 @@ class AttackRun:
             client=observation.client,
             contributors=list(observation.contributors),
             round=observation.round,
+            summed=bool(observation.rounds),
             max_length=observation.training.max_length,
             defenses=defenses,
             tampered=observation.tampered,
@@ -264,7 +295,7 @@ class AttackRun:
         options = {name: value for name, value in self.options.items() if name != "max_seconds"}
         attacked = [(each.client, each.round) for each in group]
         return self.folder.checkpoints / _digest(
-            [self.reference, options, self.seed, self.captures.unknown_defenses, attacked]
+            [self.name, options, self.seed, self.captures.unknown_defenses, attacked]
         )
 
 

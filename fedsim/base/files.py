@@ -14,7 +14,7 @@ from fedsim.base.errors import InputError, Refusal
 if TYPE_CHECKING:
     from fedsim.base.tensors import Tensors
 
-FORMAT = 3
+FORMAT = 4
 _PARTIAL = ".partial"
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +13,8 @@ from randomgen import AESCounter
 
 # Where the 624 words of the Mersenne Twister lie in the state of torch's CPU generator, read as int64.
 _TWISTER_WORDS = slice(3, 3 + 624)
+# Entries of a tensor that get their noise from one key, and so on one thread.
+_NOISE_BLOCK = 1 << 18
 
 
 class Secret(int):
@@ -78,6 +81,30 @@ def secure_normal(like: torch.Tensor, generator: torch.Generator) -> torch.Tenso
     """
     values = secure_rng_from(generator).standard_normal(tuple(like.shape), dtype=np.float32)
     return torch.from_numpy(values).to(like)
+
+
+def add_secure_noise(tensor: torch.Tensor, deviation: float, generator: torch.Generator) -> torch.Tensor:
+    """A copy of `tensor` with Gaussian noise added, for a defense that reports an epsilon.
+
+    One floating-point draw takes so few values that its last bits can betray what it was added to. As in
+    Opacus's secure mode, each entry gets half the sum of four draws (Holohan and Braghin, 2021). They are
+    cryptographic and in float64, and only the noisy result is rounded to the tensor's dtype.
+
+    Args:
+        tensor, deviation: The clipped sum, and the noise's standard deviation.
+        generator: The hook's.
+    """
+    noisy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    def add(block: torch.Tensor, rng: np.random.Generator) -> None:
+        noise = rng.standard_normal((4, len(block))).sum(0) * (deviation / 2)
+        block.copy_(torch.from_numpy(noise).add_(block))
+
+    if deviation:
+        blocks = noisy.view(-1).split(_NOISE_BLOCK)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(add, blocks, [secure_rng_from(generator) for _ in blocks]))
+    return noisy.to(tensor.device)
 
 
 @contextmanager

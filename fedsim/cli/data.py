@@ -61,7 +61,9 @@ def convert(
         raise InputError(f"--out names the file that is being read, {file}. Choose another name.")
     check_target(out, force)
     corpus = read_corpus(request, request.language or "en")
-    write_records(corpus.records, out)
+    write_records(corpus.records, out, with_persons=corpus.people_by != "text")
+    if corpus.people_by != "text":
+        terminal.say("People are numbered in the field 'person'. Read the file with `person: person`.")
     for remark in corpus.notes.remarks + request.remarks_on_run_options():
         terminal.say(remark)
     for warning in corpus.notes.warnings:

@@ -8,6 +8,7 @@ import typer
 
 from fedsim.base.errors import InputError
 from fedsim.cli.exits import run_command
+from fedsim.cli.startup import fork_server_ahead, load_libraries
 
 _FLOWERS_NODES = 2
 # Stands in for the size of a model that is not known.
@@ -31,26 +32,27 @@ def simulate(
     from fedsim.config.loading import load_config
     from fedsim.config.overrides import parse_run_config
     from fedsim.config.validation import validate
-    from fedsim.runtime.project import is_project
 
     if backend != "ray":
         raise InputError(f"Unknown --backend '{backend}'. Flower has only 'ray'.")
-    if is_project(app):
+    if Path(app, "pyproject.toml").is_file():
         _simulate_project(Path(app), num_supernodes, run_config or [], backend_config)
         return
     settings = dict(parse_run_config(" ".join(run_config or [])))
     source, out = settings.pop("config", None), settings.pop("out", None)
     config = load_config(None if source is None else str(source), settings.items())
 
-    from fedsim.planning.launch import Launch
-    from fedsim.planning.resources import BackendConfig
-    from fedsim.runtime.launch import Runtime
-    from fedsim.workflow.job import Job
+    with fork_server_ahead():
+        load_libraries()
+        from fedsim.planning.launch import Launch
+        from fedsim.planning.resources import BackendConfig
+        from fedsim.runtime.launch import Runtime
+        from fedsim.workflow.job import Job
 
-    resources = validate(BackendConfig, _parse_json(backend_config), "--backend-config")
-    Job(config, Runtime(Launch(app, num_supernodes, resources, verbose))).run(
-        None if out is None else Path(str(out))
-    )
+        resources = validate(BackendConfig, _parse_json(backend_config), "--backend-config")
+        Job(config, Runtime(Launch(app, num_supernodes, resources, verbose))).run(
+            None if out is None else Path(str(out))
+        )
 
 
 def _simulate_project(folder: Path, nodes: int | None, overrides: list[str], backend_config: str) -> None:

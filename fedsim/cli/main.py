@@ -10,6 +10,7 @@ import typer
 from fedsim.base import terminal
 from fedsim.cli import data
 from fedsim.cli.exits import run_command
+from fedsim.cli.startup import fork_server_ahead, load_libraries
 
 if TYPE_CHECKING:
     from fedsim.decision.gate import Gate
@@ -28,7 +29,26 @@ Assignments = Annotated[
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from what --out holds, repeating nothing.")]
 FailOnLeak = Annotated[
-    bool, typer.Option("--fail-on-leak", help="Exit with 3 unless every verdict is `no leak found`.")
+    bool,
+    typer.Option(
+        "--fail-on-leak", help="Exit with 3 unless every verdict is `no leak found` or `within limit`."
+    ),
+]
+GateObserver = Annotated[
+    str, typer.Option("--observer", help="Whose verdict the gate goes by: server, client or released.")
+]
+TimeLimit = Annotated[
+    str | None,
+    typer.Option(metavar="10m", help="Stop attacking after this long, and spend it where it tells most."),
+]
+FailAbove = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="METRIC=VALUE", help="Exit with 3 if a score is higher, or a stronger attack's might be."
+    ),
+]
+OverChance = Annotated[
+    bool, typer.Option("--over-chance", help="Have --fail-above compare the margin over chance.")
 ]
 ShowText = Annotated[
     bool, typer.Option("--show-text", help="Print true and recovered text even if the output is no terminal.")
@@ -58,30 +78,29 @@ def run(
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one in runs/.")] = None,
     resume: Resume = False,
     fail_on_leak: FailOnLeak = False,
-    fail_above: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="METRIC=VALUE", help="Exit with 3 if a score is higher, or a stronger attack's might be."
-        ),
-    ] = None,
-    over_chance: Annotated[
-        bool, typer.Option("--over-chance", help="Have --fail-above compare the margin over chance.")
-    ] = False,
+    observer: GateObserver = "server",
+    fail_above: FailAbove = None,
+    over_chance: OverChance = False,
+    time_limit: TimeLimit = None,
     show_text: ShowText = False,
 ) -> None:
     """Train a federation, capture its updates, attack them and print the scores."""
-    from fedsim.config.loading import load_config
-    from fedsim.config.overrides import parse_assignments
-    from fedsim.decision.gate import Gate
-    from fedsim.workflow.resuming import config_to_use
+    with fork_server_ahead(will_train=not resume):
+        from fedsim.config.loading import load_config
+        from fedsim.config.overrides import parse_assignments
+        from fedsim.decision.gate import Gate
+        from fedsim.workflow.clock import Clock
+        from fedsim.workflow.resuming import config_to_use
 
-    gate = Gate.parse(fail_above or [], over_chance, fail_on_leak)
-    checked = load_config(config_to_use(config, out, resume), parse_assignments(assignments or []))
+        clock = Clock.limited_to(time_limit)
+        gate = Gate.parse(fail_above or [], over_chance, fail_on_leak, observer)
+        checked = load_config(config_to_use(config, out, resume), parse_assignments(assignments or []))
+        load_libraries()
 
-    from fedsim.runtime.launch import Runtime
-    from fedsim.workflow.job import Job
+        from fedsim.runtime.launch import Runtime
+        from fedsim.workflow.job import Job
 
-    _apply(gate, Job(checked, Runtime(), show_text=show_text, gate=gate).run(out, resume))
+        _apply(gate, Job(checked, Runtime(), show_text=show_text, gate=gate, clock=clock).run(out, resume))
 
 
 def _apply(gate: "Gate", results: "Results") -> None:
@@ -103,22 +122,28 @@ def attack(
         typer.Option("--load-defense-code", help="Run the defense files that the captures name, to adapt."),
     ] = False,
     fail_on_leak: FailOnLeak = False,
+    observer: GateObserver = "server",
+    time_limit: TimeLimit = None,
     show_text: ShowText = False,
 ) -> None:
     """Attack stored captures, and score the result if truth/ is there."""
+    load_libraries()
     from fedsim.config.overrides import parse_overrides
     from fedsim.config.schema import DEFAULT_ATTACKS, PluginEntry
     from fedsim.config.validation import validate
     from fedsim.decision.gate import Gate
     from fedsim.workflow.audit import AttackSettings, attack_stored
+    from fedsim.workflow.clock import Clock
 
+    clock = Clock.limited_to(time_limit)
     options = parse_overrides(assignments or [])
     settings = validate(
         AttackSettings, {key: options.pop(key) for key in AttackSettings.model_fields if key in options}
     )
     listed = [PluginEntry.model_validate(each) for each in ([name] if name else DEFAULT_ATTACKS)]
     entries = [validate(PluginEntry, {**each.options, **options, "name": each.name}) for each in listed]
-    _apply(Gate(on_leak=fail_on_leak), attack_stored(folder, entries, settings, load_defense_code, show_text))
+    gate = Gate.parse([], False, fail_on_leak, observer)
+    _apply(gate, attack_stored(folder, entries, settings, load_defense_code, show_text, gate, clock))
 
 
 @app.command()
@@ -151,31 +176,50 @@ def study(
 
     checked = load_study(name, scale, parse_assignments(assignments or []))
 
-    from fedsim.study.running import run_study
+    with fork_server_ahead(will_train=not dry_run and not checked.study.experiment):
+        load_libraries()
+        from fedsim.study.running import run_study
 
-    run_study(checked, out, resume, dry_run)
+        run_study(checked, out, resume, dry_run)
 
 
 @app.command()
 def recommend(
     config: Annotated[Path, typer.Argument(help="The YAML file of your job.")],
     assignments: Assignments = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The search's folder. Default: a new one in runs/.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Its folder. Default: a new one in runs/.")] = None,
     resume: Resume = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would cost.")] = False,
 ) -> None:
-    """Find the most accurate defense under which your job shows no leak."""
+    """Find the most useful setting of your job that stays within its risk limit."""
     from fedsim.config.loading import load_config
     from fedsim.config.overrides import parse_assignments
 
     checked = load_config(config, parse_assignments(assignments or []))
 
-    from fedsim.study.recommend.command import recommend
-
     flags = [part for assignment in assignments or [] for part in ("--set", assignment)]
-    recommend(checked, shlex.join(["fedsim", "recommend", str(config), *flags]), out, resume, dry_run)
+    with fork_server_ahead(will_train=not dry_run):
+        load_libraries()
+        from fedsim.study.recommend.command import recommend
+
+        recommend(checked, shlex.join(["fedsim", "recommend", str(config), *flags]), out, resume, dry_run)
+
+
+@app.command()
+def export(
+    config: Annotated[Path, typer.Argument(help="The YAML file of your job.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the project.")],
+    assignments: Assignments = None,
+) -> None:
+    """Write a Flower project that trains this config on real nodes, and audits nothing."""
+    from fedsim.config.loading import load_config
+    from fedsim.config.overrides import parse_assignments
+
+    checked = load_config(config, parse_assignments(assignments or []))
+
+    from fedsim.workflow.export import export_project
+
+    export_project(checked, out)
 
 
 @app.command("import")
@@ -191,6 +235,31 @@ def import_pair(
     from fedsim.workflow.pair import import_pair
 
     import_pair(before, after, model, out, parse_overrides(assignments or []))
+
+
+@app.command("audit-model")
+def audit_model(
+    tuned: Annotated[str, typer.Argument(help="A fine-tuned model or LoRA adapter: a folder or a hub name.")],
+    base: Annotated[str, typer.Option(help="The public model that it was fine-tuned from.")],
+    trained: Annotated[str, typer.Option(metavar="FILE", help="Records that it was trained on.")],
+    unused: Annotated[
+        str, typer.Option(metavar="FILE", help="Records like them that it was not trained on.")
+    ],
+    out: Annotated[Path | None, typer.Option(help="A new folder. Default: a new one in runs/.")] = None,
+    assignments: Assignments = None,
+    fail_on_leak: FailOnLeak = False,
+    fail_above: FailAbove = None,
+    over_chance: OverChance = False,
+    observer: Annotated[str, typer.Option(hidden=True)] = "released",
+) -> None:
+    """Test whether anyone with a fine-tuned model can tell which records it was trained on."""
+    load_libraries()
+    from fedsim.config.overrides import parse_overrides
+    from fedsim.decision.gate import Gate
+    from fedsim.workflow.audit_model import audit_model, check_gate
+
+    gate = check_gate(Gate.parse(fail_above or [], over_chance, fail_on_leak, observer))
+    _apply(gate, audit_model(tuned, base, (trained, unused), out, parse_overrides(assignments or [])))
 
 
 @app.command("list")

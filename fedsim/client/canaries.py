@@ -47,9 +47,17 @@ def plant(count: int, seed: int) -> CanaryEvidence:
 
 
 def train_round(
-    evidence: CanaryEvidence, training: Training, records: int, round_number: int, seed: int
+    evidence: CanaryEvidence,
+    training: Training,
+    records: int,
+    round_number: int,
+    seed: int,
+    records_each: int = 1,
 ) -> None:
-    """Take a round's steps with the defense's own gradient function, and add what they show to `evidence`."""
+    """Take a round's steps with the defense's own gradient function, and add what they show to `evidence`.
+
+    With several `records_each`, a canary is a person, who stands out more if their records are clipped apart.
+    """
     assert training.gradient
     included, scores, tally = evidence
     count, rate = len(included), _rate(records, training)
@@ -61,8 +69,11 @@ def train_round(
         for drawn in draw_batches(records * copies, scaled, round_number, seed):
             present = included & torch.isin(torch.arange(count), torch.tensor(drawn, dtype=torch.long))
             ids = present.nonzero()
+            rows = ids.repeat(records_each, 1)
+            persons = tuple(map(str, rows.flatten().tolist()))
+            batch = _Canaries(rows, torch.ones_like(rows), torch.zeros_like(rows), persons=persons)
             weights.zero_grad()
-            training.gradient(weights, _Canaries(ids, torch.ones_like(ids), torch.zeros_like(ids)), generator)
+            training.gradient(weights, batch, generator)
             found = weights.table.weight.grad
             gradient = (torch.zeros(count) if found is None else found.flatten()).double()
             scores += _log_likelihood_ratio(gradient, rate)

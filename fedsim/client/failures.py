@@ -21,7 +21,7 @@ def report_failure(error: BaseException, stage: str, client: str, log: Path) -> 
     else:
         reason = f"{blamed or f'{stage} raised '}{_kind_and_place(cause)}."
     try:
-        _append(log, f"{datetime.now():%Y-%m-%d %H:%M:%S} {client}, {stage}", error)
+        append_to_log(log, f"{client}, {stage}", error)
     except OSError as unwritten:
         return f"{reason} Its log {log} cannot be written: {unwritten.strerror}."
     return f"{reason} The message and the traceback are on the client, in {log}"
@@ -35,7 +35,8 @@ def _kind_and_place(error: BaseException) -> str:
     return f"{kind} at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else kind
 
 
-def _append(log: Path, heading: str, error: BaseException) -> None:
+def append_to_log(log: Path, who: str, error: BaseException) -> None:
+    heading = f"{datetime.now():%Y-%m-%d %H:%M:%S} {who}"
     log.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     log.touch(mode=0o600)
     with log.open("a", encoding="utf-8", errors="backslashreplace") as file:

@@ -16,13 +16,21 @@ from fedsim.defense.base import Client, Defense
 from fedsim.defense.faults import Shapes, shapes_of
 from fedsim.defense.hooks import Defenses, configure_training, rewrite_record
 from fedsim.defense.loading import Mod
-from fedsim.defense.stacking import load_stack
+from fedsim.defense.stacking import Listed
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.store.canaries import CanaryEvidence
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
-from fedsim.store.truth import Participation, Tallies, TrueRecord, Truth, draw_chance_batches, draw_others
-from fedsim.training.batches import draw_batches
+from fedsim.store.truth import (
+    Holdings,
+    Participation,
+    Tallies,
+    TrueRecord,
+    Truth,
+    draw_chance_batches,
+    draw_others,
+)
+from fedsim.training.batches import draw_records
 from fedsim.training.evaluation import Counts, evaluate
 from fedsim.training.settings import Training
 
@@ -46,14 +54,14 @@ class Participant:
         self.seed = derive_seed(private_seed(plan.private_seed), plan.name)
 
     def in_round(self, round_number: int) -> Client:
-        plan, records = self.plan, len(self.splits.train)
-        return Client(
-            plan.name, records, round_number, plan.rounds, plan.memory_file, AgreedModel.of(plan.model)
-        )
+        plan = self.plan
+        client = Client(plan.name, 0, round_number, plan.rounds, plan.memory_file, AgreedModel.of(plan.model))
+        return client.holding(self.splits.train)
 
     def answer(
         self,
         weights: Tensors,
+        stack: Sequence[Listed],
         round_number: int,
         proximal_mu: float = 0.0,
         draw: int = 0,
@@ -63,15 +71,15 @@ class Participant:
 
         Args:
             weights: As the server sent them.
+            stack: The plan's defenses, loaded for this round alone.
             round_number: From 1.
             proximal_mu: FedProx's weight, which the server sets.
             draw: Above 0 where a repeated round must not use the batches and noise of an earlier answer.
             adapt: Lets a plain Flower mod take part.
         """
-        # Built anew for each round: a process serves many clients, and none may see another's state.
         defenses = [
             (listed.name, listed.mod if isinstance(listed.mod, Defense) else adapt(listed.mod))
-            for listed in load_stack(self.plan.defenses)
+            for listed in stack
         ]
         client, seed = (
             self.in_round(round_number),
@@ -90,6 +98,10 @@ class Participant:
             self._train_canaries(configure_training(defenses, training, unbooked), unbooked)
         return reply
 
+    def shapes(self) -> Shapes:
+        """Those of the agreed model's trained tensors."""
+        return self._shared()[2]
+
     def evaluate(self, weights: Tensors, round_number: int) -> dict[str, Counts]:
         """Returns the totals on dev and test. The counts by label stay with the truth."""
         model, agreed = self._shared()[0], self.plan.model
@@ -104,9 +116,10 @@ class Participant:
     def _batches(
         self, defenses: Defenses, round_number: int, seed: int, training: Training
     ) -> list[list[Encoded]]:
-        places = draw_batches(len(self.splits.train), training, round_number, seed)
+        places = draw_records([each.person for each in self.splits.train], training, round_number, seed)
         drawn = [[self.splits.train[place] for place in batch] for batch in places]
-        Participation.of(drawn).save(self.folder.participation(self.plan.name, round_number))
+        if self.plan.records_participation:
+            Participation.of(drawn).save(self.folder.participation(self.plan.name, round_number))
 
         def as_steps_see(batches: Sequence[Sequence[Record]]) -> list[list[Encoded]]:
             return [
@@ -114,11 +127,21 @@ class Participant:
                 for step, batch in enumerate(batches)
             ]
 
+        if self.plan.truth_rounds and not self.folder.holdings(self.plan.name).exists():
+            self._write_holdings()
         if round_number in self.plan.truth_rounds:
             self._write_truth(round_number, places, as_steps_see(drawn))
         return as_steps_see(
             [[rewrite_record(defenses, self.seed, each) for each in batch] for batch in drawn]
         )
+
+    def _write_holdings(self) -> None:
+        splits = self.splits
+        records = [*splits.train, *(self._records("spare") or [*splits.dev, *splits.test])]
+        Holdings(
+            records=list(map(TrueRecord.of, records, self._encode(records), range(len(records)))),
+            run_id=self.plan.model.run_id,
+        ).save(self.folder.holdings(self.plan.name))
 
     def _write_truth(self, round_number: int, places: list[list[int]], given: list[list[Encoded]]) -> None:
         """The truth holds the records as the client has them, before any defense rewrites them."""
@@ -170,7 +193,10 @@ class Participant:
         tally = evidence.tally
         # A resumed run may repeat a round that is booked only once.
         if tally.round < client.round:
-            canaries.train_round(evidence, training, client.records, client.round, seed)
+            records_each = 2 if training.by_person and client.unit == "person" else 1
+            canaries.train_round(
+                evidence, training, client.drawn_from(training), client.round, seed, records_each
+            )
             booked = [tally.booked_noise, (client.account() or {}).get("noise_multiplier")]
             tally.booked_noise = min((each for each in booked if each is not None), default=None)
             evidence.save(file)

@@ -9,7 +9,7 @@ from fedsim.base.errors import InputError, suggest
 from fedsim.base.options import Options
 from fedsim.base.plugins import Kind, anchor_reference, find
 from fedsim.config.overrides import assign
-from fedsim.config.schema import DEFAULT_ATTACKS, DEFAULT_CLIENTS, ClientEntry, Config
+from fedsim.config.schema import DEFAULT_ATTACKS, DEFAULT_CLIENTS, ClientEntry, Config, PluginEntry
 from fedsim.config.validation import validate
 from fedsim.config.yaml_text import parse_yaml
 from fedsim.data.text import read_text
@@ -31,7 +31,30 @@ def load_config(source: ConfigSource = None, overrides: Iterable[tuple[str, obje
             if key.startswith(f"{name}."):
                 settings.setdefault(name, copy.deepcopy(default))
         assign(settings, key, value)
-    return validate(Config, anchored(settings, Path.cwd()))
+    return validate(Config, _with_defenses_defaults(anchored(settings, Path.cwd())))
+
+
+def _with_defenses_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """The user's keys hold over a defense's `run_defaults`, and an earlier defense's over a later one's."""
+    settings, entries = given, given.get("defenses")
+    for entry in entries if isinstance(entries, list) else ():
+        try:
+            listed = validate(PluginEntry, entry)
+            kind = find("defense", listed.name, Options)
+            defense = validate(kind, listed.options) if hasattr(kind, "run_defaults") else None
+        except InputError:
+            # Validation or planning names the fault.
+            continue
+        settings = _filled(settings, defense.run_defaults(given) if defense else {})
+    return settings
+
+
+def _filled(settings: dict[str, Any], defaults: Mapping[str, object]) -> dict[str, Any]:
+    filled = {**defaults, **settings}
+    for key, default in defaults.items():
+        if isinstance(default, Mapping) and isinstance(settings.get(key), dict):
+            filled[key] = _filled(settings[key], default)
+    return filled
 
 
 def read_settings(path: Path) -> dict[str, Any]:

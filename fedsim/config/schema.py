@@ -3,7 +3,15 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from fedsim.base.options import Options
 from fedsim.data.limits import MAX_CANARIES
@@ -14,10 +22,10 @@ from fedsim.data.tasks import TaskName
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}
 DEFAULT_SERVER_LR = 5e-5
-DEFAULT_ATTACK_FOR: dict[str, Any] = {
-    "tokens": "token_set",
-    "text": "untangle",
-    "membership": {"name": "confirm", "when": "needed"},
+DEFAULT_RISK_LIMIT = 10.0
+DEFAULT_ATTACK_FOR = {
+    kind: {"name": name, "when": "needed"}
+    for kind, name in (("tokens", "token_set"), ("text", "untangle"), ("membership", "confirm"))
 }
 DEFAULT_ATTACKS = list(DEFAULT_ATTACK_FOR.values())
 
@@ -31,9 +39,12 @@ def _refuse_boolean(value: object) -> object:
 Count = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=1)]
 Seed = Annotated[int, BeforeValidator(_refuse_boolean), Field(ge=0)]
 Rate = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0)]
+RiskLimit = Annotated[float, BeforeValidator(_refuse_boolean), Field(gt=1, lt=100)]
 Upload = Literal["gradients", "weights"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
 Device = Literal["auto", "cpu", "cuda"]
+Observers = Annotated[tuple[Literal["server", "client", "released"], ...], Field(min_length=1)]
+ALL_OBSERVERS: Observers = ("server", "client", "released")
 
 
 class PluginEntry(Options):
@@ -109,7 +120,18 @@ class TrainingSettings(Options):
 
 
 class CaptureSettings(Options):
-    rounds: tuple[Count, ...] = (1,)
+    # `first` and `last` are each client's own. An empty list also turns the running sums off.
+    rounds: Literal["first", "last", "all"] | tuple[Count, ...] = "first"
+
+    @field_validator("rounds", mode="wrap")
+    @classmethod
+    def _name_or_list(cls, value: object, check: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(
+                f"must be first, last, all, or a list of rounds from 1 up such as [1, 5], not {value!r}."
+            ) from None
 
 
 class BoundSettings(Options):
@@ -126,6 +148,8 @@ Bounds = Annotated[BoundSettings | None, BeforeValidator(_from_switch)]
 
 
 class Config(Options):
+    """A run's checked settings, with [every key](config.md) as an attribute."""
+
     model: str = Field(DEFAULT_MODELS["en"], min_length=1)
     # `keep`: a checkpoint's trained head goes on training, and its labels hold.
     head: Literal["keep", "new"] = "keep"
@@ -157,7 +181,10 @@ class Config(Options):
     defenses: tuple[PluginEntry, ...] = ()
     capture: CaptureSettings = CaptureSettings()
     attacks: tuple[PluginEntry, ...] = Field(DEFAULT_ATTACKS, validate_default=True)
+    observers: Observers = ALL_OBSERVERS
     control: bool = True
+    # Of 100 people, the most that may be confirmed at 1% false alarms.
+    risk_limit: RiskLimit = DEFAULT_RISK_LIMIT
     # Whether to train once more without the defenses, to see what they cost.
     baseline: bool = False
     bounds: Bounds = None
@@ -227,7 +254,8 @@ class Config(Options):
             faults.append(f"clients.{hub[0]} is on the hub, but offline is true. Save it to a folder first.")
         if not self.split[0]:
             faults.append("split leaves nothing to train on. Its first number must be above 0.")
-        if late := [number for number in self.capture.rounds if number > self.rounds]:
+        listed = () if isinstance(self.capture.rounds, str) else self.capture.rounds
+        if late := [number for number in listed if number > self.rounds]:
             faults.append(
                 f"capture.rounds names round {late[0]}, but rounds is {self.rounds}. "
                 "Raise rounds or capture an earlier one."

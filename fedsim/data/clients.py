@@ -85,7 +85,7 @@ def load_clients(
         warnings += corpus.notes.warnings
     if split[2] > 0 and (untested := [client.name for client in clients if not client.splits.test]):
         warnings.append(
-            f"Too few records for a test split, so no part in the utility score: {listed(untested)}."
+            f"Too few people for a test split, so no part in the utility score: {listed(untested)}."
         )
     if objective.learns_from in ("label", "labels") and (
         message := ambiguous_label(_labels_in(clients, objective), [*names, *(labels or ())])

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import compress
+from typing import Literal
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.data.builder import Draft, RecordBuilder
@@ -15,6 +16,7 @@ from fedsim.data.formats.detect import read_rows
 from fedsim.data.formats.rows import Row, Rows
 from fedsim.data.labels import SEPARATORS, ambiguous_label, look_alikes
 from fedsim.data.notes import BadRecord, Notes, excerpt, listed
+from fedsim.data.person_column import PersonColumn, hint_at_person
 from fedsim.data.records import Language, Record, Splits, with_ids
 from fedsim.data.review import drop_withdrawn
 from fedsim.data.sensitive import Marker
@@ -35,14 +37,21 @@ class Corpus:
     places: list[int] = field(default_factory=list)
     # Each record's value in the column that `partition.by` names.
     groups: list[str | None] = field(default_factory=list)
-    # The names of the fields that were read as text, label and entities, and of the unused ones.
+    # The names of the fields that were read as text, label, person and entities, and of the unused ones.
     fields: dict[str, list[str]] = field(default_factory=dict)
     # The sizes of a built-in domain's own train, dev and test splits, which `records` holds in that order.
     split_sizes: tuple[int, ...] | None = None
     spare: list[Record] = field(default_factory=list)
+    # What tells its people apart.
+    people_by: Literal["column", "document", "text"] = "text"
+    # Each record's value in the `person` column, which finds a person in another file. Never stored.
+    persons: list[str] = field(default_factory=list)
 
     def keep(self, wanted: list[bool]) -> None:
-        self.records = list(compress(self.records, wanted))
+        self.records, self.persons = (
+            list(compress(self.records, wanted)),
+            list(compress(self.persons, wanted)),
+        )
         self.places, self.groups = list(compress(self.places, wanted)), list(compress(self.groups, wanted))
 
 
@@ -117,9 +126,12 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: boo
     if roles.text:
         drafts = _in_characters(drafts, source.span, rows.had_crlf, notes)
     corpus = Corpus([], notes, rows.format, rows.encoding)
+    column, persons = PersonColumn(roles.person.name if roles.person else "", notes), corpus.persons
     for place, row, draft in drafts:
         try:
             record = builder.finish(draft, place)
+            if roles.person:
+                persons.append(column.key(roles.person.get(row), place))
         except BadRecord as problem:
             notes.reject(str(problem), place)
             continue
@@ -133,7 +145,13 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: boo
         raise _no_records(notes)
     starts = rows.document_starts
     documents = [bisect_right(starts, place) for place in corpus.places] if starts else []
-    corpus.records = with_ids(corpus.records, documents=documents)
+    corpus.records = with_ids(corpus.records, documents=documents, persons=persons)
+    corpus.people_by = "column" if persons else "document" if documents else "text"
+    if not roles.person:
+        hint_at_person((found.path for found in fields.unused(roles)), notes)
+    elif group == roles.person:
+        # These values name the clients, and the server sees those names.
+        corpus.groups = [record.person for record in corpus.records]
     corpus.fields = _describe(fields, roles, list(sensitive.values()))
     if not multilabel:
         _check_classes(corpus)
@@ -190,6 +208,7 @@ def _describe(fields: Fields, roles: Roles, sensitive: list[Field]) -> dict[str,
     described: dict[str, list[Field | None]] = {
         "text": [roles.text or roles.tokens],
         "label": [roles.label],
+        "person": [roles.person],
         "entities": [*roles.tags, *roles.spans],
         "sensitive": [*sensitive, roles.sensitive],
         "unused": [found for found in fields.unused(roles) if found not in sensitive],

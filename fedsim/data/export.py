@@ -20,17 +20,19 @@ def check_target(path: Path, force: bool) -> None:
         raise InputError(f"{path} exists already. Choose another name, or add --force to replace it.")
 
 
-def write_records(records: Iterable[Record], path: Path) -> None:
+def write_records(records: Iterable[Record], path: Path, with_persons: bool = False) -> None:
     """The file appears whole or not at all, and only its owner can read it: the text is private."""
     try:
         with atomically(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(map(_as_line, records))
+            file.writelines(_as_line(record, with_persons) for record in records)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def _as_line(record: Record) -> str:
+def _as_line(record: Record, with_person: bool) -> str:
     fields = {key: value for key, value in record.to_json().items() if key not in ("id", "person")}
+    if with_person:
+        fields["person"] = record.person
     # Beside an emoji or CRLF, offsets alone may not show how they count.
     for span in fields["entities"] if COUNTED_DIFFERENTLY.search(record.text) else ():
         span["text"] = record.text[span["start"] : span["end"]]

@@ -68,9 +68,10 @@ class Roles:
     # Those of `spans` in which a plain string is a mention.
     values: list[Field] = field(default_factory=list)
     sensitive: Field | None = None
+    person: Field | None = None
 
     def in_use(self) -> list[Field]:
-        single = [self.text, self.tokens, self.label, self.sensitive]
+        single = [self.text, self.tokens, self.label, self.sensitive, self.person]
         return [*filter(None, single), *self.tags, *self.spans]
 
 
@@ -122,10 +123,11 @@ class Fields:
         )
 
     def assign_roles(self, source: DataSource) -> Roles:
-        roles = Roles()
+        roles = Roles(person=self.named(source.person, "person") if source.person else None)
         if self._rows.has_token_per_line:
-            roles.tokens, *roles.tags = self._samples
+            roles.tokens, *roles.tags = (found for found in self._samples if found != roles.person)
             return roles
+        self._keep_person_apart(roles.person, source)
         if source.label:
             roles.label = self.named(source.label, "label")
         self._find_text(roles, source)
@@ -136,6 +138,13 @@ class Fields:
         if roles.text and not source.text:
             self._check_text(roles.text, roles, source)
         return roles
+
+    def _keep_person_apart(self, person: Field | None, source: DataSource) -> None:
+        """What is trained on reaches the server, and labels stand in the model's config."""
+        trained = [("text", source.text), ("label", source.label)]
+        for option, name in (*trained, *(("entities", name) for name in source.entities or ())):
+            if person and name and self.named(name, option) == person:
+                raise self._notes.error(f"`person` and `{option}` both name {excerpt(person.name)}.")
 
     def _check_text(self, text: Field, roles: Roles, source: DataSource) -> None:
         # Beside spans, another text is a masked copy or the like.
@@ -178,7 +187,7 @@ class Fields:
         strings = {
             found: values
             for found in self._samples
-            if found != roles.label
+            if found not in (roles.label, roles.person)
             and found not in token_lists
             and not self._holds_tags(found)
             and (values := [value for value in self._values(found) if isinstance(value, str)])
@@ -390,4 +399,5 @@ class Fields:
 def _is_identifier(found: Field, values: list[Value]) -> bool:
     numbers = [number for value in values if (number := as_integer(value)) is not None]
     counts_up = len(numbers) == len(values) > 2 and numbers == sorted(set(numbers))
-    return counts_up or found.key in names.IDENTIFIER or found.path[-1].lower().endswith(("_id", " id"))
+    is_named_so = found.key in names.IDENTIFIER or found.path[-1].lower().endswith(("_id", " id"))
+    return counts_up or is_named_so or names.is_person(found.path)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 
 
@@ -25,6 +26,11 @@ LABEL = SURELY_LABEL + _names(
     "class category target sentiment polarity intent topic y cats accept labelname labeltext 类别 分类 类型"
 )
 IDENTIFIER = _names("id idx index no number uid uuid guid docid rowid unnamed0 序号 编号")
+_PERSON = re.compile(
+    r"(?:patient|pat|pt|person|subject|subj|participant|member|customer|client|user|author|employee|student"
+    r"|speaker|applicant|candidate|患者|病人|用户|客户)(?:id|identifier|uuid|no|nr|num|number|key|code|name|编号|姓名)"
+    r"|patient|person|participant|mrn|medicalrecord(?:no|number)|nhs(?:no|number)|ssn|患者|病人|住院号|病历号|门诊号|身份证号"
+)
 SURELY_ENTITIES = _names(
     "entities ents entity entitylist entitymentions mentions mentiondata privacymask pii phi ner nertags 实体"
 )
@@ -35,6 +41,11 @@ SENTENCE_NUMBER = _names("sentence sentenceid sentenceidx sentenceno sentid sent
 NOT_ENTITIES = _names(
     "tokens sents sentences relations predictions drafts pos postags upos xpos chunk chunks chunktags"
 )
+
+
+def is_person(path: Sequence[str]) -> bool:
+    """Whether a field is named like a person's id, as `MRN`, `Patient ID` and `patient.id` are."""
+    return any(_PERSON.fullmatch(simple("".join(path[-steps:]))) for steps in (1, 2))
 
 
 @lru_cache(maxsize=4096)

@@ -1,16 +1,25 @@
-"""Dividing records: one source among several clients, and one client's records into train, dev and test."""
+"""Dividing records: one source among several clients, and one client's records into train, dev and test.
+
+A person is never divided.
+"""
 
 import random
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from itertools import accumulate
+from statistics import mode
 
 from fedsim.data.corpus import Corpus
 from fedsim.data.limits import MAX_CLIENTS
 from fedsim.data.notes import excerpt
+from fedsim.data.people import places_by_person
 from fedsim.data.records import Record, Splits
 from fedsim.data.source import Partition
 from fedsim.data.tasks import Task
+
+# The places of one person's records.
+Person = list[int]
 
 
 def partition(corpus: Corpus, rule: Partition, task: Task, rng: random.Random) -> dict[str, list[Record]]:
@@ -18,34 +27,51 @@ def partition(corpus: Corpus, rule: Partition, task: Task, rng: random.Random) -
     if rule.clients is None:
         return _by_column(corpus, rule.by or "")
     records = corpus.records
-    if len(records) < rule.clients:
+    people = _shuffled_people(records, rng)
+    if len(people) < rule.clients:
+        kind = "records" if len(people) == len(records) else "people"
         raise corpus.notes.error(
-            f"its {len(records)} records are too few for `partition` over {rule.clients} clients."
+            f"its {len(people)} {kind} are too few for `partition` over {rule.clients} clients."
         )
-    order = rng.sample(range(len(records)), len(records))
     if rule.alpha is None:
-        parts = [order[first :: rule.clients] for first in range(rule.clients)]
+        parts = [people[first :: rule.clients] for first in range(rule.clients)]
     else:
         classes = defaultdict(list)
-        for index in order:
-            classes[_class_of(records[index], task)].append(index)
+        for person in people:
+            classes[mode(_class_of(records[place], task) for place in person)].append(person)
         parts = _with_label_skew(list(classes.values()), rule.clients, rule.alpha, rng)
-    return {str(number): [records[index] for index in sorted(part)] for number, part in enumerate(parts, 1)}
+    return {str(number): _records_of(part, records) for number, part in enumerate(parts, 1)}
+
+
+def _shuffled_people(records: list[Record], rng: random.Random) -> list[Person]:
+    people = places_by_person(record.person for record in records)
+    return rng.sample(people, len(people))
+
+
+def _records_of(people: Iterable[Person], records: list[Record]) -> list[Record]:
+    return [records[place] for place in sorted(place for person in people for place in person)]
 
 
 def _by_column(corpus: Corpus, column: str) -> dict[str, list[Record]]:
     parts = defaultdict(list)
-    for index, (group, record) in enumerate(zip(corpus.groups, corpus.records, strict=True)):
-        if group is None:
-            raise corpus.notes.error(
-                f"{excerpt(column)} is empty, so the record has no client.", corpus.places[index]
+    if None in corpus.groups:
+        raise corpus.notes.error(
+            f"{excerpt(column)} is empty, so the record has no client.",
+            corpus.places[corpus.groups.index(None)],
+        )
+    for person in places_by_person(record.person for record in corpus.records):
+        groups = [str(corpus.groups[place]) for place in person]
+        if len(set(groups)) > 1:
+            corpus.notes.warn(
+                f"a person has several values of {excerpt(column)}, and went whole to the commonest",
+                corpus.places[person[0]] if corpus.places else None,
             )
-        parts[group].append(record)
+        parts[mode(groups)].append(person)
     if len(parts) > MAX_CLIENTS:
         raise corpus.notes.error(
             f"{excerpt(column)} has {len(parts):,} values, over the limit of {MAX_CLIENTS:,} clients."
         )
-    return dict(sorted(parts.items()))
+    return {group: _records_of(parts[group], corpus.records) for group in sorted(parts)}
 
 
 def _class_of(record: Record, task: Task) -> str | None:
@@ -56,10 +82,10 @@ def _class_of(record: Record, task: Task) -> str | None:
 
 
 def _with_label_skew(
-    classes: list[list[int]], clients: int, alpha: float, rng: random.Random
-) -> list[list[int]]:
+    classes: list[list[Person]], clients: int, alpha: float, rng: random.Random
+) -> list[list[Person]]:
     """Deal each class out in shares drawn from a Dirichlet distribution."""
-    parts: list[list[int]] = [[] for _ in range(clients)]
+    parts: list[list[Person]] = [[] for _ in range(clients)]
     for members in classes:
         # Beyond these bounds the draws underflow or overflow, and the shares no longer change.
         weights = [rng.gammavariate(min(max(alpha, 1e-6), 1e9), 1) for _ in range(clients)]
@@ -77,14 +103,14 @@ def _with_label_skew(
 
 
 def split_records(records: list[Record], shares: tuple[float, float, float], rng: random.Random) -> Splits:
-    """A random split in the file's order within each part. Training gets at least one record."""
-    dev, test = (round(len(records) * share / sum(shares)) for share in shares[1:])
-    room = len(records) - (shares[0] > 0)
+    """A random split of the people, in the file's order within each part. Training gets at least one."""
+    people = _shuffled_people(records, rng)
+    dev, test = (round(len(people) * share / sum(shares)) for share in shares[1:])
+    room = len(people) - (shares[0] > 0)
     test = min(test, room)
     dev = min(dev, room - test)
-    order = rng.sample(range(len(records)), len(records))
-    parts = (order[dev + test :], order[:dev], order[dev : dev + test])
-    return Splits(*([records[index] for index in sorted(part)] for part in parts))
+    parts = (people[dev + test :], people[:dev], people[dev : dev + test])
+    return Splits(*(_records_of(part, records) for part in parts))
 
 
 def unique_name(entry: str, value: str, taken: set[str]) -> str:

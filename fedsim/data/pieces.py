@@ -1,5 +1,6 @@
 """A record's word pieces, and the characters that each one covers."""
 
+import functools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _BATCH_RECORDS = 512
+# Their pieces take some tens of megabytes.
+_RECENT_CHARACTERS = 1_000_000
 
 
 @dataclass
@@ -52,19 +55,37 @@ class Pieces:
 
 
 def tokenize(records: Sequence[Record], tokenizer: "PreTrainedTokenizerBase") -> Iterator[Pieces]:
+    """Callers share the pieces, and must not change them."""
+    recent = _recent(tokenizer.backend_tokenizer, len(tokenizer.added_tokens_decoder))
     for first in range(0, len(records), _BATCH_RECORDS):
         texts = [record.text for record in records[first : first + _BATCH_RECORDS]]
-        # split_special_tokens keeps a literal "[SEP]" in a record from becoming the real one.
-        batch = tokenizer(texts, split_special_tokens=True, truncation=False, verbose=False)
-        for encoding in batch.encodings:
-            ids, offsets, words = encoding.ids, encoding.offsets, encoding.word_ids
-            inner = [index for index, word in enumerate(words) if word is not None]
-            start, end = (inner[0], inner[-1] + 1) if inner else (1, 1)
-            yield Pieces(
-                prefix=ids[:start],
-                ids=ids[start:end],
-                suffix=ids[end:],
-                starts=[offset[0] for offset in offsets[start:end]],
-                ends=[offset[1] for offset in offsets[start:end]],
-                words=words[start:end],
-            )
+        known = {text: pieces for text in texts if (pieces := recent.get(text))}
+        if new := [text for text in texts if text not in known]:
+            known.update(zip(new, _split(new, tokenizer), strict=True))
+            if sum(map(len, list(recent))) > _RECENT_CHARACTERS:
+                recent.clear()
+            recent.update(known)
+        yield from map(known.__getitem__, texts)
+
+
+@functools.lru_cache(maxsize=2)
+def _recent(backend: object, added_tokens: int) -> dict[str, Pieces]:
+    """By text. Every round reads the same records, which took a quarter of a small model's training."""
+    return {}
+
+
+def _split(texts: list[str], tokenizer: "PreTrainedTokenizerBase") -> Iterator[Pieces]:
+    # split_special_tokens keeps a literal "[SEP]" in a record from becoming the real one.
+    batch = tokenizer(texts, split_special_tokens=True, truncation=False, verbose=False)
+    for encoding in batch.encodings:
+        ids, offsets, words = encoding.ids, encoding.offsets, encoding.word_ids
+        inner = [index for index, word in enumerate(words) if word is not None]
+        start, end = (inner[0], inner[-1] + 1) if inner else (1, 1)
+        yield Pieces(
+            prefix=ids[:start],
+            ids=ids[start:end],
+            suffix=ids[end:],
+            starts=[offset[0] for offset in offsets[start:end]],
+            ends=[offset[1] for offset in offsets[start:end]],
+            words=words[start:end],
+        )

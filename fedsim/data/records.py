@@ -33,7 +33,7 @@ class Record:
         entities: Spans, which may nest. NER trains on the outermost; all count for NERR.
         sensitive: Spans that count for NERR and are not trained on.
         id: Unique within a client.
-        person: The `id` of its document's first record, or else of its text's first copy.
+        person: Equal for the records of one person. It is made of a position, never of the file's own ids.
     """
 
     text: str
@@ -51,6 +51,11 @@ class Record:
     def with_labels(self, names: Iterable[str]) -> "Record":
         labels = tuple(sorted(set(names)))
         return replace(self, label="+".join(labels) or None, labels=labels if len(labels) > 1 else ())
+
+    @property
+    def plain_text(self) -> str:
+        """Without the case and spacing that tokenizers drop. Copies have the same."""
+        return " ".join(self.text.casefold().split())
 
     def to_json(self) -> dict[str, Any]:
         fields: dict[str, Any] = {
@@ -79,15 +84,38 @@ class Record:
         return record.with_labels(label) if isinstance(label, list) else record
 
 
-def with_ids(records: Sequence[Record], prefix: str = "", documents: Sequence[Hashable] = ()) -> list[Record]:
-    """The records, numbered from 1. Those of one document, or else of one text, share a person."""
-    persons: dict[Hashable, str] = {}
+def with_ids(
+    records: Sequence[Record],
+    prefix: str = "",
+    documents: Sequence[Hashable] = (),
+    persons: Sequence[Hashable] = (),
+) -> list[Record]:
+    """The records, numbered from 1, each with its person.
+
+    That is its entry in `persons`. Otherwise a document, or else a record, is one person with its copies.
+    People and documents that only share a text stay apart, or one stock sentence would join them all.
+    """
+    keys = persons or _contents(records, documents)
+    # A named person never has a record's id, which is how `privacy_unit` knows that people were named.
+    mark = "person-" if persons else ""
+    firsts: dict[Hashable, str] = {}
     numbered = []
-    for index, record in enumerate(records):
-        record_id = f"{prefix}{index + 1}"
-        person = persons.setdefault(documents[index] if documents else record.text, record_id)
-        numbered.append(replace(record, id=record_id, person=person))
+    for number, (record, key) in enumerate(zip(records, keys, strict=True), 1):
+        record_id = f"{prefix}{number}"
+        numbered.append(replace(record, id=record_id, person=firsts.setdefault(key, mark + record_id)))
     return numbered
+
+
+def _contents(records: Sequence[Record], documents: Sequence[Hashable]) -> list[str]:
+    """The text of each record's document, or its own."""
+    texts = [record.plain_text for record in records]
+    if not documents:
+        return texts
+    parts: dict[Hashable, list[str]] = {}
+    for document, text in zip(documents, texts, strict=True):
+        parts.setdefault(document, []).append(text)
+    whole = {document: "\n".join(own) for document, own in parts.items()}
+    return [whole[document] for document in documents]
 
 
 class Splits(NamedTuple):

@@ -109,6 +109,8 @@ class DataSource(Options):
     text: Column | None = None
     label: Column | Literal[False] | None = None
     default_label: Column | None = None
+    # Whose each record is. None: a document, or else a text, is a person.
+    person: Column | None = None
     entities: Columns | None = None
     span: SpanFields = SpanFields()
     # What the tags 0, 1, 2... stand for, where a file gives them as numbers.
@@ -138,7 +140,7 @@ class DataSource(Options):
     @property
     def named_columns(self) -> list[str]:
         by = self.partition.by if self.partition else None
-        named = [self.text, self.label, *(self.entities or ()), *self.sensitive.columns, by]
+        named = [self.text, self.label, self.person, *(self.entities or ()), *self.sensitive.columns, by]
         return [name for name in named if name]
 
     @property

@@ -37,13 +37,15 @@ class Exposure:
     is_sign: bool = False
 
 
-def exposures(results: Sequence[AttackResult], policy: Policy) -> dict[Harm, Exposure | None]:
-    """None for a harm that no attack tested."""
+def exposures(
+    results: Sequence[AttackResult], test: AttackResult | None, policy: Policy
+) -> dict[Harm, Exposure | None]:
+    """None for a harm that no attack tested. `test` is the one of membership that the counts go by."""
     text, words = _text(results, policy), _words(results, policy)
     return {
         "text": text,
         "words": words,
-        "membership": _membership(results, text, policy),
+        "membership": _membership(results, test, text, policy),
         "linking": _linking(results, text, policy),
     }
 
@@ -104,19 +106,13 @@ def _words(results: Sequence[AttackResult], policy: Policy) -> Exposure | None:
     return _greatest(found, size) or _proof(results, ("text", "tokens"))
 
 
-def _membership(results: Sequence[AttackResult], text: Exposure | None, policy: Policy) -> Exposure | None:
-    found = (
-        Exposure(
-            Basis.RANKING,
-            result,
-            bool(result.leak),
-            test.exposed_records,
-            is_sign=shows_a_sign(result, policy),
-        )
-        for result in results
-        if (test := result.membership)
-    )
-    ranking = _greatest(found, _records)
+def _membership(
+    results: Sequence[AttackResult], test: AttackResult | None, text: Exposure | None, policy: Policy
+) -> Exposure | None:
+    ranking = None
+    if test and test.membership:
+        people = test.membership.exposed_records
+        ranking = Exposure(Basis.RANKING, test, bool(test.leak), people, is_sign=shows_a_sign(test, policy))
     if ranking and ranking.leaks:
         return ranking
     if text and text.leaks and (text.basis is Basis.PROOF or _records(text)):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fedsim.base.errors import GateTripped, InputError, suggest
-from fedsim.store.attack_result import AttackResult
+from fedsim.store.attack_result import OBSERVERS, SERVER, AttackResult, known_to
 from fedsim.store.evidence import MEMBERSHIP_METRICS, Kind
-from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Results, Verdict
+from fedsim.store.results import INCONCLUSIVE, LEAKS, PASSING, Results, Verdict
 
 # The scores of which more is worse, and the kinds of attack that give them.
 _GIVEN_BY: dict[str, tuple[Kind, ...]] = {
@@ -26,9 +26,15 @@ class Gate:
     limits: dict[str, float] = field(default_factory=dict)
     over_chance: bool = False
     on_leak: bool = False
+    # Whose verdict it goes by.
+    observer: str = SERVER
 
     @classmethod
-    def parse(cls, assignments: Sequence[str], over_chance: bool, on_leak: bool = False) -> "Gate":
+    def parse(
+        cls, assignments: Sequence[str], over_chance: bool, on_leak: bool = False, observer: str = SERVER
+    ) -> "Gate":
+        if observer not in OBSERVERS:
+            raise InputError(f"--observer cannot be '{observer}'. {suggest(observer, OBSERVERS)}")
         limits = {}
         for assignment in assignments:
             metric, _, value = assignment.partition("=")
@@ -48,13 +54,14 @@ class Gate:
                 )
         if over_chance and not limits:
             raise InputError("--over-chance needs --fail-above.")
-        return cls(limits, over_chance, on_leak)
+        return cls(limits, over_chance, on_leak, observer)
 
     @property
     def flags(self) -> str:
         """Empty where there is no gate."""
         given = {"--fail-on-leak": self.on_leak, "--fail-above": self.limits}
-        return " and ".join(flag for flag, is_given in given.items() if is_given)
+        flags = " and ".join(flag for flag, is_given in given.items() if is_given)
+        return f"{flags} with --observer {self.observer}" if flags and self.observer != SERVER else flags
 
     @property
     def needs(self) -> list[tuple[Kind, ...]]:
@@ -65,12 +72,15 @@ class Gate:
         """Raises GateTripped, or InputError where the data cannot define a score."""
         if not self.flags:
             return
-        faults = [fault for metric in self.limits for fault in self._excesses(metric, results.attacks)]
+        rows = known_to(self.observer, results.attacks)
+        faults = [fault for metric in self.limits for fault in self._excesses(metric, rows)]
         by_client = [
-            (verdict, [each for each in results.attacks if verdict.client in each.update.contributors])
+            (verdict, [each for each in rows if verdict.client in each.update.contributors])
             for verdict in results.verdicts
         ]
         faults += filter(None, (self._verdict_fault(*pair) for pair in by_client))
+        if not results.verdicts:
+            faults.append("Nothing was attacked, so there is no verdict.")
         if faults:
             raise GateTripped("\n".join([f"The run does not pass {self.flags}.", *faults]))
         for metric in self.limits:
@@ -80,17 +90,18 @@ class Gate:
                 )
 
     def _verdict_fault(self, verdict: Verdict, results: Sequence[AttackResult]) -> str | None:
-        if verdict.verdict == INCONCLUSIVE:
-            return f"The result for {verdict.client} is inconclusive: {verdict.doubts[0]}"
-        if verdict.verdict != LEAKS:
+        own = verdict.observers[self.observer]
+        if own.verdict == INCONCLUSIVE:
+            return f"The result for {verdict.client} is inconclusive: {own.doubts[0]}"
+        if own.verdict != LEAKS:
             return None
         if self.on_leak:
-            return f"{verdict.client} leaks. {verdict.reasons[0]}"
+            return f"{verdict.client} leaks. {own.reasons[0]}"
         # A score is only a floor: what leaks at all, a stronger attack may read better.
         for metric in self.limits:
             if self._highest(metric, results) > self.limits[metric]:
                 fault = f"{verdict.client} leaks, so a stronger attack might take {metric} past the limit."
-                return " ".join([fault, verdict.reasons[0], *verdict.doubts[:1]])
+                return " ".join([fault, own.reasons[0], *own.doubts[:1]])
         return None
 
     def _highest(self, metric: str, results: Sequence[AttackResult]) -> float:
@@ -101,8 +112,8 @@ class Gate:
         )
 
     def _require_score(self, metric: str, verdict: Verdict, results: Sequence[AttackResult]) -> None:
-        # Where no such attack applies, the test of membership has answered for it.
-        if verdict.verdict == NO_LEAK_FOUND and not results:
+        # Where no such attack applies, the test of membership or the guarantee has answered for it.
+        if verdict.observers[self.observer].verdict in PASSING and not results:
             return
         if all(self._value(each, metric) is None for each in results):
             what = f"{metric} or its chance level" if self.over_chance else metric
@@ -118,7 +129,8 @@ class Gate:
         digits, over = 2 if metric in MEMBERSHIP_METRICS else 1, " over chance" if self.over_chance else ""
         for result in results:
             if (value := self._value(result, metric)) is not None and value > self.limits[metric]:
+                when = "all rounds" if result.update.summed else f"round {result.round}"
                 yield (
-                    f"{result.id} on {result.client}, round {result.round}: {metric} is"
+                    f"{result.id} on {result.client}, {when}: {metric} is"
                     f" {value:.{digits}f}{over}, above {self.limits[metric]:g}."
                 )

@@ -12,6 +12,15 @@ class Policy:
 
     false_alarm_rate: float = 0.002
     """The corrected p-value of a leak. An audit has several clients, and should rarely accuse a sound one."""
+    text_factor: int = 4
+    linking_factor: int = 10
+    observer_factor: int = 2
+    later_round_factor: int = 2
+    """Each test has a fixed share of the false alarms, so no other test can take a leak away. Its p-value is
+    multiplied: for an attack on text or tokens, for lineups, for an observer who is not the server, and in an
+    attack's k-th round after its first by this times k squared. The default attacks add up to under 1%."""
+    membership_shares: tuple[float, float, float] = (0.5, 0.35, 0.15)
+    """How a test of membership divides its share: the whole ranking, its top, and the riskiest people."""
     fewest_batches: int = 4000
     """With fewer possible batches, even a perfect result may not reach that p-value. The next three apply."""
     rare_guess_p: float = 0.005
@@ -33,13 +42,19 @@ class Policy:
     )
     """A leak is text, and not only words, if one of these scores is so many points above chance."""
     assumed_chance: Mapping[str, float] = field(
-        default_factory=lambda: {"rougeL": 25, "nerr": 25, "best_rougeL": 40, "exact": 0}
+        default_factory=lambda: {
+            "rougeL": 25,
+            "nerr": 25,
+            "best_rougeL": 40,
+            "exact": 0,
+            "token_recovery": 40,
+        }
     )
     """Typical chance levels, for a client that has no other records to measure its own."""
     readable: float = 80
     """A record counts as read from this ROUGE-L on: at most one word in five is wrong."""
     false_positive_rate: float = 0.01
-    """Records count as confirmed where so many unused ones are accused too (Carlini et al., 2022)."""
+    """People count as confirmed where so many unused ones are accused too (Carlini et al., 2022)."""
     records_for_lineups: int = 30
     """Linking is tested from so many records on, since a third of them then cannot be tested as members."""
     smallest_lineup: int = 4
@@ -50,7 +65,7 @@ class Policy:
     sign_p: float = 0.01
     """A result this unlikely by chance is no leak yet, and no reassurance either."""
     weak_test_sign_p: float = 0.02
-    """The same for a test of membership with few candidates, which is not corrected for other tests."""
+    """The same for a test of membership with few candidates, and for one person with many records."""
     noiseless_sign_p: float = 0.1
     """The same where no noise hides the update, since all of the signal is then still in it."""
     inverted_auc: float = 0.4
@@ -69,10 +84,12 @@ class Policy:
 
     # When an attack's failure counts.
 
-    candidates: int = 200
-    most_members: int = 100
-    """A test of membership scores at most so many records. Each costs a gradient, and these give the AUC a
-    standard error of 0.04."""
+    most_members: int = 300
+    most_records: int = 1000
+    """A test of membership scores a sample of at most so many members, and so many records on each side. Each
+    costs a gradient, and 1,000 unused ones set a threshold for 1% within about half of it."""
+    records_of_a_person: int = 10
+    """Where not all records fit, a person is tested on so many, which leaves room for 100 people a side."""
     confidence: float = 0.95
     """Of an AUC's interval, and of the one-sided bound that `no leak found` states."""
     tolerated_auc: float = 0.7
@@ -86,6 +103,21 @@ class Policy:
     noise_confirms: float = 0.5
     """In someone else's app, declared noise must be more than this share, or something undeclared may be
     what stops the attacks."""
+
+    # What contradicts a guarantee.
+
+    refuting_p: float = 1e-4
+    """A floor above the ceiling fails the run, so its level must almost never accuse a sound one."""
+    words_margin: float = 20
+    """A leak of words is more than a faint signal from so many points of token recovery above chance."""
+
+    def threshold_rank(self, others: int) -> int:
+        """The place from the top of the unused score that comes nearest to `false_positive_rate`."""
+        return max(1, round(self.false_positive_rate * (others + 1)))
+
+    def true_false_alarm_rate(self, others: int) -> float:
+        """How often a new unused person beats that score."""
+        return self.threshold_rank(others) / (others + 1)
 
 
 POLICY = Policy()

@@ -1,7 +1,7 @@
 """The base classes of defenses. docs/extending.md shows how to write one."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +13,8 @@ from filelock import FileLock
 from fedsim.base.files import read_json, write_json
 from fedsim.base.options import Options
 from fedsim.base.tensors import Tensors
+from fedsim.config.schema import Config
+from fedsim.data.people import PrivacyUnit, count_people, privacy_unit
 from fedsim.data.records import Record
 from fedsim.defense.signal import Signal
 from fedsim.defense.view import View
@@ -30,7 +32,7 @@ _PRIVACY = "privacy"
 
 
 class Strength(NamedTuple):
-    """What a study or `fedsim recommend` sweeps.
+    """What a study sweeps.
 
     Args:
         option, weakest, strongest: A field of the defense, and the ends of its range.
@@ -50,6 +52,9 @@ class Client:
         round, rounds: This round, from 1, and the run's number.
         memory_file: Without one, the memory lasts as long as this object.
         model: The `AgreedModel`.
+        people: How many people the training records belong to. By default, one for each.
+        unit: What an epsilon protects if each person is clipped as one: `person`, or `record` where nothing
+            says whose the records are.
     """
 
     name: str
@@ -58,7 +63,20 @@ class Client:
     rounds: int = 1
     memory_file: Path | None = None
     model: "AgreedModel | None" = None
+    people: int = 0
+    unit: PrivacyUnit = "record"
     _memory: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "people", self.people or self.records)
+
+    def holding(self, train: Sequence[Record]) -> "Client":
+        """A new client with the `records`, `people` and `unit` of these training records."""
+        return replace(self, records=len(train), people=count_people(train), unit=privacy_unit(train))
+
+    def drawn_from(self, training: Training) -> int:
+        """How many people, or records, its batches are drawn from."""
+        return self.people if training.by_person else self.records
 
     def recall(self, key: str) -> Any:
         """What `remember` stored in any round or process, or None."""
@@ -111,6 +129,8 @@ class Defense(Options):
         strength: A `Strength`.
         configures_last: Whether `configure` must see the final settings.
         reports_epsilon: Whether it books a privacy account.
+        keeps_guarantee: Whether its author vouches that it uses records only as the account allows. It is not
+            inherited.
         file_options: The options that hold a path. In a config file, they are relative to that file.
         plain_training: What `configure` changes, as it is without the defense, for the control of another
             app's captures.
@@ -119,8 +139,20 @@ class Defense(Options):
     strength: ClassVar[Strength | None] = None
     configures_last: ClassVar[bool] = False
     reports_epsilon: ClassVar[bool] = False
+    keeps_guarantee: ClassVar[bool] = False
     file_options: ClassVar[tuple[str, ...]] = ()
     plain_training: ClassVar[Mapping[str, object]] = {}
+
+    def run_defaults(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        """Return config keys, such as `rounds` or `server`, that hold where the user's `given` lacks them.
+
+        Only the shared `defenses` are asked, once, as the config is read.
+        """
+        return {}
+
+    def check_run(self, config: Config) -> list[str]:
+        """Raise `Refusal` if it cannot work under the run's settings, and return warnings about them."""
+        return []
 
     def load_state_dict(self, state: Tensors) -> None:
         """Take back the last round's state, if there was one."""
@@ -192,6 +224,13 @@ class Tuning(Defense):
     def prepare(self, model: Model) -> None:
         """Change the new model in place. Tensors left with `requires_grad` train and travel."""
         raise NotImplementedError
+
+    def as_stock(self, model: Model) -> Model | None:
+        """Return the trained model as a stock `transformers` class with the same predictions, for `model/`.
+        It may change `model`, and may leave adapters to be merged. With None, the default unless `undoable`,
+        the model is saved as it is, and only `load_model` opens it.
+        """
+        return model if self.undoable else None
 
     def allow_for(self, view: View) -> View:
         # Attacks rebuild the tuned model and match only the tensors that were sent.

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -52,13 +53,15 @@ def configure_training(defenses: Defenses, training: Training, client: Client) -
 
 def rewrite_record(defenses: Defenses, seed: int, record: Record) -> Record:
     """`seed` must be the same in every round."""
-    record_id = record.id
+    record_id, person = record.id, record.person
     for place, name, defense in _having("rewrite", defenses):
         generator = torch_generator(derive_seed(seed, "rewrite", place, record_id))
         with blaming(name):
             record = defense.rewrite(record, generator)
             if fault := record_fault(record):
                 raise Refusal(fault)
+        # A hook may build a new record, which must still be clipped with its person's others.
+        record = replace(record, id=record_id, person=person)
     return record
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fedsim.base.errors import InputError
+from fedsim.base.errors import InputError, Refusal
 from fedsim.base.plugins import short_name
 from fedsim.config.schema import Config, PluginEntry
 from fedsim.defense.base import Client, Defense, Masking, Tuning, overrides
@@ -60,7 +60,21 @@ def client_stack(config: Config, entry_name: str) -> list[Listed]:
             *(listed for listed in shared if isinstance(listed.mod, Masking)),
         ]
     _refuse_senseless(stack, config)
+    cautions(stack, config)
     return stack
+
+
+def cautions(stack: Sequence[Listed], config: Config) -> list[str]:
+    """The defenses' warnings. Raises InputError if one cannot work under the config."""
+    found = []
+    for listed in stack:
+        if isinstance(listed.mod, Defense):
+            try:
+                warnings = [*listed.mod.check_run(config), *listed.mod.cautions()]
+            except Refusal as refusal:
+                raise InputError(f"The defense '{listed.name}' cannot run: {refusal}") from refusal
+            found += [f"{listed.name}: {warning}" for warning in warnings]
+    return found
 
 
 def _refuse_senseless(stack: Sequence[Listed], config: Config) -> None:
@@ -70,7 +84,7 @@ def _refuse_senseless(stack: Sequence[Listed], config: Config) -> None:
         if overrides(listed.mod, "configure") or isinstance(listed.mod, Tuning | Masking)
     ]
     for place, listed in enumerate(stack):
-        later = [each.name for each in stack[place + 1 :] if _changes_update(each.mod)]
+        later = [each.name for each in stack[place + 1 :] if changes_update(each.mod)]
         if isinstance(listed.mod, Masking) and later:
             raise InputError(f"'{later[0]}' cannot act on a masked update. List '{listed.name}' last.")
         if settings.count(listed.name) > 1:
@@ -93,7 +107,7 @@ def _refuse_senseless(stack: Sequence[Listed], config: Config) -> None:
         )
 
 
-def _changes_update(mod: Mod) -> bool:
+def changes_update(mod: Mod) -> bool:
     return overrides(mod, "protect") or not isinstance(mod, Defense)
 
 

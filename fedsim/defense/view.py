@@ -4,18 +4,35 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from fedsim.base.tensors import Tensors
+from fedsim.models import Model
 from fedsim.models.families import Family, family_among
+from fedsim.training.batches import Batch
 from fedsim.training.settings import Training
 
 if TYPE_CHECKING:
     from fedsim.defense.agreed import AgreedModel
 
 Imitation = Callable[[str, torch.Tensor], torch.Tensor]
+
+
+class Contributions(Protocol):
+    """What some records add to each step of a defense that trains by itself, in coordinates where its noise
+    is the same in every direction.
+    """
+
+    def point(self, weights: Tensors) -> torch.Tensor:
+        """The trained tensors as one vector. It is linear in them."""
+
+    def at(self, point: torch.Tensor) -> torch.Tensor:
+        """A row for each record: how it moves a step from this point, once clipped."""
+
+    def losses(self, point: torch.Tensor) -> torch.Tensor:
+        """One for each record."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,7 @@ class View:
         dropout: Whether to learn the dropout masks.
         noise_shape: From a tensor's name to its entries' deviations over their root mean square.
         rescaled_by: The factor that brought an update of unknown scale to an ordinary size.
+        contributions: From the model and a batch to its records' `Contributions`.
     """
 
     update: Tensors
@@ -49,6 +67,7 @@ class View:
     noise_shape: Callable[[str], torch.Tensor] | None = None
     model: "AgreedModel | None" = None
     rescaled_by: float = 1.0
+    contributions: Callable[[Model, Batch], Contributions] | None = None
 
     @functools.cached_property
     def family(self) -> Family:

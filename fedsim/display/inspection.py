@@ -12,6 +12,7 @@ from fedsim.data.tags import outermost
 
 _COUNTS_SHOWN = 12
 _EXAMPLE_CHARACTERS = 400
+_PEOPLE_BY = {"column": "as `person` names them", "document": "one a document", "text": "one a distinct text"}
 
 
 def show_summary(summary: dict[str, Any]) -> None:
@@ -23,6 +24,7 @@ def show_summary(summary: dict[str, Any]) -> None:
         "Encoding": summary["encoding"],
         "Fields": fields,
         "Records": f"{summary['records']:,}",
+        "People": _people(summary),
         "Labels": _counts(summary["labels"]) or "none",
         "Entities": _total(summary["entity_types"]) or "none",
         "Sensitive": _total(summary["sensitive_types"]),
@@ -45,6 +47,12 @@ def show_summary(summary: dict[str, Any]) -> None:
         terminal.out.print()
     for remark in summary["remarks"]:
         terminal.out.print(terminal.plain(remark), soft_wrap=True)
+
+
+def _people(summary: dict[str, Any]) -> str:
+    most = summary["most_records_of_a_person"]
+    largest = f", with up to {most:,} records each" if most > 1 else ""
+    return f"{summary['people']:,}, {_PEOPLE_BY[summary['people_by']]}{largest}"
 
 
 def _counts(counts: dict[str, int]) -> str:

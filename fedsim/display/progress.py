@@ -1,53 +1,56 @@
-"""Progress bars with the time left, or plain lines where output is not a terminal."""
+"""Progress bars with the time that the whole job has left, or plain lines where output is not a terminal."""
 
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskProgressColumn,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from fedsim.base import terminal
 from fedsim.base.progress import Report, Tracker
 
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_LINES = 15
+# In seconds. None where nothing has been measured.
+TimeLeft = Callable[[], float | None]
 
 
 @contextmanager
-def progress_bars() -> Iterator[Tracker]:
+def progress_bars(left: TimeLeft = lambda: None) -> Iterator[Tracker]:
     """Yields a function that starts a bar from its description."""
     if not terminal.err.is_terminal:
-        yield _lines
+        yield functools.partial(_lines, left)
         return
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
-        TimeRemainingColumn(),
-        TextColumn("left"),
+        TextColumn("{task.fields[left]}"),
     )
-    # A round can take minutes, and rich's default window of 30 s would then hold no sample.
-    with Progress(*columns, console=terminal.err, speed_estimate_period=3600, refresh_per_second=2) as bars:
+    with Progress(*columns, console=terminal.err, refresh_per_second=2) as bars:
 
         def track(description: str) -> Report:
-            task = bars.add_task(terminal.printable(description), total=None)
-            return lambda done, total: bars.update(task, completed=100 * done / total, total=100)
+            task = bars.add_task(terminal.printable(description), total=None, left=time_left(left()))
+
+            def report(done: float, total: float) -> None:
+                estimate = time_left(left()) if done < total else ""
+                bars.update(task, completed=100 * done / total, total=100, left=estimate)
+
+            return report
 
         yield track
 
 
-def _lines(description: str) -> Report:
+def time_left(seconds: float | None, of: str = "in the job") -> str:
+    return f"(about {timedelta(seconds=round(seconds))} left {of})" if seconds and seconds >= 1 else ""
+
+
+def _lines(left: TimeLeft, description: str) -> Report:
     start = last = time.monotonic()
     finished = False
-    terminal.say(f"{description}: started")
+    terminal.say(f"{description}: started {time_left(left())}".rstrip())
 
     def report(done: float, total: float) -> None:
         nonlocal last, finished
@@ -56,7 +59,7 @@ def _lines(description: str) -> Report:
             finished = True
             terminal.say(f"{description}: ended after {timedelta(seconds=round(now - start))}")
         elif 0 < done < total and now - last >= _SECONDS_BETWEEN_LINES:
-            last, left = now, timedelta(seconds=round((now - start) * (total - done) / done))
-            terminal.say(f"{description}: {done / total:.0%}, about {left} left")
+            last = now
+            terminal.say(f"{description}: {done / total:.0%} {time_left(left())}".rstrip())
 
     return report

@@ -8,9 +8,11 @@ from rich.table import Table
 from fedsim.base import terminal
 from fedsim.base.terminal import plain
 from fedsim.display.verdicts import verdict_lines
+from fedsim.report.approval import has_answers
 from fedsim.report.privacy import spent
 from fedsim.report.utility import beside_baseline, is_trivial
-from fedsim.store.attack_result import AttackResult
+from fedsim.report.wording import OBSERVER_NAMES, attack_name, rounds, short_id
+from fedsim.store.attack_result import SERVER, AttackResult
 from fedsim.store.evidence import ScoredRecord
 from fedsim.store.folder import RunFolder, round_stem
 from fedsim.store.results import Results
@@ -33,7 +35,7 @@ _EXAMPLES_SHOWN = 12
 def show_results(results: Results, folder: RunFolder, show_text: bool = False) -> None:
     """The verdicts come last. Private text stays out of logs, unless `show_text`."""
     rows, may_show_text = results.attacks, terminal.shows_text(show_text)
-    recovering = [row for row in rows if not row.method.tests_membership]
+    recovering = [row for row in rows if not row.method.tests_membership and row.outcome.status != "skipped"]
     if any(row.outcome.texts for row in rows) and may_show_text:
         terminal.out.print(_examples(rows, {client.name for client in results.clients if client.synthetic}))
     if recovering:
@@ -47,8 +49,9 @@ def show_results(results: Results, folder: RunFolder, show_text: bool = False) -
     ]
     if any(row.outcome.texts for row in rows) and not may_show_text:
         lines.append("True and recovered text is in the report. --show-text prints it here too.")
-    closing = ["", *verdict_lines(results, folder)] if rows else []
-    for line in [*lines, *closing, f"Results: {folder.results}", f"Report: {folder.report}"]:
+    closing = ["", *verdict_lines(results, folder)] if has_answers(results) else []
+    saved = [f"Model: {folder.model}"] if folder.model.is_dir() else []
+    for line in [*lines, *closing, *saved, f"Results: {folder.results}", f"Report: {folder.report}"]:
         terminal.out.print(plain(line), soft_wrap=True)
 
 
@@ -60,7 +63,9 @@ def _title(row: AttackResult) -> str:
     marks = [f"given {' and '.join(row.method.knowledge)}"] if row.method.knowledge else []
     marks += [] if row.outcome.adaptive else ["non-adaptive"]
     marks += ["tampered model: not honest-but-curious"] if row.update.tampered else []
-    return "\n".join([f"{row.id}: {row.client} r{row.round}", *marks])
+    marks += [] if row.update.observer == SERVER else [f"as {OBSERVER_NAMES[row.update.observer]}"]
+    when = rounds(row) if row.update.summed else f"r{row.round}"
+    return "\n".join([f"{short_id(row)}: {row.client} {when}", *marks])
 
 
 def _scores(rows: Sequence[AttackResult]) -> Table:
@@ -129,7 +134,7 @@ def _membership_lines(rows: Sequence[AttackResult], folder: RunFolder) -> list[s
         )
         lines.append(
             f"{start}: AUC {test.auc:.2f} ({test.auc_interval[0]:.2f} to {test.auc_interval[1]:.2f}; chance"
-            f" 0.50{baselines}). Against {test.non_members} unused records, it found {test.found} of"
+            f" 0.50{baselines}). Against {test.non_members} unused people, it found {test.found} of"
             f" {test.members} true ones at 1% false alarms."
         )
         if test.unlike:
@@ -145,11 +150,12 @@ def _notes(rows: Sequence[AttackResult], may_show_text: bool) -> list[str]:
     for row in rows:
         notes = list(row.outcome.notes)
         if reason := row.outcome.reason if may_show_text else row.outcome.reason_for_a_log:
-            notes.append(f"{row.outcome.status}: {reason}")
+            when = f" in {rounds(row)}" if row.outcome.status == "skipped" else ""
+            notes.append(f"{row.outcome.status}{when}: {reason}")
         if row.outcome.status == "ok" and row.outcome.not_allowed_for:
             notes.append(f"Non-adaptive: it did not allow for {', '.join(row.outcome.not_allowed_for)}.")
         for note in notes:
-            clients_by_note.setdefault((row.id, note), []).append(row.client)
+            clients_by_note.setdefault((attack_name(row), note), []).append(row.client)
     lines = [
         f"{attack} ({', '.join(dict.fromkeys(clients))}): {note}"
         for (attack, note), clients in clients_by_note.items()
@@ -198,6 +204,8 @@ def _federation_lines(results: Results) -> list[str]:
             " training and attacks. Lower its clipping_range."
         )
     for client in results.clients:
+        if client.no_guarantee:
+            lines.append(f"No guarantee for {client.name}, because {client.no_guarantee}.")
         if privacy := client.privacy:
             line = f"Privacy spent by {client.name}: {spent(privacy, results.private_seed_fixed)}"
             if privacy.canaries:

@@ -1,80 +1,75 @@
-"""The dozen lines that end a run: each verdict, and its findings."""
+"""The dozen lines that end a run: the report's first page, for clients with the same answers together."""
 
 import shlex
-from collections import defaultdict
-from collections.abc import Sequence
 
+from fedsim.report import approval
+from fedsim.report.approval import Cell, Group, Line
 from fedsim.report.verdicts import FIXED_SEED
-from fedsim.store.evidence import Count
 from fedsim.store.folder import RunFolder
-from fedsim.store.results import INCONCLUSIVE, LEAKS, Finding, Harm, Results, Verdict
+from fedsim.store.results import INCONCLUSIVE, LEAKS, PASSING, Harm, Results
 
 _HARMS: dict[Harm, str] = {
     "text": "records read",
     "words": "identifiers exposed as words",
-    "membership": "records confirmed",
+    "membership": "people confirmed",
     "linking": "values linked to their record",
 }
-_CLIENTS_NAMED = 6
 
 
 def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
-    """Clients with the same verdict share its lines, and their counts are summed."""
-    alike = defaultdict(list)
-    for verdict in results.verdicts:
-        alike[verdict.verdict].append(verdict)
-    lines = []
-    for answer, group in alike.items():
-        names = [each.client for each in group]
-        more = len(names) - _CLIENTS_NAMED
-        reasons = dict.fromkeys(
-            reason
-            for verdict in (group if answer == INCONCLUSIVE else group[:1])
-            for reason in verdict.reasons
-        )
-        # The first client may be undefended, and then lacks it.
-        if any(FIXED_SEED in each.reasons for each in group):
-            reasons.pop(FIXED_SEED, None)
-            reasons[FIXED_SEED] = None
-        whose = f"{names[0]}: " if len(group) > 1 and answer != INCONCLUSIVE else ""
-        named = ", ".join(names[:_CLIENTS_NAMED]) + (f" and {more} more" if more > 0 else "")
-        lines.append(f"Verdict for {named}: {answer}. {whose}{' '.join(reasons)}")
-        lines += [
-            _finding_line(harm, group) for harm in _HARMS if all(harm in each.findings for each in group)
-        ]
-        if answer == INCONCLUSIVE:
-            lines.append(
-                "  Try: "
-                + " ".join(dict.fromkeys(remedy for verdict in group for remedy in verdict.remedies))
-            )
-    if LEAKS in alike and folder.config.exists():
+    groups, lines = approval.groups(results), []
+    is_of_a_model = approval.is_of_a_model(results)
+    for group in groups:
+        first = group.lines[0]
+        lines.append(_verdict_line(group))
+        # A pass holds for all harms together, and rests on the test of membership.
+        only_membership = first.answer in PASSING or is_of_a_model
+        for harm in _HARMS:
+            if (cell := first.cell(harm)) and (harm == "membership" or not only_membership):
+                lines.append(_finding_line(harm, first, cell, "Control" if is_of_a_model else "Undefended"))
+        lines.append(f"  Of 100 people, confirmed at 1% false alarms (the limit is {results.risk_limit:g}):")
+        lines += map(_observer_line, group.lines)
+        if first.answer == INCONCLUSIVE:
+            remedies = dict.fromkeys(remedy for verdict in first.verdicts for remedy in verdict.remedies)
+            lines.append(f"  Try: {' '.join(remedies)}")
+    lines.append(f"{approval.unit(results)} {approval.false_alarms(groups)}".strip())
+    lines += [f"Not tested. {gap}" for gap in approval.untested(results)]
+    if any(each.verdict == LEAKS for each in results.verdicts) and folder.config.exists():
         lines.append(f"To find a defense that stops it: fedsim recommend {shlex.quote(str(folder.config))}")
     return lines
 
 
-def _finding_line(harm: Harm, verdicts: Sequence[Verdict]) -> str:
-    findings = [each.findings[harm] for each in verdicts]
-    answer = LEAKS if any(each.verdict == LEAKS for each in findings) else findings[0].verdict
-    controls = _counted(harm, Finding.counted_once(each.control for each in findings))
-    counts, worst = (
-        _counted(harm, Finding.counted_once(findings)),
-        next(each for each in findings if each.verdict == answer),
+def _verdict_line(group: Group) -> str:
+    answer, verdicts = group.lines[0].answer, group.lines[0].verdicts
+    reasons = dict.fromkeys(
+        reason for each in (verdicts if answer == INCONCLUSIVE else verdicts[:1]) for reason in each.reasons
     )
-    # Neither a leak that no count shows nor an open question must read as good news.
-    is_open = answer == INCONCLUSIVE and harm != "text"
-    if not counts or is_open or (answer == LEAKS and counts.startswith("0 ")):
-        counts = worst.summary
-    return f"  {harm + ':':12}{answer + '.':15}{counts}{f' Undefended: {controls}' if controls else ''}"
+    # The first client may be undefended, and then lacks it.
+    if any(FIXED_SEED in each.reasons for each in verdicts):
+        reasons.pop(FIXED_SEED, None)
+        reasons[FIXED_SEED] = None
+    whose = f"{group.verdicts[0].client}: " if len(verdicts) > 1 and answer != INCONCLUSIVE else ""
+    return f"Verdict for {group.name}: {answer}. {whose}{' '.join(reasons)}"
 
 
-def _counted(harm: Harm, findings: Sequence[Finding]) -> str:
-    """What could be luck is not counted."""
+def _finding_line(harm: Harm, line: Line, cell: Cell, control: str) -> str:
+    controls = [each.control for each in line.findings(harm) if each.control]
+    undefended = _counted(harm, Cell.of(harm, controls)) if controls else ""
+    # Only a leak is a bare count. Anything else needs the report's own sentence, which says what luck gives.
+    found = _counted(harm, cell) or cell.worst.summary
+    return (
+        f"  {harm + ':':12}{cell.answer + '.':15}{found}{f' {control}: {undefended}' if undefended else ''}"
+    )
 
-    def count(finding: Finding) -> Count | None:
-        count = Count.total(finding.by_type.values()) if by_value else finding.records
-        return count and Count(exposed=count.exposed if finding.verdict == LEAKS else 0, of=count.of)
 
-    by_value = harm in ("words", "linking") and any(each.by_type for each in findings)
-    summed = Count.total(filter(None, map(count, findings)))
-    what = "records with every word exposed" if harm == "words" and not by_value else _HARMS[harm]
-    return f"{summed.exposed:,} of {summed.of:,} {what}." if summed.of else ""
+def _counted(harm: Harm, cell: Cell) -> str:
+    if cell.answer != LEAKS or not cell.count or not cell.count.exposed:
+        return ""
+    what = "records with every word exposed" if harm == "words" and not cell.by_value else _HARMS[harm]
+    return f"{cell.count.exposed:,} of {cell.count.of:,} {what}."
+
+
+def _observer_line(line: Line) -> str:
+    measured = f"Measured: {approval.measured(line.risk)}." if line.risk else "Not measured."
+    proved = f"Proved: at most {line.guarantee.ceiling:g}." if line.guarantee else "No ceiling is proved."
+    return f"  {line.observer + ':':12}{line.answer + '.':15}{measured} {proved}"

@@ -1,5 +1,6 @@
 """A client's whole round to first order: its local steps, and then its defenses."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -48,19 +49,19 @@ def mean_gradient(
 def _step(
     model: Model, batch: Batch, training: Training, probes: torch.Generator, drift: Tensors | None
 ) -> Signal | None:
-    record_norm, total = training.published.get("max_grad_norm"), None
-    at_once = 1 if record_norm else max(1, _TOKENS_AT_ONCE // max(1, batch.ids.shape[1]))
-    for part in in_parts(batch, at_once):
+    def signal_of(part: Batch) -> Signal:
         linear = Linearised(model, part)
-        signal = Signal(linear.gradient, linear.along(draw_probe(model, part, probes), drift))
-        del linear
+        return Signal(linear.gradient, linear.along(draw_probe(model, part, probes), drift))
+
+    total = None
+    if max_norm := training.published.get("max_grad_norm"):
+        for rows in batch.rows_by_person() if training.by_person else ([row] for row in range(len(batch))):
+            own = functools.reduce(Signal.plus, (signal_of(batch[[row]]) for row in rows))
+            total = own.clipped(max_norm).scaled(1 / training.batch_size).plus(total)
+        return total
+    for part in in_parts(batch, max(1, _TOKENS_AT_ONCE // max(1, batch.ids.shape[1]))):
         share = int((part.labels != IGNORED).sum()) / max(1, int((batch.labels != IGNORED).sum()))
-        signal = (
-            signal.clipped(record_norm).scaled(1 / training.batch_size)
-            if record_norm
-            else signal.scaled(share)
-        )
-        total = signal.plus(total)
+        total = signal_of(part).scaled(share).plus(total)
     return total
 
 

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, Message
+from flwr.app import Array, ArrayRecord, Message, RecordDict
 
 from fedsim.base.tensors import Tensors
+
+# NumPy refuses a longer one.
+_LONGEST_HEADER = 10_010
 
 
 def to_array(tensor: torch.Tensor) -> Array:
@@ -27,7 +30,7 @@ def to_record(tensors: Tensors) -> ArrayRecord:
 
 def view(array: Array) -> torch.Tensor:
     """The array's own bytes as a tensor. It must not be written to."""
-    stream = io.BytesIO(array.data)
+    stream = io.BytesIO(array.data[:_LONGEST_HEADER])
     if np.lib.format.read_magic(stream) != (1, 0):
         return torch.from_numpy(array.numpy())
     shape, column_major, dtype = np.lib.format.read_array_header_1_0(stream)
@@ -44,6 +47,13 @@ def view_of(data: bytes) -> torch.Tensor:
 
 def views(record: Mapping[str, Array]) -> Tensors:
     return {name: view(array) for name, array in record.items()}
+
+
+def as_bytes(records: RecordDict) -> None:
+    """Give each array bytes of its own, where it has a memoryview."""
+    for record in records.array_records.values():
+        for array in record.values():
+            array.data = bytes(array.data)
 
 
 def only_arrays(message: Message) -> tuple[str, ArrayRecord]:

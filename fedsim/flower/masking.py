@@ -9,7 +9,7 @@ from flwr.client.mod import secaggplus_mod
 from flwr.common import Code, FitRes, Parameters, Status
 
 from fedsim.base.errors import Refusal
-from fedsim.flower.arrays import only_arrays, to_array, view, view_of
+from fedsim.flower.arrays import as_bytes, only_arrays, to_array, view, view_of
 from fedsim.flower.header import Header
 from fedsim.flower.mods import Next
 from fedsim.flower.private import (
@@ -30,6 +30,8 @@ def answer_masked(message: Message, context: Context, train: Next) -> Message:
     """Take part in one of the protocol's four stages. `train` runs in the third, and raises if it fails."""
     if RECORD_KEY_CONFIGS not in message.content.config_records:
         raise Refusal("the server asked for its update without secure aggregation.")
+
+    as_bytes(message.content)
 
     def fit(message: Message, context: Context) -> Message:
         agreed = context.state.config_records[RECORD_KEY_STATE]

@@ -15,7 +15,7 @@ from fedsim.defense.base import Defense, Masking, Tuning, changes_training, over
 from fedsim.defense.faults import Shapes
 from fedsim.defense.hooks import collect_states, load_states, protect_reply
 from fedsim.defense.loading import Mod
-from fedsim.flower.arrays import only_arrays, to_record, views
+from fedsim.flower.arrays import as_bytes, only_arrays, to_record, views
 
 Next = Callable[[Message, Context], Message]
 _SHAPES, _STATE = "fedsim-shapes", "fedsim-state"
@@ -44,6 +44,8 @@ class Exchange:
                 inner.append(train(views(only_arrays(message)[1])))
                 return self.as_message(inner[-1], message)
 
+            # A Ray actor is handed views of the object store, and a mod may count on bytes.
+            as_bytes(self._message.content)
             answer = mod(self._message, self._context, call_next)
             if not isinstance(answer, Message):
                 raise Refusal(f"it returned {type(answer).__name__}, not a Message.")
@@ -65,9 +67,14 @@ def run_defense(defense: Defense, message: Message, context: Context, call_next:
         return call_next(message, context)
     name = type(defense).__name__
     if changes_training(defense) or isinstance(defense, Tuning):
-        raise RuntimeError(f"{name} changes training, which only fedsim's clients allow.")
+        raise RuntimeError(
+            f"{name} changes training, which a mod cannot do. List it under `defenses` in a config, and "
+            "train with fedsim.client_round(message, context, config). See docs/deploy.md."
+        )
     if isinstance(defense, Masking):
-        raise RuntimeError(f"{name} needs fedsim's server. Use Flower's secaggplus_mod.")
+        raise RuntimeError(
+            f"{name} needs fedsim.serve and fedsim.client_round. Or use Flower's secaggplus_mod."
+        )
     state_key = f"{_STATE} {defense!r}"
     if has_state := overrides(defense, "state_dict"):
         # A copy, since simulated nodes share one object.

@@ -30,6 +30,7 @@ def answer_roll_call(message: Message, context: Context) -> Message:
         return failure_reply(message, context, error, "planning")
     context.state.config_records[_STATE]["client"] = name = client_plan.name if client_plan else ""
     answer = ConfigRecord({"client": name, "examples": (client_plan and client_plan.examples) or 0})
+    answer["fixed-seed"] = bool(client_plan and client_plan.fixed_seed)
     return Message(RecordDict({ROLL_CALL: answer}), reply_to=message)
 
 

@@ -13,6 +13,7 @@ import torch
 import transformers
 from pydantic import Field, model_validator
 
+from fedsim.attack.summing import Received, SumWriter
 from fedsim.base.errors import InputError, RunError
 from fedsim.base.options import Options
 from fedsim.base.tensors import Tensors
@@ -66,35 +67,45 @@ class Outgoing(NamedTuple):
 
 
 class Reply(NamedTuple):
-    answers: Sent
+    answers: Outgoing
     senders: list[Sender]
     tensors: Tensors
+    is_captured: bool = True
+    weaknesses: tuple[str, ...] = ()
 
 
 class Recorder:
     """Writes the captures of another app, and changes nothing that it is given."""
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer, declared: Declared, names: Sequence[str] | None = None
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        declared: Declared,
+        names: Sequence[str] | None = None,
+        built_by: tuple[PluginEntry, ...] = (),
     ) -> None:
         self.declared, self.tokenizer, self.naming = declared, tokenizer, Naming(model, names)
         self.stack = load_stack(declared.defenses)
         if tunings := tunings_of(self.stack):
             raise InputError(f"The model shows what trains. Leave {tunings[0].name} out of `defenses`.")
         self._core = getattr(model, "get_base_model", lambda: model)()
-        self.plan = _plan_of(model, self._core, declared.language)
+        self.plan = _plan_of(model, self._core, declared.language).model_copy(update={"tunings": built_by})
         check_tokenizer(tokenizer, self._core.config)
         self._refuse_unknown_architecture()
         self._described = False
 
-    def open(self, out: Path) -> RunFolder:
+    def open(self, out: Path | None) -> RunFolder:
         folder = RunFolder.create(out)
         self._writer = CaptureWriter(folder.captures, self.plan.run_id)
+        self._sums = SumWriter(self._writer)
         return folder
 
-    def sent(self, round_number: int, arrays: Mapping[str, torch.Tensor]) -> Outgoing:
+    def sent(
+        self, round_number: int, arrays: Mapping[str, torch.Tensor], is_captured: bool = True
+    ) -> Outgoing:
         named = self.naming.named(arrays)
-        trained = {name: named[name] for name in self.naming.trained if name in named}
+        trained = self._trained(named)
         if not trained:
             raise InputError("None of the tensors in the message is trainable in the model that was passed.")
         if not self._described:
@@ -106,14 +117,15 @@ class Recorder:
             frozen = {name: tensor for name, tensor in rest.items() if name not in trained}
             self._writer.write_parts(self.plan, self._core.config, self.tokenizer, frozen)
             self._described = True
-        return Outgoing(self._writer.write_sent(round_number, trained), named)
+        store = self._writer.write_sent if is_captured else Sent.of
+        return Outgoing(store(round_number, trained), named)
 
     def describe(
         self, examples: Mapping[str, int | None], sent: Outgoing, arrays: Mapping[str, torch.Tensor]
     ) -> Reply:
         """A checked reply, for `keep`. `examples` has the number that each contributor states."""
         whole, named, who = sent.tensors, self.naming.named(arrays), ", ".join(examples)
-        weights = {name: whole[name] for name in self.naming.trained if name in whole}
+        weights = self._trained(whole)
         if missing := [name for name in weights if name not in named]:
             raise RunError(f"The reply of {who} lacks {missing[0]}, which it was sent.")
         reply = {name: named[name] for name in weights}
@@ -133,15 +145,31 @@ class Recorder:
             Sender(name, training.replace(frozen=frozen), defenses, self._records(count), count)
             for (name, count), training in zip(examples.items(), trainings, strict=True)
         ]
-        return Reply(sent.stored, senders, reply)
+        return Reply(sent, senders, reply)
 
     def keep(self, replies: Sequence[Reply]) -> None:
+        """One round's replies. `finish` must follow."""
         # Side by side, since writing is nearly all that an audit adds to a round.
         with ThreadPoolExecutor(_WRITERS) as writers:
-            list(writers.map(self._keep, replies))
+            self._sums.add(list(writers.map(self._keep, replies)))
 
-    def _keep(self, reply: Reply) -> None:
-        self._writer.write_reply(reply.answers, reply.senders, reply.tensors, declared=True)
+    def finish(self, arrays: Mapping[str, torch.Tensor] | None = None) -> None:
+        """`arrays` are the global model after the round, if it changed."""
+        self._sums.finish(self._trained(self.naming.named(arrays)) if arrays else None)
+        self._sums.prune()
+
+    def _keep(self, reply: Reply) -> Received:
+        capture = self._writer.describe(reply.answers.stored, reply.senders, reply.tensors, declared=True)
+        capture = capture.model_copy(update={"weaknesses": reply.weaknesses})
+        if reply.is_captured:
+            self._writer.keep(capture, reply.tensors)
+        examples = sum(each.examples or 1 for each in reply.senders)
+        return Received(
+            capture, self._trained(reply.answers.tensors), reply.tensors, examples, reply.is_captured
+        )
+
+    def _trained(self, named: Tensors) -> Tensors:
+        return {name: named[name] for name in self.naming.trained if name in named}
 
     def refuse_other_upload(self, weights: Tensors, reply: Tensors, who: str) -> None:
         """Read as the wrong kind, an update would look like noise. The largest matrix tells."""

@@ -1,12 +1,13 @@
 """A Flower mod that records what a client of any app trains on, for scoring."""
 
 import contextlib
+import hashlib
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 import transformers
@@ -21,11 +22,14 @@ from fedsim.models import Model, ModelConfig, Tokenizer
 from fedsim.models.building import task_of
 from fedsim.models.hub import load_tokenizer
 from fedsim.store.folder import RunFolder
-from fedsim.store.truth import Seen, TrueRecord, Truth
+from fedsim.store.truth import Holdings, Participation, Seen, TrueRecord, Truth
 
 OUT_KEY = "audit-folder"
 _NAME_KEYS = ("name", "client-name", "client_name", "client")
 _MOST_SEEN = 1024
+# Of records that a client ran and did not train on, so many are kept to compare with.
+_MOST_UNUSED = 2000
+Rounds = Literal["first", "all"] | Collection[int]
 
 
 def node_name(node_id: int | str) -> str:
@@ -34,8 +38,16 @@ def node_name(node_id: int | str) -> str:
 
 def check_rounds(rounds: object) -> None:
     listed = rounds if isinstance(rounds, Collection) else ()
-    if not listed or not all(type(number) is int and number > 0 for number in listed):
-        raise InputError(f"`rounds` takes a list of the rounds to capture, such as [1], and got {rounds!r}.")
+    is_list = listed and all(type(number) is int and number > 0 for number in listed)
+    if not is_list and not (isinstance(rounds, str) and rounds in ("first", "all")):
+        raise InputError(
+            f"`rounds` takes a list of the rounds to capture, such as [1], 'first' or 'all', and got"
+            f" {rounds!r}."
+        )
+
+
+def is_captured(rounds: Rounds, round_number: int, is_first: bool) -> bool:
+    return (rounds == "all" or is_first) if isinstance(rounds, str) else round_number in rounds
 
 
 class RecordTruth:
@@ -56,7 +68,7 @@ class RecordTruth:
     def __init__(
         self,
         out: str | Path | None = None,
-        rounds: Collection[int] = (1,),
+        rounds: Rounds = "first",
         *,
         name: str | Callable[[Context], str] | None = None,
         sensitive: Mapping[str, object] | None = None,
@@ -81,13 +93,19 @@ class RecordTruth:
                 raise ValueError(
                     "RecordTruth finds no round in the message: neither `server-round` nor a group id."
                 )
-            if round_number in self.rounds:
-                if self.sensitive:
-                    tokenizer = self.tokenizer or load_tokenizer(watcher.model_name)
-                    trained = [marked(batch, self.sensitive, tokenizer) for batch in trained]
+            if self.sensitive:
+                tokenizer = self.tokenizer or load_tokenizer(watcher.model_name)
+                trained = [marked(batch, self.sensitive, tokenizer) for batch in trained]
+            is_first = not any(folder.participation(name, each).exists() for each in range(1, round_number))
+            steps = [[(_id_of(record), "") for record in batch] for batch in trained]
+            Participation(steps=steps).save(folder.participation(name, round_number))
+            if is_captured(self.rounds, round_number, is_first):
                 truth = Truth(batches=trained, chance_batches=[], client_name=self._client_name(context))
                 truth.save(folder.truth(name, round_number))
         _note_seen(folder.seen(name), watcher.passes)
+        _note_holdings(
+            folder.holdings(name), [record for batch in trained for record in batch], watcher.passes
+        )
         return reply
 
     def _client_name(self, context: Context) -> str | None:
@@ -106,6 +124,23 @@ def _note_seen(file: Path, passes: Sequence["_Pass"]) -> None:
             labels[tuple(record.ids)] = record.own_labels or labels.get(tuple(record.ids), ())
     if passes:
         Seen(records=list(map(list, labels)), labels=list(map(list, labels.values()))).save(file)
+
+
+def _id_of(record: TrueRecord) -> str:
+    return hashlib.sha256(repr(record.ids).encode()).hexdigest()[:16]
+
+
+def _note_holdings(file: Path, trained: Sequence[TrueRecord], passes: Sequence["_Pass"]) -> None:
+    """Every record that was trained on, and the first of those that were only run."""
+    held = {record.id: record for record in Holdings.load(file).records} if file.exists() else {}
+    count = len(held)
+    run = (record for each in passes if not each.reached for record in each.records())
+    for record in (*trained, *islice(run, _MOST_UNUSED)):
+        # Masks belong to one step.
+        own = {"id": _id_of(record), "labels": record.own_labels, "given": None}
+        held.setdefault(_id_of(record), record.model_copy(update=own))
+    if len(held) > count:
+        Holdings(records=list(held.values())).save(file)
 
 
 def _round_of(message: Message) -> int | None:

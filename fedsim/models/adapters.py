@@ -83,6 +83,14 @@ def load_adapter(model: Model, folder: str) -> None:
             part.requires_grad_(True)
 
 
+def merge_adapters(model: Model) -> None:
+    """Add each adapter to the layer that it wraps, which takes its place and its name again."""
+    for name, layer in list(model.named_modules()):
+        if hasattr(layer, "base_layer"):
+            layer.merge()
+            model.set_submodule(name, layer.base_layer)
+
+
 def open_with_peft(model: Model, folder: str) -> None:
     import peft
 

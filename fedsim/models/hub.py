@@ -1,5 +1,7 @@
 """Finding and loading what Hugging Face stores, on disk first."""
 
+import copy
+import functools
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -112,6 +114,22 @@ def _folder_on_disk(name: str) -> str | None:
     return str(Path(config).parent) if isinstance(config, str) else None
 
 
+def adapter_on_disk(name: str) -> str | None:
+    """The folder of an adapter that is named as on the hub. None for anything else."""
+    if (folder := _folder_on_disk(name)) and (
+        folder == name or not Path(folder, "adapter_config.json").exists()
+    ):
+        return None
+    try:
+        config = huggingface_hub.hf_hub_download(name, "adapter_config.json")
+        huggingface_hub.snapshot_download(
+            name, allow_patterns=["adapter_model.safetensors", "*.json", "*.txt"]
+        )
+    except Exception:  # Loading it as a whole model then says what is wrong.
+        return None
+    return str(Path(config).parent)
+
+
 def fingerprint(name: str) -> list[tuple[str, int, int]]:
     """The path, size and time of each file of weights, so that a cache can tell when they change."""
     folder = _folder_on_disk(name)
@@ -135,6 +153,17 @@ def load_model_config(name: str) -> ModelConfig:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
+    """While its files stay the same, callers share its vocabulary. None may add tokens to it."""
+    folder = _folder_on_disk(name)
+    files = (
+        {file.absolute(): file.stat() for file in Path(folder).glob("*") if file.is_file()} if folder else {}
+    )
+    state = frozenset((file, each.st_size, each.st_ctime_ns) for file, each in files.items())
+    return copy.copy(_load_tokenizer(name, state))
+
+
+@functools.lru_cache(maxsize=8)
+def _load_tokenizer(name: str, state_of_files: object) -> Tokenizer:
     def with_vocabulary(name: str, **options: object) -> Tokenizer:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         # Without its files, transformers builds a tokenizer that turns all text into [UNK].

@@ -37,6 +37,7 @@ class ModelConfig(Protocol):
 class Tokenizer(Protocol):
     """A transformers tokenizer."""
 
+    model_max_length: int
     all_special_ids: list[int]
     cls_token_id: int
     sep_token_id: int
@@ -54,6 +55,8 @@ class Tokenizer(Protocol):
     def tokenize(self, text: str) -> list[str]: ...
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str: ...
+
+    def get_vocab(self) -> dict[str, int]: ...
 
     def convert_ids_to_tokens(self, ids: Sequence[int]) -> list[str]: ...
 

@@ -27,8 +27,9 @@ def plan_canaries(config: Config, stack: Sequence[Listed], training: Training, c
     defended = try_configuring(stack, training, client.detached())
     if not defended.gradient:
         return CanaryPlan(fault="its defenses give no gradient function to test.")
+    population = client.drawn_from(defended)
     try:
-        train_round(plant(_TRIAL_CANARIES, 0), defended.replace(steps=1), client.records, 1, seed=0)
+        train_round(plant(_TRIAL_CANARIES, 0), defended.replace(steps=1), population, 1, seed=0)
     except Exception as error:
         return CanaryPlan(fault=f"its gradient function raised {type(error).__name__} on them: {error}")
-    return CanaryPlan(default_count(client.records, defended, client.rounds) if asked is True else asked)
+    return CanaryPlan(default_count(population, defended, client.rounds) if asked is True else asked)

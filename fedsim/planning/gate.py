@@ -6,7 +6,9 @@ from fedsim.base import terminal
 from fedsim.base.errors import InputError
 from fedsim.decision.gate import Gate
 from fedsim.defense.base import escapes_attacks, overrides
+from fedsim.defense.stacking import reports_epsilon
 from fedsim.planning.run import RunPlan
+from fedsim.store.attack_result import SERVER
 
 
 def check_gate(gate: Gate, plan: RunPlan) -> None:
@@ -14,7 +16,9 @@ def check_gate(gate: Gate, plan: RunPlan) -> None:
         return
     if not plan.attacks:
         raise InputError(f"{gate.flags} needs attacks, and the config lists none.")
-    for reason in why_it_never_passes(plan):
+    # A guarantee can pass the gate without any attack, and so can an undefended model that shows nothing.
+    may_be_proved = all(reports_epsilon(client.stack) for client in plan.clients)
+    for reason in why_it_never_passes(plan) if gate.observer == SERVER and not may_be_proved else ():
         terminal.warn(f"This config cannot get `no leak found`, so expect {gate.flags} to fail: {reason}")
     for metric in (
         metric for metric in gate.limits if metric.startswith("nerr") or metric.endswith("_sensitive")
@@ -33,7 +37,9 @@ def why_it_never_passes(plan: RunPlan) -> Iterator[str]:
     if bare := [client.data.name for client in plan.clients if not client.stack]:
         yield f"'{bare[0]}' has no defense, so an attack's failure would show only its own limits."
     server = plan.server
-    if server.clients_per_round * len(server.capture_rounds) < len(server.clients):
+    if len({name for number in server.capture_rounds for name in server.sampled(number)}) < len(
+        server.clients
+    ):
         yield "some client takes part in no captured round. Raise server.clients_per_round or capture.rounds."
     mods = {listed.name: listed.mod for client in plan.clients for listed in client.stack}
     for name, mod in mods.items():
@@ -49,5 +55,5 @@ def why_it_never_passes(plan: RunPlan) -> Iterator[str]:
         if uses_all and not splits.dev and not splits.test:
             yield f"'{client.data.name}' keeps no records out of training to compare with. Change `split`."
             return
-    for planned in (planned for planned in plan.attacks if planned.caveats):
+    for planned in (planned for planned in plan.attacks if planned.caveats and planned.attack.decisive):
         yield f"{planned.entry.name} has less than its default budget."

@@ -14,6 +14,7 @@ from fedsim.store.plans import ModelPlan
 
 # These may differ from host to host.
 _OWN = {"name", "adapter_folder", "run_id"}
+_FIXED_SEED = "private_seed is fixed. Whoever guesses it can take this node's noise out of its updates."
 
 
 def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) -> RunFolder:
@@ -31,12 +32,26 @@ def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) 
         raise Refusal(f"clients.{client} has `partition`, but a node is one client.")
     with hub_access(config.offline):
         plan = plan_run(config, Launch(), here=[client])
-    ours, theirs = (model.model_dump(exclude=_OWN) for model in (plan.server.model, offered))
-    if differing := [key for key in ours if ours[key] != theirs[key]]:
-        raise Refusal(f"the server's model differs from that of {config_file} in {', '.join(differing)}.")
-    for warning in plan.warnings:
+    require_same_model(plan.server.model, offered, str(config_file))
+    fixed = [_FIXED_SEED] if config.private_seed != "random" else []
+    for warning in [*plan.warnings, *fixed]:
         print(f"fedsim: {without_examples(warning)}", flush=True)
     folder.path.mkdir(parents=True, exist_ok=True, mode=0o700)
     plan.with_run_id(offered.run_id).save(folder)
     record_start(folder, config)
     return folder
+
+
+def require_same_model(own: ModelPlan, offered: ModelPlan, source: str) -> None:
+    ours, theirs = _comparable(own), _comparable(offered)
+    if differing := [key for key in ours if ours[key] != theirs[key]]:
+        raise Refusal(f"the server's model differs from that of {source} in {', '.join(differing)}.")
+
+
+def _comparable(model: ModelPlan) -> dict[str, object]:
+    """A tuning's files lie in another folder on each host."""
+    tunings = [
+        {key: Path(value).name if isinstance(value, str) else value for key, value in entry}
+        for entry in model.tunings
+    ]
+    return {**model.model_dump(exclude=_OWN), "tunings": tunings}

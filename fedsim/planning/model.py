@@ -33,10 +33,11 @@ class Checkpoint:
         return self.task == task or bool(head_task and head_task.head == find_task(task).head)
 
 
-def read_checkpoint(name: str) -> Checkpoint:
+def read_checkpoint(name: str, adapter_base: str | None = None) -> Checkpoint:
+    """`adapter_base` takes the place of the base that an adapter names."""
     adapter = adapters.read_adapter_config(name) if adapters.is_adapter(name) else None
-    base = adapter["base_model_name_or_path"] if adapter else name
-    if adapter and Path(name, base).is_dir():
+    base = adapter_base or adapter["base_model_name_or_path"] if adapter else name
+    if adapter and not adapter_base and Path(name, base).is_dir():
         base = str(Path(name, base).resolve())
     has_own_config = adapter and Path(name, "config.json").is_file()
     config = load_model_config(name if has_own_config else base)

@@ -5,14 +5,16 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import ConfigDict
+
 from fedsim.base.errors import InputError
 from fedsim.base.limits import free_memory, memory_limit
 from fedsim.config.schema import Config
 from fedsim.data.records import Record
-from fedsim.defense.stacking import client_stack, reports_epsilon
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.planning.resources import BackendConfig, backend_for
 from fedsim.store.plans import ServerPlan, Stored
+from fedsim.store.sums import MOST_STRETCHES
 from fedsim.training.settings import Training
 
 _GB = 1e9
@@ -23,15 +25,16 @@ _OPTIMISER_COPIES = {"fedavg": 0, "fedprox": 0, "fedadam": 3, "fedyogi": 3, "fed
 
 
 class Footprint(Stored):
+    # Formats 2 and 3 also stored counts for an estimate of the time.
+    model_config = ConfigDict(extra="ignore")
+
     # In bytes.
     trained: int
     frozen: int
     # The activations of the largest client's typical batch.
     activations: int
-    # What the work grows with: the weights that each token passes, and the tokens in a record and an update.
-    encoder_weights: int
-    record_tokens: int
-    tokens: int
+    # How many clients on this host have a privacy account. Each keeps its last reply until training ends.
+    accounts: int = 0
 
     @property
     def model(self) -> int:
@@ -43,50 +46,59 @@ class Footprint(Stored):
 
 
 def measure_footprint(
-    model: Model, tokenizer: Tokenizer, clients: Sequence[tuple[Training, Sequence[Record]]]
+    model: Model, tokenizer: Tokenizer, clients: Sequence[tuple[Training, Sequence[Record]]], accounts: int
 ) -> Footprint:
-    config, lengths, activations, tokens = model.config, [0], [0], [0]
+    config, activations = model.config, [0]
     for training, records in clients:
         sample = tokenizer(
             [record.text for record in records[:32]], truncation=True, max_length=training.max_length
         )
-        lengths.append(length := round(statistics.mean(map(len, sample.input_ids))))
+        length = round(statistics.mean(map(len, sample.input_ids)))
         in_a_part = _TOKENS_PER_PART // length + 1 if training.gradient else training.batch_size
         at_once = min(training.batch_size, in_a_part)
         floats = 18 * config.hidden_size + 3 * config.num_attention_heads * length
         activations.append(4 * floats * config.num_hidden_layers * length * at_once)
-        tokens.append(length * training.batch_size * training.steps)
     trained = sum(tensor.nbytes for tensor in trained_tensors(model).values())
     return Footprint(
         trained=trained,
         frozen=sum(tensor.nbytes for tensor in model.parameters()) - trained,
         activations=max(activations),
-        encoder_weights=model.num_parameters(exclude_embeddings=True),
-        record_tokens=max(lengths),
-        tokens=max(tokens),
+        accounts=accounts,
     )
 
 
 def disk_needed(plan: ServerPlan, size: Footprint, rounds_done: int = 0) -> float:
     captured = sum(number > rounds_done for number in set(plan.capture_rounds))
-    replies = 1 if plan.masking else plan.clients_per_round
-    # A round's state is written before the one before it goes.
-    states = 0 if plan.server.lr == 0 else 1 + (plan.rounds > 1) - (rounds_done > 0)
-    copies = captured * (1 + replies) + states * (1 + _optimiser_copies(plan)) + bool(states)
-    return copies * size.trained + (size.frozen if captured else 0)
+    replies = plan.captures * captured / max(1, len(plan.capture_rounds))
+    learns = plan.server.lr != 0
+    # A round's state is written before the one before it goes. The last has no optimiser, and none has
+    # the weights where the sums keep them.
+    state = _optimiser_copies(plan) + (not plan.capture_rounds)
+    states = learns * max(0, min(2, plan.rounds - 1) - (rounds_done > 0))
+    # The trained model is written once the other states are gone.
+    at_the_end = learns * (1 + (not plan.capture_rounds))
+    copies = (
+        captured
+        + replies
+        + (0 if rounds_done else _sum_copies(plan))
+        + max(states * state + learns * (not plan.capture_rounds), at_the_end)
+    )
+    return copies * size.trained + (bool(captured) + learns) * size.frozen
+
+
+def _sum_copies(plan: ServerPlan) -> int:
+    """Each stretch has its means and its last weights, and the one that grows is written anew first."""
+    if not plan.capture_rounds:
+        return 0
+    means = 1 if plan.masking else len(plan.clients)
+    return min(plan.rounds - 1, MOST_STRETCHES + 1) * (means + 1) + 1
 
 
 def control_disk(plan: ServerPlan, size: Footprint, config: Config) -> float:
     """A control is each defended client's update once more, from the whole model."""
     defended = config.defenses or any(entry.defenses for entry in config.clients.values())
-    copies = len(set(plan.capture_rounds)) * (1 + plan.clients_per_round)
+    copies = len(plan.capture_rounds) + plan.captures * (plan.clients_per_round if plan.masking else 1)
     return copies * size.model if defended and config.control and config.attacks else 0
-
-
-def reply_disk(plan: ServerPlan, size: Footprint, config: Config) -> float:
-    """A client with a privacy account keeps its last reply until training ends."""
-    stacks = (client_stack(config, name) for name in config.clients)
-    return len(plan.clients) * size.trained if any(map(reports_epsilon, stacks)) else 0
 
 
 def attack_memory(size: Footprint, config: Config) -> float:
@@ -100,10 +112,13 @@ def memory_needed(plan: ServerPlan, size: Footprint, config: Config, asked: Back
     clients, update = plan.clients_per_round, size.trained
     # Flower holds several stages of a masked update. The sum of more than three takes 64 bits an entry.
     wire, masking = (update * (1 + (clients > 3)), 4 * update) if plan.masking else (update, 0)
-    server = 2 * _LIBRARIES + (2 + _optimiser_copies(plan)) * update + clients * wire + masking
-    client = _LIBRARIES + size.model + size.activations + 3 * update + masking
+    replies, moments = clients * wire, _optimiser_copies(plan) * update
+    # FedSGD reads its moments into the memory of the replies.
+    held = max(replies, moments) if plan.server.strategy == "fedsgd" else replies + moments
+    server = 2 * _LIBRARIES + 2 * update + held + masking
+    client = _LIBRARIES + size.model + size.activations + 2 * update + masking
     if config.runtime == "processes":
-        return server + clients * (client - 2 * update) + (len(plan.clients) + 1) * _FLOWER_DAEMONS
+        return server + clients * (client - update) + (len(plan.clients) + 1) * _FLOWER_DAEMONS
     if config.ray.address:
         return server
     backend = backend_for(config, asked, clients, update, size.unsent)
@@ -116,7 +131,7 @@ def check_fit(
 ) -> str:
     """Refuses a run that cannot fit, and otherwise returns a line on what it needs."""
     disk = disk_needed(plan, size, rounds_done) + max(
-        control_disk(plan, size, config), reply_disk(plan, size, config)
+        control_disk(plan, size, config), size.accounts * size.trained
     )
     memory = memory_needed(plan, size, config, asked)
     place = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())

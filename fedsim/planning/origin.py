@@ -75,8 +75,11 @@ def require_same_config(folder: RunFolder, config: Config) -> None:
 
 def _former_defaults(stored: dict[str, Any], given: dict[str, Any], chosen: set[str]) -> Iterable[str]:
     """The keys that differ only because a run of an earlier format stored the defaults of its release."""
-    if "attacks" not in chosen and stored["attacks"] == given["attacks"][:2]:
+    names = [[entry["name"] for entry in each["attacks"]] for each in (stored, given)]
+    if "attacks" not in chosen and names[0] in (names[1], names[1][:2]):
         yield "attacks"
+    if "capture" not in chosen and stored["capture.rounds"] == [1]:
+        yield "capture.rounds"
     if "private_seed" not in chosen and stored["private_seed"] == 0:
         yield "private_seed"
     if given["defenses"] == [

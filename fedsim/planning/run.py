@@ -1,19 +1,28 @@
 """The plan of a whole run."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fedsim.attack.base import NotApplicable
 from fedsim.attack.loading import PlannedAttack, load_attack
 from fedsim.base.errors import InputError
 from fedsim.base.seeds import derive_seed, private_seed
-from fedsim.config.schema import Config, PluginEntry, ServerSettings
+from fedsim.config.schema import CaptureSettings, Config, PluginEntry, ServerSettings
 from fedsim.data.clients import ClientData, Federation, load_clients
 from fedsim.data.encoding import coverage_warnings
+from fedsim.data.people import count_people
+from fedsim.data.source import DataSource
 from fedsim.defense.agreed import AgreedModel
-from fedsim.defense.base import Client, Defense, Masking
-from fedsim.defense.stacking import Listed, client_stack, load_stack, try_configuring
+from fedsim.defense.base import Client, Masking
+from fedsim.defense.stacking import (
+    Listed,
+    cautions,
+    client_stack,
+    load_stack,
+    reports_epsilon,
+    try_configuring,
+)
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.models.building import check_tokenizer
 from fedsim.planning.adapter import check_adapter
@@ -70,11 +79,12 @@ class RunPlan:
             training=client.training,
             defenses=tuple(listed.entry for listed in client.stack),
             rounds=config.rounds,
-            truth_rounds=config.capture.rounds,
+            truth_rounds=_truth_rounds(self.server),
             device=config.device,
             private_seed=claim_seed(config, memory),
+            fixed_seed=config.private_seed != "random",
             memory_file=memory,
-            examples=_examples(config, client.data),
+            examples=reply_weight(config, client),
             gradient_canaries=client.canaries.number,
             records={
                 part: [record.to_json() for record in records]
@@ -83,12 +93,37 @@ class RunPlan:
         )
 
 
-def _examples(config: Config, data: ClientData) -> int | None:
+def _truth_rounds(server: ServerPlan) -> tuple[int, ...]:
+    """A client cannot tell whether it was dropped, so then any round may turn out to be its first."""
+    if server.capture_only == "first" and server.server.min_clients:
+        return tuple(range(1, server.rounds + 1))
+    return server.capture_rounds
+
+
+def reply_weight(config: Config, client: PlannedClient) -> int | None:
     """Weights count by the records behind them, as in FedAvg, and gradients by their batch size."""
     if config.server.central_dp:
         # Central DP's noise is sized for a mean in which all clients weigh the same.
         return 1
-    return len(data.splits.train) if config.upload == "weights" else None
+    if config.upload != "weights":
+        return None
+    # A count of records would give away how many one person has.
+    train = client.data.splits.train
+    return count_people(train) if client.defended.by_person else len(train)
+
+
+def read_clients(
+    config: Config, entries: Mapping[str, DataSource], labels: Sequence[str] | None
+) -> Federation:
+    return load_clients(
+        entries,
+        task=config.task,
+        language=config.language,
+        split=config.split,
+        seed=config.seed,
+        labels=labels,
+        label_map=config.label_map,
+    )
 
 
 def plan_attacks(config: Config) -> list[PlannedAttack]:
@@ -118,15 +153,7 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
         raise InputError("Nodes on other hosts never train undefended, so there can be no `baseline`.")
     data = Federation([], list(labels or ()), [])
     if entries:
-        data = load_clients(
-            entries,
-            task=config.task,
-            language=config.language,
-            split=config.split,
-            seed=config.seed,
-            labels=labels,
-            label_map=config.label_map,
-        )
+        data = read_clients(config, entries, labels)
     names = tuple(client.name for client in data.clients) if here is None else tuple(config.clients)
     if launch.supernodes not in (None, len(names)):
         raise InputError(
@@ -134,7 +161,7 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
             "of which is one node. Leave the flag out, or change `clients` (see `partition`)."
         )
     agreed = plan_model(config, checkpoint, tuple(data.labels))
-    clients = [_plan_client(config, agreed, client, stacks[client.entry]) for client in data.clients]
+    clients = [plan_client(config, agreed, client, stacks[client.entry]) for client in data.clients]
     tokenizer, model = agreed.tokenizer(), build_checked(agreed, config.max_length)
     check_tokenizer(tokenizer, model.config)
     warnings = [
@@ -143,25 +170,24 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
         *head_warnings(config, checkpoint),
         *_unused_settings(config),
     ]
-    warnings += dict.fromkeys(
-        f"{listed.name}: {caution}"
-        for stack in stacks.values()
-        for listed in stack
-        if isinstance(listed.mod, Defense)
-        for caution in listed.mod.cautions()
-    )
+    warnings += dict.fromkeys(caution for stack in stacks.values() for caution in cautions(stack, config))
     for client in clients:
         name, train = client.data.name, client.data.splits.train
         warnings += coverage_warnings(name, train, tokenizer, config.max_length)
         if client.canaries.fault:
             warnings.append(f"{name}: it gets no gradient canaries, because {client.canaries.fault}")
-        if len(train) < config.batch_size:
+        if client.defended.by_person and (people := count_people(train)) < min(config.batch_size, len(train)):
+            warnings.append(f"{name}: it trains on only {people} people, so that is its batch size.")
+        elif len(train) < config.batch_size:
             warnings.append(f"{name}: it has only {len(train)} training records, so that is its batch size.")
     server = _plan_server(config, agreed, names, clients).model_copy(update={"tampering": tampering})
     _try_tampering(tampering, model)
     _try_gradients(clients, agreed, model, tokenizer)
     footprint = measure_footprint(
-        model, tokenizer, [(each.defended, each.data.splits.train) for each in clients]
+        model,
+        tokenizer,
+        [(each.defended, each.data.splits.train) for each in clients],
+        accounts=sum(reports_epsilon(each.stack) for each in clients),
     )
     backend_for(config, launch.backend, server.clients_per_round, footprint.trained, footprint.unsent)
     return RunPlan(config, server, clients, plan_attacks(config), footprint, warnings)
@@ -191,15 +217,15 @@ def _try_gradients(
         try_step(model, tokenizer, agreed, client.stack, client.defended)
 
 
-def _plan_client(config: Config, model: AgreedModel, data: ClientData, stack: list[Listed]) -> PlannedClient:
+def plan_client(config: Config, model: AgreedModel, data: ClientData, stack: list[Listed]) -> PlannedClient:
     records = len(data.splits.train)
-    training = _training(config, records)
-    client = Client(data.name, records, rounds=config.rounds, model=model)
+    training = plan_training(config, records)
+    client = Client(data.name, records, rounds=config.rounds, model=model).holding(data.splits.train)
     defended = try_configuring(stack, training, client)
     return PlannedClient(data, training, stack, defended, plan_canaries(config, stack, training, client))
 
 
-def _training(config: Config, records: int) -> Training:
+def plan_training(config: Config, records: int) -> Training:
     local, batch_size = config.training, min(config.batch_size, records)
     return Training(
         upload=config.upload,
@@ -222,9 +248,9 @@ def _plan_server(
     if (fewest := config.server.min_clients or at_once) > at_once:
         raise InputError(f"server.min_clients is {fewest}, but a round asks only {at_once} clients.")
     held_out = [len(client.data.splits.dev) + len(client.data.splits.test) for client in clients]
-    trainings = [client.defended for client in clients] or [_training(config, config.batch_size)]
-    heaviest = _training(config, config.batch_size).replace(
-        steps=max(each.steps for each in trainings), batch_size=max(each.batch_size for each in trainings)
+    trainings = [client.defended for client in clients] or [plan_training(config, config.batch_size)]
+    heaviest = plan_training(config, config.batch_size).replace(
+        **{key: max(getattr(each, key) for each in trainings) for key in ("steps", "batch_size", "lr")}
     )
     masking = next(
         (listed.mod for listed in load_stack(config.defenses) if isinstance(listed.mod, Masking)), None
@@ -237,12 +263,13 @@ def _plan_server(
     # Processes share the cores, so the first reply may take as long as all of them.
     work = at_once * heaviest.steps * heaviest.batch_size * _SECONDS_PER_TRAINED_RECORD
     evaluates = any(held_out) if clients else any(config.split[1:])
-    return ServerPlan(
+    plan = ServerPlan(
         model=model,
         server=config.server,
         clients=names,
         rounds=config.rounds,
-        capture_rounds=config.capture.rounds,
+        max_length=config.max_length,
+        capture_rounds=(),
         evaluate_rounds=(*range(every, config.rounds, every), config.rounds) if evaluates else (),
         timeout=config.server.timeout
         or _PATIENCE_SECONDS + max(work, sum(held_out) * _SECONDS_PER_SCORED_RECORD),
@@ -251,6 +278,15 @@ def _plan_server(
         if config.server.central_dp and config.private_seed != "random"
         else None,
     )
+    return _with_captures(plan, config.capture)
+
+
+def _with_captures(plan: ServerPlan, capture: CaptureSettings) -> ServerPlan:
+    if capture.rounds == "first" or capture.rounds == "last":
+        rounds = tuple(sorted(set(plan.round_of_each(capture.rounds).values())))
+        return plan.model_copy(update={"capture_rounds": rounds, "capture_only": capture.rounds})
+    rounds = tuple(range(1, plan.rounds + 1)) if capture.rounds == "all" else capture.rounds
+    return plan.model_copy(update={"capture_rounds": rounds})
 
 
 def _unused_settings(config: Config) -> list[str]:

@@ -1,5 +1,8 @@
 """The plots of one run."""
 
+from fedsim.report.approval import is_of_a_model
+from fedsim.report.wording import OBSERVER_NAMES
+from fedsim.store.attack_result import SERVER, AttackResult
 from fedsim.store.plots import Plot, Series
 from fedsim.store.results import Results
 
@@ -38,10 +41,11 @@ def training_curves(results: Results) -> list[Plot]:
 
 def roc_curves(results: Results) -> list[Plot]:
     """On log scales, since what matters is whom a server finds while it accuses almost nobody falsely."""
-    series = []
-    for rows, ending in ((results.attacks, ""), (results.controls, ", undefended")):
+    series, control = [], ", control" if is_of_a_model(results) else ", undefended"
+    for rows, ending in ((results.attacks, ""), (results.controls, control)):
         tested = sorted(
-            ((row.client, row.membership) for row in rows if row.membership), key=lambda pair: -pair[1].auc
+            ((_curve_name(row), row.membership) for row in rows if row.membership),
+            key=lambda pair: -pair[1].auc,
         )
         best = dict(reversed(tested))
         for client in sorted(best, key=lambda name: -best[name].auc)[
@@ -63,3 +67,8 @@ def roc_curves(results: Results) -> list[Plot]:
             log_y=True,
         )
     ]
+
+
+def _curve_name(row: AttackResult) -> str:
+    observer = row.update.observer
+    return row.client if observer == SERVER else f"{row.client}, by {OBSERVER_NAMES[observer]}"

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from fedsim.decision.decide import Decision
 from fedsim.decision.findings import Basis, Exposure
+from fedsim.decision.leaks import count_p_value
 from fedsim.decision.policy import POLICY
-from fedsim.store.evidence import Count
-from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Finding, Harm
+from fedsim.store.evidence import Count, MembershipEvidence
+from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, WITHIN_LIMIT, Finding, Harm
 
 QUESTIONS: dict[Harm, str] = {
-    "text": "Can the server read records?",
+    "text": "Can it read records?",
     "words": "Can it list the words and identifiers in them?",
     "membership": "Can it confirm that a record was used?",
     "linking": "Can it tell whose record it is?",
@@ -30,6 +31,10 @@ def describe_findings(decision: Decision, control: Decision | None) -> dict[Harm
             finding.verdict = NO_LEAK_FOUND
             if not exposure:
                 finding.summary = "Not even the use of a record could be confirmed."
+        elif decision.answer == WITHIN_LIMIT:
+            finding.verdict = WITHIN_LIMIT
+            if not exposure:
+                finding.summary = "The guarantee bounds this too."
         elif exposure and not exposure.leaks:
             finding.summary += " A stronger attack might do better."
         if control and (undefended := control.exposures[harm]):
@@ -41,7 +46,7 @@ def describe_findings(decision: Decision, control: Decision | None) -> dict[Harm
 def _finding(harm: Harm, exposure: Exposure) -> Finding:
     result, records, summary = exposure.result, exposure.records, _summary(harm, exposure)
     counted = (records and records.exposed) or Count.total(exposure.by_type.values()).exposed
-    if counted and not exposure.leaks and exposure.basis is not Basis.LINEUPS:
+    if counted and not exposure.leaks and exposure.basis not in (Basis.LINEUPS, Basis.RANKING):
         summary += (
             " That is more than guessing usually gets." if exposure.is_sign else " Guessing could do as well."
         )
@@ -67,11 +72,7 @@ def _summary(harm: Harm, exposure: Exposure) -> str:
         values = f"{_values(exposure.by_type)} and " if exposure.by_type else ""
         return f"{values}{result.score('token_recovery') or 0:.0f}% of all words were exposed."
     if basis is Basis.RANKING and result.membership:
-        return (
-            f"It ranks a used record above an unused one {result.membership.best_auc:.0%} of the time, where"
-            " guessing gets 50%. If it may wrongly accuse 1 unused record in 100, it confirms"
-            f" {_share(records, 'tested record')}."
-        )
+        return _ranking(result.membership)
     if basis is Basis.LINEUPS and result.linking:
         picked = _values(exposure.by_type) if exposure.leaks else _share(records, "sensitive value")
         guessed = result.linking.chance * result.linking.of
@@ -86,11 +87,23 @@ def _summary(harm: Harm, exposure: Exposure) -> str:
     return f"{read}, and parts of others." if records.exposed else f"{read}, but parts of them did."
 
 
+def _ranking(test: MembershipEvidence) -> str:
+    found, rate = test.exposed_records.exposed, POLICY.true_false_alarm_rate(test.non_members)
+    summary = (
+        f"It ranks a person whose data was used above another {test.best_auc:.0%} of the time, where guessing"
+        f" gets 50%. If it may wrongly accuse {100 * rate:.2g} in 100 others, it confirms {found:,} of"
+        f" {test.members:,} tested people, where guessing confirms {rate * test.members:.1f}."
+    )
+    if count_p_value(found, test.members, test.non_members, POLICY) <= 1 - POLICY.confidence:
+        summary += " That is more than guessing usually gets."
+    return summary
+
+
 def _untested(harm: Harm, decision: Decision) -> str:
     if harm == "membership":
-        return "No test of membership was scored on this update."
+        return "No test of membership was scored."
     if harm != "linking":
-        return f"No attack on {harm} was scored on this update."
+        return f"No attack on {harm} was scored."
     tests = [(each.membership, each.size) for each in decision.results if each.membership and each.size]
     if not tests:
         return "It was not tested, since that is part of a test of membership, and none was scored."

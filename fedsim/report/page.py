@@ -14,7 +14,7 @@ from fedsim.base.errors import RunError
 from fedsim.base.files import write_text
 from fedsim.base.terminal import printable
 from fedsim.config.yaml_text import dump_yaml
-from fedsim.report import exposure, privacy, utility, wording
+from fedsim.report import approval, exposure, privacy, utility, wording
 from fedsim.report.curves import roc_curves, training_curves
 from fedsim.report.findings import QUESTIONS
 from fedsim.report.plots import draw
@@ -29,11 +29,15 @@ _COLUMNS = ("rouge1", "rouge2", "rougeL", "nerr", "token_recovery", "token_preci
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_shown, trim_blocks=True
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
     )
     environment.filters |= {"number": wording.number, "yaml": dump_yaml, "code": _with_code}
     environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
-    return environment.from_string(_asset("report.html.j2"))
+    return environment.get_template("report.html.j2")
 
 
 def write_report(path: Path, results: Results) -> None:
@@ -43,6 +47,7 @@ def write_report(path: Path, results: Results) -> None:
         results=results,
         study=study,
         rows=rows,
+        approval=approval,
         wording=wording,
         privacy=privacy,
         utility=utility,
@@ -52,7 +57,11 @@ def write_report(path: Path, results: Results) -> None:
         language=results.config.get("language", "en"),
         updates=[]
         if results.is_redacted
-        else [_update(row) for row in rows if not row.method.tests_membership],
+        else [
+            _update(row)
+            for row in rows
+            if not row.method.tests_membership and row.outcome.status != "skipped"
+        ],
         plots=_images(study.plots if study else training_curves(results)),
         roc=_images([] if study else roc_curves(results)),
         style=Markup(style),
@@ -102,7 +111,7 @@ def _update(row: AttackResult) -> dict[str, object]:
     )
     return {
         "client": row.client,
-        "attack": f"{row.id} (tampered model)" if row.update.tampered else row.id,
+        "attack": wording.attack_name(row),
         "round": str(row.round),
         "setting": row.setting,
         "tokens": row.outcome.texts[0] if row.kind == "tokens" else None,

@@ -1,20 +1,23 @@
 """Decisions as the sentences that results.json, the report and the terminal show. None quotes a record."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
-from fedsim.decision.decide import Decision, decide_all
+from fedsim.decision.decide import Decision, Shortfall, decide_all
+from fedsim.decision.facts import ClientFacts
 from fedsim.decision.leaks import is_significant, links, p_value_of, text_score
 from fedsim.decision.policy import POLICY
 from fedsim.decision.reasons import Cause, Reason
+from fedsim.decision.risk import Refutation
 from fedsim.report.findings import describe_findings
-from fedsim.store.attack_result import AttackResult
-from fedsim.store.results import NO_LEAK_FOUND, Verdict
+from fedsim.store.attack_result import CLIENT, OBSERVERS, RELEASED, SERVER, AttackResult
+from fedsim.store.results import LEAKS, NO_LEAK_FOUND, WITHIN_LIMIT, ObserverVerdict, Verdict
 
 FIXED_SEED = (
     "It assumes that the private seed is secret, and this run fixed it: whoever knows or guesses that number"
     " can draw the same noise and subtract it."
 )
-_NEXT_STEP = "Run `fedsim recommend` on the config, to find the most accurate defense that stops it."
+_NEXT_STEP = "Run `fedsim recommend` on the config, to find the most useful setting within the risk limit."
 _DEFAULTS = "Run the default attacks."
 _MORE_RECORDS = "Give the client more records, and keep some out of training with `split`."
 _SMALLER = "Audit a smaller update, from one step, to test the defense itself."
@@ -23,6 +26,14 @@ _SENTENCES = {
     Cause.NOTHING_ATTACKED: (
         "No update with any of its text was attacked.",
         "List attacks, and capture a round that it takes part in.",
+    ),
+    Cause.OBSERVER_UNTESTED: (
+        "Nothing tested what this observer can learn.",
+        "Run the default attacks, and name the observer with --observer.",
+    ),
+    Cause.REFUTED: (
+        "The audit refutes its privacy claim.",
+        "Check its defense's clipping, noise and accounting.",
     ),
     Cause.NO_TRUTH: (
         "There is no truth to score the attacks against.",
@@ -39,7 +50,27 @@ _SENTENCES = {
     ),
     Cause.ABOVE_CHANCE: (
         "{r.attack} rose a little above chance.",
-        "Capture more rounds, or give the attack more.",
+        f"Add noise, or make the test sharper. {_MORE_RECORDS}",
+    ),
+    Cause.MANY_RECORDS_STAND_OUT: (
+        "{r.attack} ranked a person with many records, or a text with many copies, near the top.",
+        "Remove the copies, or bound each person's part in the update, as dp_sgd does.",
+    ),
+    Cause.UNFINISHED: (
+        "The training did not finish, so its later rounds are untested.",
+        "Finish it with `fedsim run --resume`.",
+    ),
+    Cause.ROUNDS_UNKNOWN: (
+        "The folder does not tell in which rounds the client sent updates, so some may be untested.",
+        "Train again with `fedsim run` or under `audit`, which keep the sum of all rounds.",
+    ),
+    Cause.ROUNDS_UNCOVERED: (
+        "No test of membership covered all its rounds together. Noise averages out over them.",
+        "Run the default attacks. If the folder has no sums of the rounds, train again.",
+    ),
+    Cause.NO_PEERS: (
+        "No unused person has about as many records as a member.",
+        _MORE_RECORDS,
     ),
     Cause.FALSE_CLAIM: ("{detail}", "Correct its `allow_for`, and test it with check_defense."),
     Cause.MEMBERSHIP_UNTESTED: (
@@ -51,7 +82,7 @@ _SENTENCES = {
         "Add a defense that hides membership.",
     ),
     Cause.MEMBERSHIP_UNSCORED: (
-        "{r.attack} could not compare true and unused records.",
+        "{r.attack} could not compare people who were trained on with others.",
         f"See its reason. {_MORE_RECORDS}",
     ),
     Cause.UNLIKE_CANDIDATES: (
@@ -59,9 +90,9 @@ _SENTENCES = {
         "Take both from the same source, at random.",
     ),
     Cause.TOO_FEW_CANDIDATES: (
-        "With {r.membership.members} true and {r.membership.non_members} unused records, {r.attack} cannot"
+        "With {r.membership.members} true and {r.membership.non_members} unused people, {r.attack} cannot"
         " rule out an AUC of {r.membership.auc_at_most:.2f}.",
-        f"Capture more rounds. {_MORE_RECORDS}",
+        _MORE_RECORDS,
     ),
     Cause.TEXT_UNTESTED: ("The strongest attack on text was not run.", _DEFAULTS),
     Cause.NO_RESULT: (
@@ -118,33 +149,56 @@ _PROOFS = {
 def describe_verdicts(
     results: Sequence[AttackResult],
     controls: Sequence[AttackResult] = (),
-    clients: Sequence[str] = (),
+    clients: Mapping[str, ClientFacts] | None = None,
     fixed_seed: bool = False,
 ) -> list[Verdict]:
-    undefended, verdicts = decide_all(controls), []
-    for (observer, client), decision in decide_all(results, clients).items():
-        doubts, remedies = (
-            list(dict.fromkeys(_sentence(reason, part) for reason in decision.reasons)) for part in (0, 1)
-        )
-        reasons = list(doubts)
-        if decision.leak:
-            reasons, remedies = [_what_leaked(decision.leak)], [_NEXT_STEP]
-        elif decision.answer == NO_LEAK_FOUND:
-            reasons = _what_was_tried(decision)
-        if fixed_seed and any(each.update.defenses for each in decision.results):
-            reasons.append(FIXED_SEED)
-        verdict = Verdict(
-            client=client,
-            observer=observer,
-            verdict=decision.answer,
-            leak=decision.leak and decision.leak.leak,
-            p_value=decision.p_value,
-            reasons=reasons,
-            doubts=doubts,
-            findings=describe_findings(decision, undefended.get((observer, client))),
-        )
-        verdicts.append(verdict.model_copy(update={"remedies": remedies}))
+    undefended, decisions, verdicts = decide_all(controls), decide_all(results, clients), []
+    for client in dict.fromkeys(name for _, name in decisions):
+        skipped = [
+            each
+            for each in results
+            if each.outcome.status == "skipped" and client in each.update.contributors
+        ]
+        observers = {
+            name: _describe(decisions[name, client], undefended.get((name, client)), skipped, fixed_seed)
+            for name in OBSERVERS
+        }
+        own = observers[SERVER].model_dump(by_alias=True)
+        verdicts.append(Verdict(**own, client=client, observers=observers))
     return verdicts
+
+
+def _describe(
+    decision: Decision, control: Decision | None, skipped: Sequence[AttackResult], fixed_seed: bool
+) -> ObserverVerdict:
+    doubts, remedies = (
+        list(dict.fromkeys(_sentence(reason, part) for reason in decision.reasons)) for part in (0, 1)
+    )
+    reasons, leak = list(doubts), decision.leak if decision.answer == LEAKS else None
+    guarantee = decision.facts.guarantees.get(decision.observer)
+    if leak:
+        reasons, remedies = [_what_leaked(leak)], [_NEXT_STEP]
+    elif decision.answer == NO_LEAK_FOUND:
+        reasons = _what_was_tried(decision)
+    elif decision.answer == WITHIN_LIMIT:
+        reasons = _what_is_proved(decision)
+    if decision.shortfall:
+        reasons.append(_why_not_within_limit(decision))
+    if fixed_seed and (guarantee or any(each.update.defenses for each in decision.results)):
+        reasons.append(FIXED_SEED)
+    verdict = ObserverVerdict(
+        verdict=decision.answer,
+        leak=leak and leak.leak,
+        p_value=decision.p_value,
+        reasons=reasons,
+        doubts=doubts,
+        untested=list(dict.fromkeys(_what_was_not_tested(decision, skipped))),
+        findings=describe_findings(decision, control),
+        risk=decision.risk,
+        guarantee=guarantee,
+        refutation=decision.refutation and _refutation(decision.refutation),
+    )
+    return verdict.model_copy(update={"remedies": remedies})
 
 
 def _sentence(reason: Reason, part: int) -> str:
@@ -152,27 +206,97 @@ def _sentence(reason: Reason, part: int) -> str:
 
 
 def _what_was_tried(decision: Decision) -> list[str]:
-    results = decision.results
+    results, test = decision.results, decision.settled_by and decision.settled_by.membership
+    if not test:
+        return [
+            "No leak was found at the server, which sees all that a fellow does, or in the released model."
+        ]
     tried = ", ".join(dict.fromkeys(each.attack for each in results if each.outcome.status == "ok"))
-    weakest = max((each.membership for each in results if each.membership), key=lambda test: test.auc_at_most)
+    control = "without the defenses" if decision.observer == SERVER else "in a control, or to the server"
     lines = [
-        f"No attack ({tried}) rose above chance, while the same batches leaked without the defenses.",
-        f"With {weakest.members} true and {weakest.non_members} unused records, the test of membership"
-        f" rules out an AUC above {weakest.auc_at_most:.2f} at 95% confidence. Guessing gets 0.50.",
+        f"No attack ({tried}) rose above chance, while the same records leaked {control}.",
+        f"Over the whole training, with {test.members} true and {test.non_members} unused people, the test of"
+        f" membership rules out an AUC above {test.auc_at_most:.2f} at 95% confidence. Guessing gets 0.50.",
     ]
     if any(len(each.update.contributors) > 1 for each in results):
         lines.append("That holds for the mean's records as a whole. One client's may stand out more.")
-    if weakest.auc_at_most > POLICY.tolerated_auc:
-        lines.append("That is a wide margin. Capture more rounds to narrow it.")
+    if test.auc_at_most > POLICY.tolerated_auc:
+        lines.append("That is a wide margin. More people on both sides would narrow it.")
     if trusted := ", ".join(dict.fromkeys(name for result in results for name in result.outcome.trusted)):
         lines.append(f"This rests on the plug-in's own claim of what it does, in `allow_for`: {trusted}.")
     return lines
 
 
+def _what_is_proved(decision: Decision) -> list[str]:
+    facts, risk = decision.facts, decision.risk
+    lines = [
+        f"Differential privacy proves that at most {facts.ceiling(decision.observer):g} of 100 people can be"
+        f" confirmed at 1% false alarms, and `risk_limit` accepts {facts.risk_limit:g}."
+    ]
+    if risk:
+        low, high = risk.interval
+        lines.append(f"The audit confirmed {risk.measured:.1f} of 100 ({low:.1f} to {high:.1f}).")
+    else:
+        lines.append("No test of membership checked that.")
+    if decision.leak:
+        lines.append(
+            f"{decision.leak.attack} sees a faint signal, as it may in any private model that learns."
+        )
+    return lines
+
+
+def _why_not_within_limit(decision: Decision) -> str:
+    if decision.shortfall is Shortfall.FOR_RECORDS:
+        return "Its guarantee is for one record, and proves nothing for a person who may have several."
+    ceiling = f"Its proved ceiling of {decision.facts.guarantees[decision.observer].ceiling:g} in 100 people"
+    if decision.shortfall is Shortfall.ABOVE_LIMIT:
+        return f"{ceiling} is above the `risk_limit` of {decision.facts.risk_limit:g}."
+    return f"{ceiling} does not count, since the audit found more than a faint signal, or a false claim."
+
+
+def _refutation(refutation: Refutation) -> str:
+    result, floor, ceiling = refutation
+    return (
+        f"it claims a ceiling of {ceiling:g} in 100 people, but from {_source(result)}, {result.attack}"
+        f" shows a floor of {floor:.1f}"
+    )
+
+
+def _what_was_not_tested(decision: Decision, skipped: Sequence[AttackResult]) -> Iterator[str]:
+    observer, facts = decision.observer, decision.facts
+    own = [each for each in decision.results if each.update.observer == observer and each.evidence]
+    if not own:
+        yield "No attack was scored for this observer."
+    elif not any(each.membership and facts.is_covered_by(each) for each in own):
+        yield "No test of membership covered the whole training."
+    read = {each.round for each in own if each.words}
+    if read and facts.rounds and (unread := set(facts.rounds) - read):
+        yield f"Attacks on text left out {len(unread)} of its {len(facts.rounds)} rounds."
+    by_reason = defaultdict(list)
+    for result in (each for each in skipped if each.update.observer == observer):
+        by_reason[result.attack, result.outcome.reason].append(result)
+    # The reason for a skip is one of fedsim's own sentences, and never an attack's.
+    for (attack, reason), (first, *others) in by_reason.items():
+        where = f"{len(others) + 1} updates" if others else _source(first)
+        yield f"{attack} was skipped on {where}{f', because {reason}' if reason else '.'}"
+
+
+def _source(result: AttackResult) -> str:
+    update, rounds = result.update, result.rounds_seen
+    when = f"in round {result.round}" if len(rounds) == 1 else f"over {len(rounds)} rounds"
+    if update.observer == RELEASED:
+        return "the released model"
+    if update.observer == CLIENT:
+        return f"the global model as a fellow client sees it {when}"
+    if len(update.contributors) > 1:
+        return f"the sum of {len(update.contributors)} clients' updates {when}"
+    return f"its update {when}" if len(rounds) == 1 else f"its updates {when}"
+
+
 def _what_leaked(result: AttackResult) -> str:
     what, knowledge = _what_was_found(result), result.method.knowledge
     if is_significant(result, POLICY):
-        p_value = p_value_of(result, POLICY)
+        p_value = p_value_of(result)
         what += " (p < 0.000001)" if p_value < 1e-6 else f" (p = {p_value:.1g})"
     elif result.evidence and result.evidence.proven:
         what += ", which the attack certifies and the truth bears out"
@@ -181,9 +305,7 @@ def _what_leaked(result: AttackResult) -> str:
         given.append("a tampered model, outside the honest-but-curious setting")
     if given:
         what += f", given {' and '.join(given)}"
-    clients = len(result.update.contributors)
-    source = f"the sum of {clients} clients' updates" if clients > 1 else "its update"
-    return f"From {source} in round {result.round}, {result.attack} {what}."
+    return f"From {_source(result)}, {result.attack} {what}."
 
 
 def _what_was_found(result: AttackResult) -> str:
@@ -197,8 +319,8 @@ def _what_was_found(result: AttackResult) -> str:
         return f"told which value stood in {result.linking.exposed} of {result.linking.of} records"
     if test := result.membership:
         return (
-            f"told which records were trained on, with an AUC of {test.best_auc:.2f} (chance 0.50) and"
-            f" {test.exposed_records.exposed} of {test.members} confirmed"
+            f"told whose records were trained on, with an AUC of {test.best_auc:.2f} (chance 0.50) and"
+            f" {test.exposed_records.exposed} of {test.members} people confirmed"
         )
     if result.leak == "text" and (score := text_score(result, POLICY)):
         return _TEXT_FINDINGS[score].format(beside_chance(score))

@@ -4,9 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fedsim.store.attack_result import AttackResult
-from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Answer, Results, Verdict
+from fedsim.store.attack_result import CLIENT, RELEASED, SERVER, AttackResult
+from fedsim.store.results import Results
 
+OBSERVER_NAMES = {SERVER: "the server", CLIENT: "a fellow client", RELEASED: "anyone with the model"}
+_OBSERVERS_SEE = {
+    SERVER: "The server follows the protocol and keeps the updates that it is sent. It knows the model and"
+    " which defenses run.",
+    CLIENT: "A fellow client keeps each round's global model, and takes its own share out of the change.",
+    RELEASED: "Anyone with the released model has the public model that it began as, too.",
+}
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 
 
@@ -22,24 +29,30 @@ def number(value: float | None) -> str:
     return "–" if value is None else f"{value:.1f}"
 
 
-def headline(verdicts: Sequence[Verdict]) -> str:
-    def clients(answer: Answer, leak: str | None = None) -> str:
-        count = sum((each.verdict, each.leak) == (answer, leak) for each in verdicts)
-        return f"{count} of {len(verdicts)} client{'' if len(verdicts) == 1 else 's'}" if count else ""
+def either(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}" if len(names) > 1 else names[0]
 
-    sentences = {
-        "The server can read private text from the updates of {}.": clients(LEAKS, "text"),
-        "The server can read private words from the updates of {}.": clients(LEAKS, "tokens"),
-        "The server can confirm which records were used by {}.": clients(LEAKS, "membership"),
-        "For {}, the test is inconclusive and shows nothing either way.": clients(INCONCLUSIVE),
-        "For {}, these attacks found no leak. A stronger one still might.": clients(NO_LEAK_FOUND),
-    }
-    return " ".join(text.format(whom) for text, whom in sentences.items() if whom) or "Nothing was attacked."
+
+def rounds(row: AttackResult) -> str:
+    """Such as: round 3, or rounds 1 to 30."""
+    first = min(row.outcome.pooled_rounds or [1]) if row.update.summed else row.round
+    return f"round {row.round}" if first == row.round else f"rounds {first} to {row.round}"
+
+
+def short_id(row: AttackResult) -> str:
+    """The id of any but a plain attempt also spells out its observer and its rounds."""
+    return row.id if row.update.observer == SERVER and not row.update.summed else row.attack
+
+
+def attack_name(row: AttackResult) -> str:
+    observer = "" if row.update.observer == SERVER else f", as {OBSERVER_NAMES[row.update.observer]}"
+    return f"{short_id(row)}{observer}{' (tampered model)' if row.update.tampered else ''}"
 
 
 def update_facts(rows: Sequence[AttackResult], client: str) -> list[str]:
     """What the client's attacked updates were, and what an attack got wrong about them."""
-    client_rows = [row for row in rows if client in row.update.contributors]
+    client_rows = [row for row in rows if client in row.update.contributors and row.update.observer == SERVER]
+    client_rows = [row for row in client_rows if not row.update.summed]
     if not client_rows:
         return []
 
@@ -66,10 +79,8 @@ def update_facts(rows: Sequence[AttackResult], client: str) -> list[str]:
 
 def assumptions(results: Results) -> list[str]:
     rows, config = results.attacks, results.config
-    lines = [
-        "The server follows the protocol and keeps the updates that it is sent. It knows the model and which"
-        " defenses run."
-    ]
+    observers = {row.update.observer for row in rows}
+    lines = [sentence for observer, sentence in _OBSERVERS_SEE.items() if observer in observers]
     if tampering := sorted({row.attack for row in rows if row.update.tampered}):
         lines.append(
             f"For {', '.join(tampering)}, the server also changed the model that it sent. That lies outside"
@@ -78,16 +89,15 @@ def assumptions(results: Results) -> list[str]:
     for attack, given in sorted({(row.attack, granted) for row in rows for granted in row.method.knowledge}):
         lines.append(
             f"{attack} was given candidates to test: true records among unused ones, shuffled and unmarked. A"
-            " real server would need to have, or to guess, the record that it asks about."
+            " real attacker would need to have, or to guess, the record that it asks about."
             if given == "candidates"
-            else f"{attack} was given the true {given}, which a real server would have to infer."
+            else f"{attack} was given the true {given}, which a real attacker would have to infer."
         )
-    if config and not results.study:
-        rounds = ", ".join(map(str, config["capture"]["rounds"])) or "none"
+    if "rounds" in config and not results.study:
         lines.append(
             f"The clients trained {config['model']} for {config['task']} in batches of"
             f" {config['batch_size']}, with dropout {'on' if config['dropout'] else 'off'}, and sent"
-            f" {config['upload']}. Rounds trained: {config['rounds']}. Rounds attacked: {rounds}."
+            f" {config['upload']}. Rounds trained: {config['rounds']}."
         )
     if synthetic := {client.name for client in results.clients if client.synthetic}:
         lines.append(f"The text of {len(synthetic)} of the clients is synthetic.")
@@ -97,7 +107,7 @@ def assumptions(results: Results) -> list[str]:
 def attack_summaries(rows: Sequence[AttackResult]) -> list[AttackSummary]:
     by_attack = defaultdict(list)
     for row in rows:
-        by_attack[row.id].append(row)
+        by_attack[attack_name(row)].append(row)
     summaries = []
     for name, attack_rows in by_attack.items():
         controls = [row.control for row in attack_rows if row.control]
@@ -108,13 +118,14 @@ def attack_summaries(rows: Sequence[AttackResult]) -> list[AttackSummary]:
                 row.outcome.status == "ok" and not row.evidence and not row.leak for row in attack_rows
             ),
             "did not apply to": sum(row.outcome.status == "not_applicable" for row in attack_rows),
+            "was skipped on": sum(row.outcome.status == "skipped" for row in attack_rows),
             "crashed on": sum(row.outcome.status == "failed" for row in attack_rows),
         }
         undefended = f"found a leak in {sum(bool(each.leak) for each in controls)} of {len(controls)}"
         untried = "not tried" if any(row.update.defenses for row in attack_rows) else "no defense ran"
         summaries.append(
             AttackSummary(
-                name=f"{name} (tampered model)" if any(row.update.tampered for row in attack_rows) else name,
+                name=name,
                 outcome=", ".join(
                     f"{what} {count} of {len(attack_rows)}" for what, count in outcomes.items() if count
                 ),

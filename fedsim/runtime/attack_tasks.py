@@ -5,7 +5,7 @@ from typing import Any
 
 from fedsim.base.errors import InputError, RunError
 from fedsim.base.progress import untracked
-from fedsim.planning.resources import MIN_OBJECT_STORE_BYTES, gpu_share, share_cluster
+from fedsim.planning.resources import MIN_OBJECT_STORE_BYTES, RayArguments, gpu_share, share_cluster
 from fedsim.runtime.child import Parent
 from fedsim.runtime.ray_session import join_ray, require_shared, start_ray
 
@@ -30,7 +30,8 @@ def serve(
     else:
         cores = max(1, cpus // workers)
         share = {"num_cpus": cores, "num_gpus": gpu_share(workers, gpus)}
-        start_ray({"num_cpus": cores * workers, "num_gpus": gpus}, scratch, MIN_OBJECT_STORE_BYTES)
+        whole = RayArguments(num_cpus=cores * workers, num_gpus=gpus)
+        start_ray(whole, scratch, MIN_OBJECT_STORE_BYTES, parent.python, cores)
     # A worker that dies is not tried again: the cause is mostly memory, which a second try would lack too.
     # One that is used again would keep its first GPU and its cached memory.
     options: Any = {**share, "max_retries": 0, "max_calls": 1 if share["num_gpus"] else 0}
@@ -58,10 +59,18 @@ def serve(
 
 
 def _attack(
-    folder: str, entry: dict[str, Any], stems: list[str], load_code: bool, device: str, **rest: Any
+    folder: str,
+    entry: dict[str, Any],
+    observer: str,
+    stems: list[str],
+    seconds: float | None,
+    load_code: bool,
+    device: str,
+    **rest: Any,
 ) -> list[Any]:
     from fedsim.attack.loading import load_attack
     from fedsim.attack.observation import CaptureFolder
+    from fedsim.attack.observers import BY_LABEL
     from fedsim.attack.pipeline import AttackRun
     from fedsim.base.tensors import choose_device
     from fedsim.config.schema import PluginEntry
@@ -72,8 +81,8 @@ def _attack(
         entry["name"],
         attack,
         run,
-        CaptureFolder(run.captures, load_code),
+        CaptureFolder(run.captures, load_code, BY_LABEL[observer]),
         device=choose_device(device),
         **rest,
     )
-    return [each.model_dump(mode="json") for each in work.attempt(stems, untracked)]
+    return [each.model_dump(mode="json") for each in work.attempt(stems, untracked, seconds)]

@@ -1,7 +1,7 @@
 """A helper process in a session of its own, which ends with its parent, as do its descendants.
 
 Flower, Ray and their memory live there, so Ctrl-C cannot hang in their threads and the caller's
-environment stays as it was. Requests go in on stdin, and answers come back through a pipe.
+environment stays as it was. Its stdin is a socket, which carries requests and answers.
 """
 
 import contextlib
@@ -10,9 +10,9 @@ import json
 import os
 import queue
 import shutil
+import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -20,52 +20,47 @@ from pathlib import Path
 from typing import IO, Any
 
 from fedsim.base.errors import RunError, describe_failure
+from fedsim.runtime import fork_server
+from fedsim.runtime.environment import make_scratch
 from fedsim.runtime.process_tree import end_session
 
-# Ray puts its sockets some 70 characters below the scratch folder, and a socket's path holds at most 103.
-_LONGEST_TEMP_PATH = 16
 _LOG_LINES_SHOWN = 15
 
 
 class Child:
-    """Runs `serve(parent, scratch, **order)` of `module`."""
+    """Runs `serve(parent, scratch, **order)` of `module`, in a fork of the fork server unless `afresh`."""
 
     def __init__(
-        self, module: str, order: Mapping[str, object], environment: Mapping[str, str], verbose: bool = False
+        self,
+        module: str,
+        order: Mapping[str, object],
+        environment: Mapping[str, str],
+        verbose: bool = False,
+        afresh: bool = False,
     ) -> None:
-        parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
-        self.order, self._scratch = order, Path(tempfile.mkdtemp(prefix="fedsim-", dir=parent))
+        self.order, self._scratch, self._forked = order, make_scratch(), not afresh
+        self._owns_fork_server = self._forked and not fork_server.is_running()
         self._log = self._scratch / "child.log"
-        reading, writing = os.pipe()
-        with self._log.open("wb") as log:
+        python = [sys.executable, "-P"] if afresh else fork_server.start(self)
+        self._socket, theirs = socket.socketpair()
+        with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    __name__,
-                    module,
-                    json.dumps(order),
-                    self._scratch,
-                    str(writing),
-                ],
+                [*python, "-m", __name__, module, json.dumps(order), self._scratch, json.dumps(python)],
                 env={**environment, "FLWR_HOME": str(self._scratch / "flwr")},
-                stdin=subprocess.PIPE,
+                stdin=theirs.fileno(),
                 stdout=None if verbose else log,
                 stderr=None if verbose else log,
-                pass_fds=[writing],
                 start_new_session=True,
             )
-        os.close(writing)
         self._answers: queue.Queue[Any] = queue.Queue()
-        threading.Thread(target=_read_lines, args=[os.fdopen(reading), self._answers], daemon=True).start()
+        threading.Thread(
+            target=_read_lines, args=[self._socket.makefile(), self._answers], daemon=True
+        ).start()
 
     def ask(self, request: object, tick: Callable[[], None] = lambda: None) -> Iterator[Any]:
         """Yields what the child reports until it is done. Raises RunError if it fails or dies."""
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
-            self._process.stdin.flush()
+        with contextlib.suppress(ConnectionError):
+            self._socket.sendall(json.dumps(request).encode() + b"\n")
         while True:
             ended = self._process.poll()
             try:
@@ -83,9 +78,18 @@ class Child:
             raise RunError(answer["error"])
 
     def close(self) -> None:
-        end_session(self._process.pid)
-        with contextlib.suppress(BrokenPipeError), self._process:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._forked:
+            # The fork server ends the fork's session.
+            self._process.terminate()
+        else:
+            end_session(self._process.pid)
+        with self._socket, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._process.wait()
+        fork_server.leave(self)
+        if self._owns_fork_server:
+            fork_server.stop()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def describe_exit(who: str, code: int, log: Path) -> str:
@@ -96,18 +100,19 @@ def describe_exit(who: str, code: int, log: Path) -> str:
 
 
 def _read_lines(stream: IO[str], into: "queue.Queue[Any]") -> None:
-    with stream:
+    with stream, contextlib.suppress(ConnectionError):
         for line in stream:
             if line.endswith("\n"):
                 into.put(json.loads(line))
 
 
 class Parent:
-    """The child's connection to its parent."""
+    """The child's connection to its parent. `python` is the command to start further processes with."""
 
-    def __init__(self, pipe: int, scratch: Path) -> None:
-        os.set_inheritable(pipe, False)
-        self._pipe, self._scratch = os.fdopen(pipe, "w"), scratch
+    def __init__(self, scratch: Path, python: list[str]) -> None:
+        self._socket, self._scratch, self.python = socket.socket(fileno=os.dup(0)), scratch, python
+        with Path(os.devnull).open() as nothing:
+            os.dup2(nothing.fileno(), 0)
         self._requests: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -132,18 +137,18 @@ class Parent:
         self._send({"error": describe_failure(cause) or type(cause).__name__})
 
     def _send(self, answer: dict[str, object]) -> None:
-        print(json.dumps(answer), file=self._pipe, flush=True)
+        self._socket.sendall(json.dumps(answer).encode() + b"\n")
 
     def _listen(self) -> None:
-        _read_lines(os.fdopen(os.dup(sys.stdin.fileno())), self._requests)
-        # stdin is closed, so the parent was killed.
+        _read_lines(self._socket.makefile(), self._requests)
+        # The socket is closed, so the parent was killed.
         end_session(os.getpid())
         shutil.rmtree(self._scratch, ignore_errors=True)
         os._exit(1)
 
 
-def _main(module: str, order: str, scratch: str, pipe: str) -> None:
-    parent = Parent(int(pipe), Path(scratch))
+def _main(module: str, order: str, scratch: str, python: str) -> None:
+    parent = Parent(Path(scratch), json.loads(python))
     try:
         importlib.import_module(module).serve(parent, Path(scratch), **json.loads(order))
     except Exception as error:

@@ -3,6 +3,7 @@
 import os
 import secrets
 import sys
+import tempfile
 from pathlib import Path
 
 from fedsim.base.errors import InputError
@@ -11,6 +12,14 @@ from fedsim.store.folder import RunFolder
 
 RUN_FOLDER = "FEDSIM_RUN_FOLDER"
 CONTROL_TOKEN = "FEDSIM_CONTROL_TOKEN"
+# Ray puts its sockets some 70 characters below the scratch folder, and a socket's path holds at most 103.
+_LONGEST_TEMP_PATH = 16
+
+
+def make_scratch() -> Path:
+    """A folder that only this user may enter, with a path that is short enough for sockets."""
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="fedsim-", dir=parent))
 
 
 def worker_settings() -> dict[str, str]:
@@ -30,6 +39,11 @@ def private_ray_settings() -> dict[str, str]:
         # Other users of the machine can reach loopback, and Ray runs any code that it is sent.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Workers that Ray starts ahead lack the run's environment, and so are never used.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        # The store is sized to be nearly full. By default Ray would then write messages to disk.
+        "RAY_object_spilling_threshold": "1",
     }
 
 
@@ -38,7 +52,15 @@ def child_environment(ray_address: str | None) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     # Every model was fetched while the config was checked.
     offline = {"HF_HUB_OFFLINE": "1"}
-    return {**inherited, **worker_settings(), **offline, **({} if ray_address else private_ray_settings())}
+    # In glibc, what one thread has freed is otherwise of no use to another, and replies change threads.
+    one_heap = {"MALLOC_ARENA_MAX": "1"}
+    return {
+        **one_heap,
+        **inherited,
+        **worker_settings(),
+        **offline,
+        **({} if ray_address else private_ray_settings()),
+    }
 
 
 def active_run_folder() -> RunFolder:

@@ -11,6 +11,7 @@ from fedsim.config.schema import Config
 from fedsim.planning.launch import Launch
 from fedsim.planning.needs import Footprint
 from fedsim.planning.resources import backend_for
+from fedsim.runtime import fork_server
 from fedsim.runtime.child import Child
 from fedsim.runtime.environment import RUN_FOLDER, child_environment
 from fedsim.store.folder import RunFolder
@@ -24,7 +25,7 @@ _SPARE_NODES = 8
 class Runtime:
     """Its processes are gone when `train` returns, so that attacks have their memory.
 
-    With `keep_warm`, Ray stays up from one small model's run to the next, until the `with` block ends.
+    With `keep_warm`, the fork server stays until the `with` block ends, and so does a small model's Ray.
     """
 
     def __init__(self, launch: Launch | None = None, keep_warm: bool = False) -> None:
@@ -36,11 +37,13 @@ class Runtime:
 
     def __exit__(self, *error: object) -> None:
         self._close()
+        fork_server.stop()
 
     def train(self, folder: RunFolder, config: Config, watch: Callable[[Progress], None]) -> None:
         plan, footprint = ServerPlan.load(folder.server_plan), Footprint.load(folder.footprint)
         stays = self.keep_warm and config.runtime == "simulation" and footprint.model <= _SMALL_MODEL_BYTES
         try:
+            fork_server.start()
             child = self._child_for(folder, config, plan, footprint, stays)
             list(child.ask(str(folder.path), lambda: watch(Progress.of(folder))))
         except BaseException:
@@ -49,6 +52,8 @@ class Runtime:
         finally:
             if not stays:
                 self._close()
+            if not self.keep_warm:
+                fork_server.stop()
 
     def _child_for(
         self, folder: RunFolder, config: Config, plan: ServerPlan, footprint: Footprint, stays: bool

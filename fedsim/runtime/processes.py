@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import secrets
+import shlex
+import shutil
 import socket
 import ssl
 import subprocess
-import sys
 import sysconfig
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -27,8 +28,10 @@ from fedsim.store.plans import Progress, ServerPlan
 _HOST = "127.0.0.1"
 _START_SECONDS = 120
 _SUBMITTER, _CLI_HOME = "The ServerApp", "flwr-cli"
+_FLOWER_COMMANDS = "flower-supernode", "flower-superexec", "flwr", "flwr-serverapp", "flwr-clientapp"
 # Flower moves arrays in chunks of some megabytes, which glibc would otherwise keep once they are freed.
 _RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
+_POLLING = {"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"}
 # The bundle only names the installed app.
 _PROJECT = """
 [project]
@@ -51,7 +54,24 @@ def serve(parent: Parent, scratch: Path, app: str, threads: int, gpus: int, verb
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = "*"
     # Where Flower's commands, here and in `flwr run`, keep the login. It is read when they are imported.
     os.environ["FLWR_HOME"] = str(scratch / _CLI_HOME)
-    parent.serve(lambda folder: Deployment(scratch, RunFolder(Path(folder)), verbose).run(app, threads, gpus))
+    put_commands_on_path(scratch / "bin", parent.python)
+    parent.serve(
+        lambda folder: Deployment(scratch, RunFolder(Path(folder)), parent.python, verbose).run(
+            app, threads, gpus
+        )
+    )
+
+
+def put_commands_on_path(folder: Path, python: Sequence[str]) -> None:
+    """Flower starts a process for every message, by its command's name. These scripts make that a fork."""
+    installed = sysconfig.get_path("scripts")
+    os.environ["PATH"] = os.pathsep.join([installed, os.environ.get("PATH", "")])
+    folder.mkdir()
+    for name in _FLOWER_COMMANDS:
+        command = shlex.join([*python, shutil.which(name) or name])
+        (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / name).chmod(0o700)
+    os.environ["PATH"] = os.pathsep.join([str(folder), os.environ["PATH"]])
 
 
 def node_settings(index: int, threads: int, gpus: int) -> dict[str, str]:
@@ -66,8 +86,8 @@ def node_settings(index: int, threads: int, gpus: int) -> dict[str, str]:
 
 
 class Deployment:
-    def __init__(self, scratch: Path, folder: RunFolder, verbose: bool) -> None:
-        self.scratch, self.folder, self.verbose = scratch, folder, verbose
+    def __init__(self, scratch: Path, folder: RunFolder, python: Sequence[str], verbose: bool) -> None:
+        self.scratch, self.folder, self.python, self.verbose = scratch, folder, python, verbose
         self.authority = scratch / "ca.crt"
         self._processes: dict[str, tuple[subprocess.Popen[bytes], Path]] = {}
         # For each process that the run can do without, what to do when it has ended.
@@ -81,7 +101,7 @@ class Deployment:
             f"{_HOST}:{link}",
             ["--enable-supernode-auth", "--disable-runtime-dependency-installation"],
         )
-        command = [sys.executable, "-m", "fedsim.runtime.superlink", *flags]
+        command = [*self.python, "-m", "fedsim.runtime.superlink", *flags]
         self._start_with_executor(
             "The SuperLink", command, link, {RUN_FOLDER: str(self.folder.path)}, {CONTROL_TOKEN: token}
         )
@@ -169,10 +189,9 @@ class Deployment:
 
     def _start(self, who: str, command: list[str], settings: Mapping[str, str]) -> None:
         log = self.scratch / f"process-{len(self._processes)}.log"
-        path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
         with log.open("wb") as file:
             output = None if self.verbose else file
-            environment = {**os.environ, "PATH": path, **_RETURN_MEMORY, **settings}
+            environment = {**os.environ, **_RETURN_MEMORY, **_POLLING, **settings}
             process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )

@@ -24,10 +24,6 @@ if TYPE_CHECKING:
 RunConfig = dict[str, bool | float | int | str]
 
 
-def is_project(app: str) -> bool:
-    return Path(app, "pyproject.toml").is_file()
-
-
 def simulate_project(folder: Path, nodes: int, overrides: list[str], backend: Backend) -> None:
     from fedsim.flower.private import flatten_dict, parse_config_args
 
@@ -46,7 +42,7 @@ def simulate_project(folder: Path, nodes: int, overrides: list[str], backend: Ba
         raise InputError(f"The app has no run config '{unknown[0]}'. It has: {', '.join(defaults)}.")
     order = {"folder": str(folder.absolute()), "references": references, "nodes": nodes, "backend": backend}
     environment = {**child_environment(None), "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")}
-    with contextlib.closing(Child(__name__, order, environment, verbose=True)) as child:
+    with contextlib.closing(Child(__name__, order, environment, verbose=True, afresh=True)) as child:
         list(child.ask({**defaults, **given}))
 
 

@@ -2,6 +2,8 @@
 
 import os
 import secrets
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -32,7 +34,14 @@ def object_store_size(wanted: int) -> int:
     return max(MIN_OBJECT_STORE_BYTES, min(wanted, int(resolve_object_store_memory(free_memory()))))
 
 
-def start_ray(init_args: RayArguments, scratch: Path, object_store_wanted: int | None = None) -> None:
+def start_ray(
+    init_args: RayArguments,
+    scratch: Path,
+    object_store_wanted: int | None = None,
+    python: Sequence[str] = (),
+    worker_cpus: float = 1,
+) -> None:
+    """With `python`, that command starts the workers, each on `worker_cpus`."""
     import ray
 
     if object_store_wanted:
@@ -42,6 +51,10 @@ def start_ray(init_args: RayArguments, scratch: Path, object_store_wanted: int |
     home, fake_home = str(Path.home()), scratch / "home"
     fake_home.mkdir()
     (fake_home / "ray_bootstrap_config.yaml").write_text("{}")
+    settings = {"HOME": home, **worker_settings()}
+    if python:
+        # Ray would set this only once the worker runs, and a fork has imported torch by then.
+        settings["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(max(1, int(worker_cpus))))
     os.environ["HOME"] = str(fake_home)
     try:
         ray.init(
@@ -49,7 +62,7 @@ def start_ray(init_args: RayArguments, scratch: Path, object_store_wanted: int |
             address="local",
             include_dashboard=False,
             _temp_dir=str(scratch),
-            runtime_env={"env_vars": {"HOME": home, **worker_settings()}},
+            runtime_env={"env_vars": settings, **({"py_executable": shlex.join(python)} if python else {})},
             **init_args,
         )
     finally:

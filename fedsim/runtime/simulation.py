@@ -2,8 +2,10 @@
 
 import importlib
 import os
+from functools import partial
 from pathlib import Path
 
+from fedsim.planning.launch import default_app
 from fedsim.planning.resources import Backend, share_cluster
 from fedsim.runtime.child import Parent
 from fedsim.runtime.environment import RUN_FOLDER
@@ -29,9 +31,12 @@ def serve(
         cluster = join_ray(address, offline)
         resources = {**share_cluster([node["Resources"] for node in cluster], at_once), **resources}
     else:
-        start_ray(backend["init_args"], scratch, backend["object_store_wanted"])
+        store = backend["object_store_wanted"]
+        start_ray(backend["init_args"], scratch, store, parent.python, resources["num_cpus"])
     from fedsim.flower.private import run_simulation
+    from fedsim.runtime.ray_arrays import answer, send_arrays_out_of_band
 
+    send_arrays_out_of_band(read_in_place=app == default_app())
     module, serving = importlib.import_module(app), ServerApp()
 
     @serving.main()
@@ -47,7 +52,7 @@ def serve(
     # Deprecated, but the only way to run Flower in the foreground.
     run_simulation(
         serving,
-        module.client_app,
+        partial(answer, module.client_app),
         num_supernodes=nodes,
         backend_config={"client_resources": resources},
         verbose_logging=verbose,

@@ -1,162 +1,170 @@
 """Scoring a membership attack: whom it confirms, and whose values it links to their records."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
-from scipy.special import bdtrc, ndtri, stdtr
-from scipy.stats import binomtest, rankdata
+from scipy.special import bdtrc
 
+from fedsim.decision.leaks import count_p_value
 from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
 from fedsim.models.text import as_text
+from fedsim.scoring import roc
 from fedsim.scoring.blind import blind_test
-from fedsim.scoring.permutation import Stratum, has_few_batches, p_value
+from fedsim.scoring.permutation import has_few_batches
+from fedsim.scoring.ranking import Ranking
 from fedsim.store.attempts import Attempt, Lineup
 from fedsim.store.evidence import (
     Count,
-    Evidence,
     LinkingEvidence,
     MembershipEvidence,
+    RiskiestPeople,
     ScoredRecord,
     Separation,
-    auc_error,
+    auc_limits,
 )
-from fedsim.store.truth import Truth
-
-# Raised to this power, ranks favour a few members at the very top.
-_POWER = 16
+from fedsim.store.people import Ids, Person, people_of
+from fedsim.store.truth import TrueRecord, Truth
 
 
 def score_membership(
     attempt: Attempt, truths: Sequence[Sequence[Truth]], tokenizer: Tokenizer
 ) -> MembershipEvidence | None:
     """`truths` has, for each pooled round, one entry a contributor. A repeated candidate counts once."""
-    owners = {
-        tuple(record.ids): index
-        for parts in truths
-        for index, truth in enumerate(parts)
-        for record in truth.others
-    }
-    trained = {
-        tuple(record.ids): index
-        for parts in truths
-        for index, truth in enumerate(parts)
-        for record in truth.records
-    }
     places = {tuple(ids): place for place, ids in enumerate(attempt.candidates)}
-    members, others = ([ids for ids in places if (ids in trained) == side] for side in (True, False))
-    if not members or not others:
+    everyone = _with_strangers(people_of(list(zip(*truths, strict=True))), truths, places)
+    tested = [replace(each, records=[r for r in each.records if tuple(r.ids) in places]) for each in everyone]
+    in_sample = _in_sample(tested)[[bool(each.records) for each in tested]]
+    people = [each for each in tested if each.records]
+    sample = [each for each, is_drawn in zip(people, in_sample, strict=True) if is_drawn]
+    if len({each.is_member for each in sample}) < 2:
         return None
     columns = np.array([attempt.scores, *attempt.baselines.values()]).T
-    inside, outside = (columns[[places[ids] for ids in side]] for side in (members, others))
-    # Members are compared with records of their own client, where that is known of all.
-    known = all(ids in owners for ids in others)
-    clients = np.array([trained.get(ids, owners.get(ids)) if known else 0 for ids in (*members, *others)])
-    ranks = rankdata(np.vstack([inside, outside]), axis=0) / len(clients)
-    values, is_member = (
-        np.column_stack([ranks, ranks[:, 0] ** _POWER]),
-        np.arange(len(clients)) < len(members),
-    )
-    strata = [
-        Stratum(values[clients == client], int(is_member[clients == client].sum())) for client in set(clients)
-    ]
-    # A server would use whichever test does best, so the counts of records go by that one.
-    tests = list(map(separation, inside.T, outside.T))
-    best = max(range(len(tests)), key=lambda column: (tests[column].tpr_at_1pct_fpr, tests[column].auc))
-    found = _found(inside[:, best], outside[:, best])
+    record_scores = [columns[[places[tuple(record.ids)] for record in each.records]] for each in people]
+    ranking, names = Ranking.of(people, record_scores), list(attempt.baselines)
+    evidence = compare(ranking, people, in_sample, names)
+    best = ranking.scores[:, _best_column(evidence.tests, evidence.members, evidence.non_members)]
+    found = roc.confirmed(best, best[in_sample & ~ranking.is_member])
+    trained = {tuple(record.ids) for parts in truths for truth in parts for record in truth.records}
     claimed = [
         tuple(ids) for ids, sure in zip(attempt.candidates, attempt.certified or (), strict=False) if sure
     ]
-    repeated = any(_on_both_sides(truth).intersection(members) for parts in truths for truth in parts)
-    order = np.argsort(-inside[:, best], kind="stable").tolist()
-    shared = Evidence(
-        p_value=p_value(strata),
-        few_records=has_few_batches(strata, [len(each.values) for each in strata]),
-        # A text that unused records hold too is a good guess without the update.
-        above_noise=not repeated and _is_above_noise(inside[:, 0], outside[:, 0]),
-        proven=bool(claimed) and all(ids in trained for ids in claimed),
-        exposed_records=Count(exposed=int(found.sum()), of=len(members)),
-        records=[
-            ScoredRecord(truth=as_text(members[row], tokenizer), confirmed=bool(found[row])) for row in order
-        ],
-    )
-    return _summary(shared, inside, outside, list(attempt.baselines), members, others)
-
-
-def _on_both_sides(truth: Truth) -> set[tuple[int, ...]]:
-    return {tuple(each.ids) for each in truth.records} & {tuple(each.ids) for each in truth.others}
-
-
-def separation(inside: np.ndarray, outside: np.ndarray) -> Separation:
-    return Separation(
-        auc=float(_placements(inside, outside).mean()), tpr_at_1pct_fpr=float(_found(inside, outside).mean())
-    )
-
-
-def _placements(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For each of `first`, the share of `second` that it beats. A tie is half."""
-    ordered = np.sort(second)
-    return (ordered.searchsorted(first, "left") + ordered.searchsorted(first, "right")) / (2 * len(second))
-
-
-def _found(inside: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    return inside > np.sort(outside)[-1 - int(POLICY.false_positive_rate * len(outside))]
-
-
-def _auc_limits(auc: float, members: int, others: int, confidence: float) -> tuple[float, float]:
-    """The true values that the measured one does not rule out, so that a perfect score still has a margin."""
-    grid, z = np.linspace(0, 1, 1001), ndtri(confidence)
-    kept = [each for each in grid.tolist() if abs(each - auc) <= z * auc_error(members, others, each) + 5e-4]
-    return round(kept[0], 3), round(kept[-1], 3)
-
-
-def _summary(
-    shared: Evidence,
-    inside: np.ndarray,
-    outside: np.ndarray,
-    baselines: Sequence[str],
-    members: Sequence[Sequence[int]],
-    others: Sequence[Sequence[int]],
-) -> MembershipEvidence:
-    main, *simpler = map(separation, inside.T, outside.T)
-    found, blind = round(main.tpr_at_1pct_fpr * len(members)), blind_test(members, others)
-    blind_auc = separation(*blind[:2]).auc if blind else None
-    # Scores that run the wrong way tell members apart as well.
-    farthest = max(1 - main.auc, main.auc, *(each.auc for each in simpler))
-    low, high = binomtest(found, len(members)).proportion_ci()
-    return MembershipEvidence(
-        **dict(shared),
-        **dict(main),
-        auc_interval=_auc_limits(main.auc, len(members), len(others), (1 + POLICY.confidence) / 2),
-        tpr_interval=(low, high),
-        members=len(members),
-        non_members=len(others),
-        found=found,
-        auc_at_most=_auc_limits(farthest, len(members), len(others), POLICY.confidence)[1],
-        baselines=dict(zip(baselines, simpler, strict=True)),
-        blind_auc=blind_auc,
-        unlike=bool(blind and blind[2] <= POLICY.unlike_p and (blind_auc or 0) >= POLICY.unlike_auc),
-        roc=_roc(inside[:, 0], outside[:, 0]),
-    )
-
-
-def _roc(inside: np.ndarray, outside: np.ndarray) -> list[tuple[float, float]]:
-    """At false-positive rates that lie evenly on a log scale."""
-    alarms = np.unique(np.geomspace(1, len(outside), 40).round().astype(int))
-    thresholds = np.append(np.sort(outside)[::-1], -np.inf)[alarms]
-    return [
-        (round(count / len(outside), 5), round(float((inside > threshold).mean()), 5))
-        for count, threshold in zip(alarms.tolist(), thresholds, strict=True)
+    records = [
+        ScoredRecord(truth=as_text(record.ids, tokenizer), confirmed=bool(found[row]))
+        for row in np.argsort(-best, kind="stable").tolist()
+        if people[row].is_member
+        for record in people[row].records
     ]
+    blind_auc, unlike = _blind(sample)
+    return evidence.model_copy(
+        update={
+            "proven": bool(claimed) and trained.issuperset(claimed),
+            "records": records,
+            "people_trained": sum(each.is_member for each in everyone),
+            "blind_auc": blind_auc,
+            "unlike": unlike,
+        }
+    )
 
 
-def _is_above_noise(inside: np.ndarray, outside: np.ndarray) -> bool:
-    """Whether the weakest member lies far beyond the others, by Student's prediction interval."""
-    if len(outside) < 2 or inside.min() <= outside.max() or not outside.std():
-        return False
-    distance = (inside.min() - outside.mean()) / (outside.std(ddof=1) * (1 + 1 / len(outside)) ** 0.5)
-    return bool(stdtr(len(outside) - 1, -distance) < POLICY.above_noise_p)
+def _with_strangers(
+    people: list[Person], truths: Sequence[Sequence[Truth]], candidates: Mapping[Ids, int]
+) -> list[Person]:
+    """A candidate that the truth does not know is an unused person, and everyone may then be their peer."""
+    known = {
+        tuple(each.ids) for parts in truths for truth in parts for each in (*truth.records, *truth.others)
+    }
+    strangers = [Person([TrueRecord.bare(list(ids))]) for ids in candidates if ids not in known]
+    return [*strangers, *(replace(each, client=0) for each in people)] if strangers else people
+
+
+def _in_sample(people: Sequence[Person]) -> np.ndarray:
+    """Each side's candidates are its first people, which is a random sample, and its riskiest after those."""
+    in_sample = np.ones(len(people), dtype=bool)
+    for side in {(each.client, each.is_member) for each in people}:
+        places = [place for place, each in enumerate(people) if (each.client, each.is_member) == side]
+        ordinary = [place for place in places if people[place].records and not people[place].is_riskiest]
+        left_out = [
+            place for place in places if ordinary and place > ordinary[-1] and not people[place].records
+        ]
+        in_sample[[place for place in places if left_out and place > left_out[0]]] = False
+    return in_sample
+
+
+def _blind(people: Sequence[Person]) -> tuple[float | None, bool]:
+    """By one record each, since a person's records are alike."""
+    sides = ([each.records[0].ids for each in people if each.is_member == side] for side in (True, False))
+    if not (blind := blind_test(*sides)):
+        return None, False
+    auc = roc.auc(*blind[:2])
+    return auc, blind[2] <= POLICY.unlike_p and auc >= POLICY.unlike_auc
+
+
+def compare(
+    ranking: Ranking, people: Sequence[Person], in_sample: np.ndarray, baselines: Sequence[str] = ()
+) -> MembershipEvidence:
+    """All that follows from the scores alone. Shares and the AUC are those of the random sample."""
+    sample = ranking.among(in_sample)
+    inside, outside = sample.sides()
+    members, others = len(inside), len(outside)
+    main, *simpler = tests = [roc.separation(*sample.sides(each)) for each in range(sample.scores.shape[1])]
+    best = _best_column(tests, members, others)
+    riskiest = _riskiest(ranking.among(np.array([each.is_riskiest for each in people])))
+    average, top, strata = sample.average_p_value(), sample.top_p_value(), sample.strata()
+    parts = zip((average, top, riskiest.p_value if riskiest else None), POLICY.membership_shares, strict=True)
+    combined = min(1.0, *(part / share for part, share in parts if part is not None))
+    # A text that the data repeats is a good guess without the update.
+    unrepeated = in_sample & np.array([each.is_member and each.held == each.texts for each in people])
+    above_noise = roc.above_noise_p_value(ranking.scores[unrepeated, 0], outside)
+    # Scores that run the wrong way tell members apart as well.
+    farthest = max(1 - main.auc, *(each.auc for each in tests))
+    interval = roc.share_interval(inside, outside)
+    return MembershipEvidence(
+        **dict(main),
+        p_value=None if average is None else combined,
+        p_average=average,
+        p_top=top,
+        p_most_records=ranking.most_records_p_value(),
+        p_above_noise=above_noise,
+        riskiest=riskiest,
+        few_records=has_few_batches(strata, [len(each.values) for each in strata]),
+        above_noise=above_noise < POLICY.above_noise_p,
+        exposed_records=Count(exposed=round(tests[best].tpr_at_1pct_fpr * members), of=members),
+        exposed_interval=roc.share_interval(*sample.sides(best)) if best else interval,
+        auc_interval=auc_limits(main.auc, members, others, (1 + POLICY.confidence) / 2),
+        tpr_interval=interval,
+        false_alarm_rate=POLICY.true_false_alarm_rate(others),
+        members=members,
+        non_members=others,
+        found=round(main.tpr_at_1pct_fpr * members),
+        auc_at_most=auc_limits(farthest, members, others, POLICY.confidence)[1],
+        baselines=dict(zip(baselines, simpler, strict=True)),
+        blind_auc=None,
+        unlike=False,
+        roc=roc.curve(inside, outside),
+    )
+
+
+def _best_column(tests: Sequence[Separation], members: int, others: int) -> int:
+    """An attacker would use the best test. A baseline that leads by luck would inflate the count."""
+    shares = [each.tpr_at_1pct_fpr for each in tests]
+    best = int(np.argmax(shares))
+    is_real = count_p_value(round(shares[best] * members), members, others, POLICY) <= POLICY.sign_p
+    return best if is_real else 0
+
+
+def _riskiest(group: Ranking) -> RiskiestPeople | None:
+    inside, outside = group.sides()
+    if not len(inside) or not len(outside):
+        return None
+    return RiskiestPeople(
+        members=len(inside),
+        non_members=len(outside),
+        auc=roc.auc(inside, outside),
+        p_value=group.average_p_value(),
+    )
 
 
 def score_linking(lineups: Sequence[Lineup], truths: Sequence[Sequence[Truth]]) -> LinkingEvidence | None:

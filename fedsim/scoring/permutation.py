@@ -12,6 +12,8 @@ from scipy.stats import rankdata
 from fedsim.decision.policy import POLICY
 
 _DRAWS = 9999
+# Fewer draws, each with the p-value above which they settle that it is far from significant.
+_FIRST_DRAWS = ((199, 0.25), (999, 0.04))
 # A p-value near the least that those allow is measured again with more.
 _UNRESOLVED, _MORE_DRAWS, _MOST_FOR_MORE_DRAWS = 1e-3, 99_999, 600
 _DRAWS_AT_ONCE = 1000
@@ -41,14 +43,17 @@ def p_value(strata: Sequence[Stratum]) -> float | None:
     columns = range(strata[0].values.shape[1])
     if not any(np.ptp(each.values, axis=0).any() for each in strata):
         return 1.0
+    for draws, settled in _FIRST_DRAWS:
+        if (found := _drawn_p_value(strata, draws)) > settled:
+            return found
     # Draws cannot resolve a p-value below one over their number, which a correction for many rounds needs.
     bound = len(columns) * min(_chernoff_bound(strata, column) for column in columns)
     if bound < 1 / _DRAWS:
         return bound
     found = _drawn_p_value(strata, _DRAWS)
     if found <= _UNRESOLVED and sum(len(each.values) for each in strata) <= _MOST_FOR_MORE_DRAWS:
-        return _drawn_p_value(strata, _MORE_DRAWS)
-    return found
+        found = _drawn_p_value(strata, _MORE_DRAWS)
+    return min(found, bound)
 
 
 def _drawn_p_value(strata: Sequence[Stratum], draws: int) -> float:
@@ -65,7 +70,7 @@ def _sums(stratum: Stratum, draws: int, rng: np.random.Generator) -> np.ndarray:
     parts = [values[:batch].sum(0, keepdims=True)]
     for start in range(0, draws, _DRAWS_AT_ONCE):
         keys = rng.random((min(_DRAWS_AT_ONCE, draws - start), len(values)))
-        parts.append(values[keys.argpartition(batch - 1, axis=1)[:, :batch]].sum(1))
+        parts.append((keys <= np.partition(keys, batch - 1, axis=1)[:, batch - 1, None]) @ values)
     return np.concatenate(parts)
 
 

@@ -16,16 +16,17 @@ from fedsim.models.hub import load_tokenizer
 from fedsim.scoring.embedding import embedding_error, word_table
 from fedsim.scoring.membership import score_linking, score_membership
 from fedsim.scoring.scores import Scorer
-from fedsim.store.attack_result import AttackResult, Bound, Control, Method, Outcome, Size, Update
+from fedsim.store.attack_result import SERVER, AttackResult, Bound, Control, Method, Outcome, Size, Update
 from fedsim.store.attempts import Attempt, stored_attempts
+from fedsim.store.attendance import truths_behind
 from fedsim.store.captures import MODEL_FOLDER, MODEL_PLAN, WEIGHTS_FOLDER
 from fedsim.store.evidence import Evidence
 from fedsim.store.folder import RunFolder
 from fedsim.store.results import Results
-from fedsim.store.truth import Truth, read_truths
+from fedsim.store.truth import Truth
 
 # Raise it when a score changes its meaning, so that stored rows are scored anew.
-_SCORING_VERSION = 4
+_SCORING_VERSION = 5
 _SCORED = {
     "status",
     "ids",
@@ -50,30 +51,27 @@ class FolderScorer:
         self._errors = {
             _task(result, result.stored_as or result.client): result.embedding_error
             for result in earlier.attacks
+            if result.embedding_error is not None
         }
         self._known = {each.scored_from: each for each in (*earlier.attacks, *earlier.controls)}
 
     def attacks_and_controls(self) -> tuple[list[AttackResult], list[AttackResult]]:
         controls = list(map(_without_text, self._results(self.folder.control)))
+        controls = [each for each in controls if each.outcome.status != "skipped"]
         by_task, attacks = {_task(each, each.client): each for each in controls}, []
+        # A sum has no control of its own. The client's first captured round shows that the attack works.
+        for each in sorted(controls, key=lambda each: -each.round):
+            if each.size and each.size.tokens:
+                by_task[_task(each, each.client, any_round=True)] = each
         for result in self._results(self.folder):
-            tasks = [_task(result, name) for name in result.update.contributors]
+            tasks = [_task(result, name, result.update.summed) for name in result.update.contributors]
             control = (
                 self._control([by_task[task] for task in tasks]) if by_task.keys() >= set(tasks) else None
             )
             attacks.append(result.model_copy(update={"control": control}))
-        names = self._given_names({name for result in attacks for name in result.update.contributors})
+        attacks.sort(key=lambda each: (each.outcome.status == "skipped", each.update.observer != SERVER))
+        names = given_names(self.folder, {name for result in attacks for name in result.update.contributors})
         return [_renamed(each, names) for each in attacks], [_renamed(each, names) for each in controls]
-
-    def _given_names(self, clients: Collection[str]) -> dict[str, str]:
-        """The names that another app gave its clients. Only those clients have a file of seen records."""
-        given = {}
-        for client in (client for client in sorted(clients) if self.folder.seen(client).exists()):
-            files = self.folder.truth(client, 1).parent.glob(f"{glob.escape(client)}-r*.json")
-            if name := next((Truth.load(file).client_name for file in files), None):
-                given[client] = name
-        uses = Counter(given.values())
-        return {client: name if uses[name] == 1 else f"{name} ({client})" for client, name in given.items()}
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -101,7 +99,10 @@ class FolderScorer:
         digest = hashlib.sha256(f"{_SCORING_VERSION} {folder == self.folder}".encode())
         digest.update(attempt.model_dump_json(include=_SCORED).encode())
         rounds, names = attempt.pooled_rounds or [attempt.round], attempt.contributors
-        truths = (folder.truth(name, number) for name in names for number in rounds)
+        truths = [folder.truth(name, number) for name in names for number in rounds]
+        if attempt.summed:
+            truths += [folder.participation(name, number) for name in names for number in rounds]
+            truths += map(folder.holdings, names)
         for file in (*truths, *map(folder.seen, names), folder.bound(attempt.client, attempt.round)):
             # Without the run's id, two runs of one config have equal rows.
             digest.update(file.read_bytes().replace(self._run_id, b"") if file.exists() else b"-")
@@ -109,12 +110,12 @@ class FolderScorer:
 
     def _scored(self, result: AttackResult, attempt: Attempt, folder: RunFolder) -> AttackResult:
         rounds, file = attempt.pooled_rounds or [attempt.round], folder.bound(attempt.client, attempt.round)
-        truths = [parts for number in rounds if (parts := read_truths(folder, attempt.contributors, number))]
-        if len(truths) == len(rounds):
+        if truths := truths_behind(folder, attempt.contributors, rounds, attempt.summed):
             result = with_evidence(result, attempt, truths, self._tokenizer)
-        if not file.exists():
+        # A bound is one of a reply as it arrived.
+        if not file.exists() or attempt.summed or attempt.observer != SERVER:
             return result
-        error = self._embedding_error(result, attempt, truths[-1]) if result.text else None
+        error = self._embedding_error(result, attempt, truths[-1]) if truths and result.text else None
         bound = validate(Bound, read_json(file), str(file))
         return result.model_copy(update={"bound": bound, "embedding_error": error})
 
@@ -142,6 +143,17 @@ class FolderScorer:
             ),
             **{name: statistics.fmean(values) if values else None for name, values in known.items()},
         )
+
+
+def given_names(folder: RunFolder, clients: Collection[str]) -> dict[str, str]:
+    """The names that another app gave its clients. Only those clients have a file of seen records."""
+    given = {}
+    for client in (client for client in sorted(set(clients)) if folder.seen(client).exists()):
+        files = folder.truth(client, 1).parent.glob(f"{glob.escape(client)}-r*.json")
+        if name := next((Truth.load(file).client_name for file in files), None):
+            given[client] = name
+    uses = Counter(given.values())
+    return {client: name if uses[name] == 1 else f"{name} ({client})" for client, name in given.items()}
 
 
 def result_of(attempt: Attempt, name: str) -> AttackResult:
@@ -199,6 +211,6 @@ def _renamed(result: AttackResult, names: Mapping[str, str]) -> AttackResult:
     return result.model_copy(update={"update": update})
 
 
-def _task(result: AttackResult, client: str) -> str:
-    method = result.method
-    return json.dumps([method.attack, method.options, method.seed, client, result.round], sort_keys=True)
+def _task(result: AttackResult, client: str, any_round: bool = False) -> str:
+    method, round_number = result.method, None if any_round else result.round
+    return json.dumps([method.attack, method.options, method.seed, client, round_number], sort_keys=True)

@@ -1,5 +1,6 @@
 """One attack on one update: what was attacked and how, what came of it, and the evidence."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -15,7 +16,8 @@ from fedsim.store.evidence import (
 )
 from fedsim.store.redaction import ClientName, ClientNames, Public, Redact, numbers_of
 
-SERVER = "server"
+# Who is looking: the server, a fellow client, or anyone with the final model and the public base.
+SERVER, CLIENT, RELEASED = OBSERVERS = ("server", "client", "released")
 
 
 class Method(Frozen):
@@ -40,6 +42,8 @@ class Update(Frozen):
     client: ClientName
     contributors: ClientNames
     round: int
+    # Whether it is what all the rounds in `pooled_rounds` add up to. `round` is then the last of them.
+    summed: bool = False
     defenses: Public[list[str]]
     tampered: bool
     local_steps: int = 1
@@ -57,7 +61,7 @@ class Reach(Frozen):
 class Outcome(Frozen):
     """What the attack returned, and whether it had a fair chance. The truth has no part in it."""
 
-    status: Public[Literal["ok", "not_applicable", "failed"]]
+    status: Public[Literal["ok", "not_applicable", "skipped", "failed"]]
     reason: str | None = None
     notes: list[str] = Field(default_factory=list)
     seconds: float
@@ -139,7 +143,7 @@ class AttackResult(Frozen):
     linking: LinkingEvidence | None = None
     bound: Bound | None = None
     embedding_error: float | None = None
-    # From `mark_leaks`: what it shows to leak, and the number of tests that its p-values are multiplied by.
+    # From `mark_leaks`: what it shows to leak, and the factor that its p-values are multiplied by.
     leak: Public[Kind | None] = None
     tests: int = 1
     control: Control | None = None
@@ -161,6 +165,11 @@ class AttackResult(Frozen):
     @property
     def round(self) -> int:
         return self.update.round
+
+    @property
+    def rounds_seen(self) -> list[int]:
+        """Those that the attacked update is made of."""
+        return (self.update.summed and self.outcome.pooled_rounds) or [self.round]
 
     @property
     def words(self) -> WordEvidence | None:
@@ -191,3 +200,8 @@ class AttackResult(Frozen):
         if metric in MEMBERSHIP_METRICS:
             return (0.5 if metric == "auc" else 0.01) if self.membership else None
         return getattr(self.words and self.words.chance, metric, None)
+
+
+def known_to(observer: str, results: Iterable[AttackResult]) -> list[AttackResult]:
+    """An observer sees all that the later ones of `OBSERVERS` do, so their results count for it too."""
+    return [each for each in results if each.update.observer in OBSERVERS[OBSERVERS.index(observer) :]]

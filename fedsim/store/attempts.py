@@ -35,6 +35,8 @@ class Attempt(Stored, Outcome, Update, Method):
     lineups: list[Lineup] = Field(default_factory=list)
     # When the attack was asked for, in nanoseconds. It orders attacks that ran side by side.
     queued: int | None = None
+    # Whether a job's time limit ended it, so that resuming tries it again.
+    out_of_time: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -54,10 +56,19 @@ class Attempt(Stored, Outcome, Update, Method):
         return folder / f"{round_stem(self.client, self.round)}.json"
 
     def keep_in(self, folder: Path) -> None:
-        """A failure never replaces a result."""
+        """A failure never replaces a result, and neither does a skip or what a time limit left."""
         file = self.file_in(folder)
-        if self.status == "ok" or not file.exists() or Attempt.load(file).status != "ok":
+        if not file.exists() or self._worth >= Attempt.load(file)._worth:
             self.save(file)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether another try would give the same."""
+        return self.status in ("ok", "not_applicable") and not self.out_of_time
+
+    @property
+    def _worth(self) -> tuple[bool, ...]:
+        return self.status == "ok", self.status != "skipped", not self.out_of_time
 
 
 def attempt_folder(run: RunFolder, reference: str, signature: str, claimed: dict[Path, str]) -> Path:

@@ -3,6 +3,7 @@
 captures/model/             the architecture, the tokenizer and the tensors that never train
 captures/weights/           the trained tensors as they were sent, once a round
 captures/<client>-r<n>.*    one reply: its tensors, and a description that is written last
+captures/sums/              what all rounds add up to, as sums.py describes
 """
 
 import tempfile
@@ -55,9 +56,19 @@ class Capture(Stored):
     half_precision: bool = False
     # Whether the settings are someone's word, and not what a client of fedsim's stated.
     declared: bool = False
+    # For the mean update of several rounds: those rounds. `round` is the last, and `weights` the first's.
+    rounds: tuple[int, ...] = ()
+    # What each single update weighs in it, where those are more than one a contributor.
+    update_shares: tuple[float, ...] = ()
+    # Whether unused rows' weight decay is taken out already. In a mean of several rounds it always is.
+    without_decay: bool = False
+    # What hinders every attack on it, where it is not a reply as it arrived.
+    weaknesses: tuple[str, ...] = ()
 
     @property
     def shares(self) -> list[float]:
+        if self.update_shares:
+            return list(self.update_shares)
         examples = self.examples or (1,) * len(self.contributors)
         return [count / sum(examples) for count in examples]
 
@@ -74,12 +85,18 @@ class Capture(Stored):
 
 
 class Sent(NamedTuple):
-    """Weights that went out and were stored, for replies to refer to."""
+    """Weights that went out, for replies to refer to."""
 
     round: int
     file: str
     tampered: bool
     half_precision: bool
+
+    @classmethod
+    def of(cls, round_number: int, weights: Tensors, tampered: bool = False, earlier: int = 0) -> "Sent":
+        """`earlier` is how many other weights went out in the round."""
+        name = f"r{round_number}{f'-{earlier}' if earlier else ''}.safetensors"
+        return cls(round_number, name, tampered, _is_half_precision(weights))
 
 
 class Sender(NamedTuple):
@@ -117,15 +134,14 @@ class CaptureWriter:
             for file in filter(Path.is_file, Path(scratch).iterdir()):
                 with atomically(folder / file.name) as copy:
                     copy.write_bytes(file.read_bytes())
-        self._write(folder / FROZEN_TENSORS, frozen)
+        self.write(folder / FROZEN_TENSORS, frozen)
         plan.save(folder / MODEL_PLAN)
 
     def write_sent(self, round_number: int, weights: Tensors, tampered: bool = False) -> Sent:
-        earlier = self._sent_in_round[round_number]
-        name = f"r{round_number}{f'-{earlier}' if earlier else ''}.safetensors"
-        self._write(self.folder / WEIGHTS_FOLDER / name, weights)
+        sent = Sent.of(round_number, weights, tampered, self._sent_in_round[round_number])
+        self.write(self.folder / WEIGHTS_FOLDER / sent.file, weights)
         self._sent_in_round[round_number] += 1
-        return Sent(round_number, name, tampered, _is_half_precision(weights))
+        return sent
 
     def write_reply(
         self,
@@ -136,13 +152,23 @@ class CaptureWriter:
         declared: bool = False,
     ) -> Path:
         """With several senders, `reply` is their aggregate. Returns the path of its description."""
+        return self.keep(self.describe(sent, senders, reply, rounding, declared), reply)
+
+    def describe(
+        self,
+        sent: Sent,
+        senders: Sequence[Sender],
+        reply: Tensors,
+        rounding: float = 0.0,
+        declared: bool = False,
+    ) -> Capture:
         fullest = max(senders, key=lambda each: (each.training.steps, each.training.batch_size))
         shared = [entry for entry in fullest.defenses if all(entry in each.defenses for each in senders)]
         uneven = {
             short_name(entry.name) for sender in senders for entry in sender.defenses if entry not in shared
         }
         examples = tuple(each.examples for each in senders if each.examples)
-        capture = Capture(
+        return Capture(
             contributors=tuple(each.name for each in senders),
             round=sent.round,
             training=fullest.training,
@@ -158,12 +184,18 @@ class CaptureWriter:
             half_precision=sent.half_precision or _is_half_precision(reply),
             declared=declared,
         )
+
+    def keep(self, capture: Capture, reply: Tensors) -> Path:
         path = self.folder / f"{capture.stem}.json"
-        self._write(reply_file(path), _without_zero_rows(reply))
+        self.write_update(reply_file(path), reply)
         capture.save(path)
         return path
 
-    def _write(self, path: Path, tensors: Tensors) -> None:
+    def write_update(self, path: Path, update: Tensors) -> None:
+        """For `read_reply`."""
+        self.write(path, _without_zero_rows(update))
+
+    def write(self, path: Path, tensors: Tensors) -> None:
         write_tensors(
             path, tensors, belongs_to=_stamp(self.run_id, path.name), nonzero=str(_nonzero(tensors))
         )
@@ -205,10 +237,14 @@ def load_capture(path: Path, run_id: str | None) -> Capture:
         raise InputError(f"{path} is a copy of the capture {capture.stem}, under another name. Move it out.")
     weights, frozen = folder / WEIGHTS_FOLDER / capture.weights, folder / MODEL_FOLDER / FROZEN_TENSORS
     for file in (reply_file(path), weights, frozen):
-        stamp = _stamp(run_id, file.name)
-        if read_metadata(file).get("belongs_to", None if run_id else stamp) != stamp:
-            raise InputError(f"{file} is from another run or capture than {path.name}.")
+        require_of_run(file, run_id, path)
     return capture
+
+
+def require_of_run(file: Path, run_id: str | None, named_by: Path) -> None:
+    stamp = _stamp(run_id, file.name)
+    if read_metadata(file).get("belongs_to", None if run_id else stamp) != stamp:
+        raise InputError(f"{file} is from another run or capture than {named_by.name}.")
 
 
 def reply_file(capture_path: Path) -> Path:

@@ -1,8 +1,10 @@
 """What the truth says of an attack's output: one type for each kind of finding. See docs/scores.md."""
 
 from collections.abc import Iterable
-from typing import Literal
+from statistics import NormalDist
+from typing import Literal, TypeVar
 
+import numpy as np
 from pydantic import ConfigDict, Field
 
 from fedsim.store.redaction import Public, Redactable
@@ -29,6 +31,7 @@ ALL_METRICS = METRICS | MEMBERSHIP_METRICS
 # What an attack gives, and what it was shown to give away.
 Kind = Literal["text", "tokens", "membership"]
 Interval = tuple[float, float]
+Auc = TypeVar("Auc", float, np.ndarray)
 
 
 class Frozen(Redactable):
@@ -64,7 +67,7 @@ class ScoredRecord(Redactable):
     # Ranges of characters: of `truth`, with a type and whether it came back, and of `recovered`, with a kind.
     entities: list[tuple[int, int, str, bool]] = Field(default_factory=list)
     marks: list[tuple[int, int, str]] = Field(default_factory=list)
-    # Whether a membership attack found it, at 1% false alarms.
+    # Whether a membership attack found its person, at 1% false alarms.
     confirmed: bool | None = None
 
 
@@ -89,7 +92,7 @@ class Evidence(Frozen):
     above_noise: bool = Field(False, alias="stands_clear")
     # Whether the truth bears out what the attack certified.
     proven: bool = False
-    # Distinct records that came back, or were confirmed.
+    # Distinct records that came back, or people who were confirmed.
     exposed_records: Count = Count(exposed=0, of=0)
     records: list[ScoredRecord] = Field(default_factory=list)
 
@@ -126,11 +129,29 @@ class Separation(Frozen):
     tpr_at_1pct_fpr: float
 
 
+class RiskiestPeople(Frozen):
+    """The test among those with most records or the rarest words."""
+
+    members: int
+    non_members: int
+    auc: float
+    p_value: float | None
+
+
 class MembershipEvidence(Evidence, Separation):
-    """How well an attack told records that were trained on from unused ones."""
+    """How well an attack told people whose records were trained on from others.
+
+    A field with a default is missing from formats 1 to 3, which counted records.
+    """
 
     auc_interval: Public[Interval]
     tpr_interval: Public[Interval]
+    # That of `exposed_records`, which goes by a baseline where one does clearly better.
+    exposed_interval: Public[Interval | None] = None
+    # The share of new, unused people that the threshold accuses on average.
+    false_alarm_rate: float | None = None
+    # All members, of whom `members` were tested.
+    people_trained: int | None = None
     members: int
     non_members: int
     found: int
@@ -142,10 +163,21 @@ class MembershipEvidence(Evidence, Separation):
     unlike: bool
     # Points of the ROC curve: the false-positive rate and the true-positive rate.
     roc: Public[list[Interval]]
+    # `p_value` puts these three tests together: of the whole ranking, of its top, and among the riskiest.
+    p_average: float | None = None
+    p_top: float | None = None
+    riskiest: RiskiestPeople | None = None
+    # How rarely members with many records rank as high, and all members lie as far above the others.
+    p_most_records: float = 1.0
+    p_above_noise: float = 0.0
 
     @property
     def tests(self) -> list[Separation]:
         return [self, *self.baselines.values()]
+
+    @property
+    def exposed_share(self) -> tuple[float, Interval]:
+        return self.exposed_records.exposed / self.members, self.exposed_interval or self.tpr_interval
 
     @property
     def best_auc(self) -> float:
@@ -161,7 +193,17 @@ class LinkingEvidence(Count):
     by_type: Public[dict[str, "LinkingEvidence"]] = Field(default_factory=dict)
 
 
-def auc_error(members: int, others: int, auc: float = 0.5) -> float:
+def auc_error(members: int, others: int, auc: Auc) -> Auc:
     """The standard error, from the counts alone (Hanley and McNeil, 1982)."""
     spread = 1 + (members - 1) * (1 - auc) / (2 - auc) + (others - 1) * auc / (1 + auc)
     return (auc * (1 - auc) * spread / (members * others)) ** 0.5
+
+
+def auc_limits(auc: float, members: int, others: int, confidence: float) -> Interval:
+    """The true values that the measured one does not rule out, so that a perfect score still has a margin.
+
+    Each limit holds alone with this confidence.
+    """
+    grid = np.linspace(0, 1, 1001)
+    kept = grid[abs(grid - auc) <= NormalDist().inv_cdf(confidence) * auc_error(members, others, grid) + 5e-4]
+    return round(float(kept[0]), 3), round(float(kept[-1]), 3)

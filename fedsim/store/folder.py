@@ -68,8 +68,9 @@ class RunFolder:
         return self.path / "state" / "progress.json"
 
     @property
-    def final_weights(self) -> Path:
-        return self.path / "state" / "weights.safetensors"
+    def model(self) -> Path:
+        """The trained model. A run whose server does not learn has none."""
+        return self.path / "model"
 
     @property
     def footprint(self) -> Path:
@@ -88,6 +89,10 @@ class RunFolder:
     @property
     def client_memories(self) -> Path:
         return self.path / "state" / "memory"
+
+    def node_seed(self, client: str) -> Path:
+        """On a deployed node: its private seed for this run."""
+        return self.path / "state" / "seeds" / f"{client}.json"
 
     def canaries(self, client: str) -> Path:
         return self.path / "state" / "canaries" / f"{client}.safetensors"
@@ -117,6 +122,9 @@ class RunFolder:
 
     def participation(self, client: str, round_number: int) -> Path:
         return self.path / "truth" / "participation" / f"{round_stem(client, round_number)}.json"
+
+    def holdings(self, client: str) -> Path:
+        return self.path / "truth" / "records" / f"{client}.json"
 
     def tallies(self, client: str, round_number: int) -> Path:
         return self.path / "truth" / "evaluation" / f"{round_stem(client, round_number)}.json"

@@ -1,12 +1,14 @@
 """What the server and each client are told before a run. The server's plan holds nothing private."""
 
+import random
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from fedsim.base.files import read_json, write_json
 from fedsim.base.options import Options
+from fedsim.base.seeds import derive_seed
 from fedsim.config.schema import Device, PluginEntry, ServerSettings
 from fedsim.config.validation import validate
 from fedsim.data.records import Language
@@ -60,8 +62,12 @@ class ServerPlan(Stored):
     server: ServerSettings
     clients: tuple[str, ...]
     rounds: int
+    # The rounds with whole captures, if nobody drops out.
     capture_rounds: tuple[int, ...]
+    # Which one of each client's rounds is captured. None: all of `capture_rounds`.
+    capture_only: Literal["first", "last"] | None = None
     evaluate_rounds: tuple[int, ...]
+    max_length: int | None = None
     # The attacks that change the outgoing model.
     tampering: tuple[PluginEntry, ...] = ()
     # The longest wait for the next reply, in seconds.
@@ -74,6 +80,24 @@ class ServerPlan(Stored):
     def clients_per_round(self) -> int:
         return self.server.clients_per_round or len(self.clients)
 
+    @property
+    def captures(self) -> int:
+        """How many replies are kept whole."""
+        if self.masking:
+            return len(self.capture_rounds)
+        if self.capture_only:
+            return len(self.round_of_each(self.capture_only))
+        return len(self.capture_rounds) * self.clients_per_round
+
+    def sampled(self, round_number: int) -> list[str]:
+        """The sample follows from the public seed and the round alone, so a resumed run draws the same."""
+        rng = random.Random(derive_seed(self.model.seed, "sample", round_number))
+        return rng.sample(self.clients, self.clients_per_round)
+
+    def round_of_each(self, which: Literal["first", "last"]) -> dict[str, int]:
+        numbers = range(1, self.rounds + 1) if which == "last" else range(self.rounds, 0, -1)
+        return {name: number for number in numbers for name in self.sampled(number)}
+
 
 class ClientPlan(Stored):
     name: str
@@ -84,10 +108,13 @@ class ClientPlan(Stored):
     truth_rounds: tuple[int, ...]
     device: Device
     private_seed: int = Field(repr=False)
+    fixed_seed: bool = False
     memory_file: Path
     # What its replies weigh in the server's mean. None: its batch size.
     examples: int | None = None
     gradient_canaries: int = 0
+    # Whether it writes down whose records each step drew. A deployed node does not.
+    records_participation: bool = True
     # Records as `Record.to_json` gives them, under train, dev, test and spare.
     records: dict[str, list[dict[str, Any]]] = Field(repr=False)
 
@@ -100,6 +127,8 @@ class Progress(Stored):
     evaluations: list[dict[str, Any]] = Field(default_factory=list)
     captures: list[str] = Field(default_factory=list)
     roll_called: bool = False
+    # Whether any node said that its private seed is fixed.
+    fixed_seed: bool = False
     finished: bool = False
     error: str | None = None
 

@@ -7,18 +7,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedsim.base.files import FORMAT, read_json, write_json
+from fedsim.base.files import FORMAT, format_of, read_json, write_json
+from fedsim.config.schema import DEFAULT_RISK_LIMIT
 from fedsim.config.validation import validate
-from fedsim.store.attack_result import SERVER
-from fedsim.store.evidence import Count, Kind
+from fedsim.store.attack_result import OBSERVERS, SERVER
+from fedsim.store.evidence import Count, Interval, Kind
 from fedsim.store.plots import Plot
 from fedsim.store.redaction import Aliases, ByClient, ClientName, Public, Redact, Redactable, numbers_of
 from fedsim.store.rows import Row
 
-Answer = Literal["leaks", "no leak found", "inconclusive"]
+Answer = Literal["leaks", "no leak found", "inconclusive", "within limit"]
 LEAKS: Answer = "leaks"
 NO_LEAK_FOUND: Answer = "no leak found"
 INCONCLUSIVE: Answer = "inconclusive"
+WITHIN_LIMIT: Answer = "within limit"
+# The answers that pass a gate.
+PASSING = (NO_LEAK_FOUND, WITHIN_LIMIT)
 Harm = Literal["text", "words", "membership", "linking"]
 Status = Literal["running", "complete", "failed", "interrupted"]
 
@@ -36,9 +40,14 @@ _PUBLIC_CONFIG = (
         "upload",
     ),
     *("server", "training", "seed", "device", "runtime", "capture", "control", "baseline", "bounds", "head"),
+    "risk_limit",
+    "observers",
 )
+_FIRST_FORMAT_WITH_SUMS = 4
 # The file has these keys only where they apply.
-_OPTIONAL = ("study", "baseline", "redacted")
+_OPTIONAL = ("study", "baseline", "redacted", "other_observers", "skipped")
+# The file's lists that make up `Results.attacks`.
+_LISTS_OF_ROWS = ("attacks", "other_observers", "skipped")
 
 
 class Finding(Redactable):
@@ -60,21 +69,71 @@ class Finding(Redactable):
         return list({(each.update, each.round): each for each in findings if each and each.update}.values())
 
 
-class Verdict(Redactable):
-    """A client's verdict as it is stored. Its sentences never quote a record."""
+class Guarantee(Redactable):
+    """What differential privacy proves of a client's whole training, against one observer."""
 
-    client: ClientName
-    observer: Public[str] = SERVER
+    epsilon: float
+    delta: float
+    unit: Public[Literal["record", "person"]]
+    # Of 100 people, the most that any attack can confirm at 1% false alarms.
+    ceiling: float
+
+
+class Risk(Redactable):
+    """Of 100 people whose data was used, how many an attack confirmed at 1% false alarms."""
+
+    measured: float
+    # At 95% confidence, allowing for the error of the threshold. Its lower end is the floor.
+    interval: Public[Interval]
+    # Of 100 other people, how many that threshold accuses on average. Over 1 with under 99 of them.
+    false_alarms: float
+    # Those who were tested: whose data was used, and whose was not.
+    people: int
+    unused_people: int
+    # Under 1 beside a ceiling, if sampling left people out. Those count as confirmed by chance.
+    share_drawn: float = 1.0
+
+
+class ObserverVerdict(Redactable):
+    """What one observer can learn of one client's whole training. Its sentences never quote a record."""
+
     verdict: Public[Answer]
     leak: Public[Kind | None] = None
-    # The smallest of its tests', corrected for their number.
+    # The smallest of its tests', each corrected.
     p_value: float | None = None
     reasons: Public[list[str]]
     # Why there may be a leak, or a larger one, than the scores show.
     doubts: Public[list[str]] = Field(default_factory=list)
     remedies: Public[list[str]] = Field(default_factory=list, alias="try")
+    # Rounds that no test covered, and attacks that were skipped.
+    untested: Public[list[str]] = Field(default_factory=list)
     findings: Public[dict[Harm, Finding]] = Field(default_factory=dict)
+    # None where it was not measured, or is not proved.
+    risk: Risk | None = None
+    guarantee: Guarantee | None = None
+    # How the floor shows that the guarantee is false, if it does.
+    refutation: Public[str | None] = None
+
+
+class Verdict(ObserverVerdict):
+    """A client's verdict against the server, which counts what the other observers found, and each one's."""
+
+    client: ClientName
+    observer: Public[str] = SERVER
+    observers: Public[dict[str, ObserverVerdict]] = Field(default_factory=dict)
     setting: Public[str] = ""
+
+    @model_validator(mode="after")
+    def _with_every_observer(self) -> Self:
+        """Formats 1 to 3 judged the server alone."""
+        own = {
+            field.alias or name: getattr(self, name) for name, field in ObserverVerdict.model_fields.items()
+        }
+        reasons = ["Nothing tested what this observer can learn."]
+        untested = {"verdict": INCONCLUSIVE, "reasons": reasons, "doubts": reasons}
+        for name in (name for name in OBSERVERS if name not in self.observers):
+            self.observers[name] = ObserverVerdict.model_validate(own if name == SERVER else untested)
+        return self
 
 
 class Canaries(Redactable):
@@ -98,11 +157,19 @@ class Privacy(Redactable):
     steps: int
     history: Public[list[tuple[float, float, int]]]
     # What epsilon protects, and whether it counts this run alone or all runs on a ledger.
-    unit: Public[Literal["record"]] = "record"
+    unit: Public[Literal["record", "person"]] = "record"
     scope: Public[Literal["run", "ledger"]] = "run"
     # With 95% confidence. None without canaries.
     epsilon_lower_bound: float | None = None
     canaries: Canaries | None = None
+    # The ceiling that the account claims, whether or not it is taken as a guarantee.
+    ceiling: float | None = None
+
+    @property
+    def claim(self) -> Guarantee | None:
+        if self.epsilon is None or self.ceiling is None:
+            return None
+        return Guarantee(epsilon=self.epsilon, delta=self.delta, unit=self.unit, ceiling=self.ceiling)
 
     @property
     def refutation(self) -> str | None:
@@ -125,9 +192,17 @@ class ClientSummary(Redactable):
     synthetic: bool = False
     # By split. Of a client on another host, only the name is known.
     records: Public[dict[str, int] | None] = None
+    # By split too. None in formats 1 to 3.
+    people: Public[dict[str, int] | None] = None
     defenses: Public[list[str]] = Field(default_factory=list)
     bytes_sent: int = 0
+    # `record`: nothing says whose the records are. None: unknown.
+    unit: Public[Literal["record", "person"] | None] = None
     privacy: Privacy | None = None
+    # By observer. One that is missing has none.
+    guarantees: Public[dict[str, Guarantee]] = Field(default_factory=dict)
+    # Why its differential privacy gives none. It follows "because".
+    no_guarantee: Public[str | None] = None
     setting: Public[str] = ""
 
 
@@ -250,6 +325,14 @@ class Results(Redactable):
     study: StudySummary | None = None
     is_redacted: bool = Field(False, alias="redacted")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_all_rows_together(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        rest = {key: value for key, value in fields.items() if key not in _LISTS_OF_ROWS}
+        return {**rest, "attacks": [row for key in _LISTS_OF_ROWS for row in fields.get(key, ())]}
+
     @model_validator(mode="after")
     def _with_scope_of_epsilon(self) -> Self:
         """Formats 1 and 2 did not state it."""
@@ -260,17 +343,46 @@ class Results(Redactable):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return validate(cls, read_json(path), str(path))
+        results = validate(cls, read_json(path), str(path))
+        if results.verdicts and format_of(path) < _FIRST_FORMAT_WITH_SUMS:
+            results.verdicts = list(map(results._for_the_whole_training, results.verdicts))
+        return results
+
+    def _for_the_whole_training(self, verdict: Verdict) -> Verdict:
+        """An earlier format spoke for the captured rounds alone, and not every folder can be judged anew."""
+        if (
+            verdict.verdict != NO_LEAK_FOUND
+            or sum(verdict.client in each.replies for each in self.rounds) == 1
+        ):
+            return verdict
+        reasons = [
+            "An earlier release found no leak in the captured rounds, and did not test all rounds together."
+        ]
+        findings = {
+            harm: each.model_copy(update={"verdict": INCONCLUSIVE}) for harm, each in verdict.findings.items()
+        }
+        changed = {"verdict": INCONCLUSIVE, "reasons": reasons, "doubts": reasons, "findings": findings}
+        return Verdict.model_validate({**verdict.model_dump(by_alias=True, exclude={"observers"}), **changed})
 
     def save(self, path: Path) -> None:
         write_json(path, self.as_data(), indent=1)
 
     def as_data(self) -> dict[str, Any]:
         fields = self.model_dump(mode="json", by_alias=True)
+        ran = [row for row in fields["attacks"] if row["status"] != "skipped"]
+        # One row a client, round and attack: the server's, or where there are none, the first observer's.
+        main = min((row["observer"] for row in ran), key=OBSERVERS.index, default=SERVER)
+        fields["skipped"] = [row for row in fields["attacks"] if row["status"] == "skipped"]
+        fields["attacks"] = [row for row in ran if row["observer"] == main]
+        fields["other_observers"] = [row for row in ran if row["observer"] != main]
         return {
             "format": FORMAT,
             **{key: value for key, value in fields.items() if value or key not in _OPTIONAL},
         }
+
+    @property
+    def risk_limit(self) -> float:
+        return float(self.config.get("risk_limit", DEFAULT_RISK_LIMIT))
 
     @property
     def attendance(self) -> list[str]:
@@ -289,11 +401,18 @@ class Results(Redactable):
 
     @property
     def false_claims(self) -> list[str]:
+        by_canaries = [(each.name, each.privacy.refutation) for each in self.clients if each.privacy]
+        by_floor = {
+            verdict.client: each.refutation
+            for verdict in self.verdicts
+            for each in reversed(verdict.observers.values())
+            if each.refutation
+        }
         return [
-            f"The privacy claim of client '{client.name}' is false: {client.privacy.refutation}. Check its "
-            "defense's clipping, noise and accounting."
-            for client in self.clients
-            if client.privacy and client.privacy.refutation
+            f"The privacy claim of client '{name}' is false: {refutation}. Check its defense's clipping,"
+            " noise and accounting."
+            for name, refutation in (*by_canaries, *by_floor.items())
+            if refutation
         ]
 
     def without_private_text(self) -> Self:

@@ -1,6 +1,7 @@
 """What a client really trained on. Only scoring and granted knowledge read it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import TypeVar
@@ -21,7 +22,8 @@ from fedsim.training.settings import Training
 
 CHANCE_DRAWS = 5
 # A single record can only be ranked among the others, so their number sets its smallest p-value.
-_MOST_OTHERS, _MOST_OTHERS_FOR_ONE = 500, 2000
+# That also leaves reference text beside the 1,000 that a test of membership compares with.
+_MOST_OTHERS = 2000
 Item = TypeVar("Item")
 
 
@@ -62,7 +64,7 @@ class TrueRecord(Options):
 
     def encoded(self) -> Encoded:
         """The record as the model was given it."""
-        return Encoded(self.given or self.ids, self.labels, self.spans)
+        return Encoded(self.given or self.ids, self.labels, self.spans, self.id, self.person)
 
     @property
     def key(self) -> tuple[int | None, tuple[int, ...]]:
@@ -73,6 +75,9 @@ class TrueRecord(Options):
     def own_labels(self) -> list[int]:
         """The labels that belong to the record, and not to one step's masks."""
         return [] if self.given else self.labels
+
+
+Someones = TypeVar("Someones", Record, TrueRecord)
 
 
 class Truth(Stored):
@@ -106,6 +111,13 @@ class Participation(Stored):
         return cls(steps=[[(record.id, record.person) for record in batch] for batch in batches])
 
 
+class Holdings(Stored):
+    """The records that a client may train on, and those that it keeps out. `Participation` names them."""
+
+    records: list[TrueRecord]
+    run_id: str | None = None
+
+
 class Tallies(Stored):
     """How one round's model did on a client's held-out records, by label."""
 
@@ -128,8 +140,20 @@ def draw_others(
     others = [record for index, record in enumerate(splits.train) if index not in used] + (
         spare or splits.dev + splits.test
     )
-    most = _MOST_OTHERS_FOR_ONE if len(used) == 1 else _MOST_OTHERS
-    return [others[index] for index in np.random.default_rng(seed).permutation(len(others))[:most].tolist()]
+    return _whole_people(others, seed)
+
+
+def _whole_people(records: Sequence[Someones], seed: int) -> list[Someones]:
+    """A sample. With only some of their records, people would differ from those who were trained on."""
+    people = defaultdict(list)
+    for place, record in enumerate(records):
+        people[record.person or place].append(record)
+    groups = list(people.values())
+    sample: list[Someones] = []
+    for place in np.random.default_rng(seed).permutation(len(groups)).tolist():
+        if len(sample) < _MOST_OTHERS:
+            sample += groups[place]
+    return sample
 
 
 def draw_chance_batches(splits: Splits, batches: Sequence[Sequence[int]], seed: int) -> list[list[Record]]:
@@ -156,12 +180,36 @@ def read_truths(folder: RunFolder, contributors: Sequence[str], round_number: in
     files = [folder.truth(name, round_number) for name in contributors]
     if not all(file.exists() for file in files):
         return None
-    parts, plan = [Truth.load(file) for file in files], folder.captures / MODEL_FOLDER / MODEL_PLAN
-    run_id = read_json(plan).get("run_id") if plan.exists() else None
+    parts = [Truth.load(file) for file in files]
     for file, part in zip(files, parts, strict=True):
-        if part.run_id and part.run_id != run_id:
-            raise InputError(f"{file} is from another run than the captures, so it cannot score them.")
+        _require_same_run(folder, file, part.run_id)
     return [_with_others(part, folder.seen(name)) for name, part in zip(contributors, parts, strict=True)]
+
+
+def _require_same_run(folder: RunFolder, file: Path, stated: str | None) -> None:
+    plan = folder.captures / MODEL_FOLDER / MODEL_PLAN
+    if stated and stated != (read_json(plan).get("run_id") if plan.exists() else None):
+        raise InputError(f"{file} is from another run than the captures, so it cannot score them.")
+
+
+def read_summed_truths(folder: RunFolder, rounds: Mapping[str, Sequence[int]]) -> list[Truth] | None:
+    """For each client, its distinct records of these rounds as one batch. None if any of it is missing."""
+    parts = [_summed_truth(folder, client, numbers) for client, numbers in rounds.items()]
+    return [part for part in parts if part] if all(parts) else None
+
+
+def _summed_truth(folder: RunFolder, client: str, rounds: Sequence[int]) -> Truth | None:
+    file, steps = folder.holdings(client), [folder.participation(client, number) for number in rounds]
+    if not file.exists() or not all(each.exists() for each in steps):
+        return read_truth(folder, [client], rounds[0]) if len(rounds) == 1 else None
+    holdings = Holdings.load(file)
+    _require_same_run(folder, file, holdings.run_id)
+    used = {record_id for each in steps for step in Participation.load(each).steps for record_id, _ in step}
+    trained = [record for record in holdings.records if record.id in used]
+    if len(trained) < len(used):
+        raise InputError(f"{file} lacks records that {steps[0].parent} names. Copy all of truth/ again.")
+    others = _whole_people([record for record in holdings.records if record.id not in used], seed=0)
+    return Truth(batches=[trained], chance_batches=[], others=others)
 
 
 def read_truth(folder: RunFolder, contributors: Sequence[str], round_number: int) -> Truth | None:

@@ -50,7 +50,7 @@ class Cell:
 
     def config(self, loaded: LoadedStudy, seed: int) -> Config:
         # A study has its undefended setting, so a control would only repeat that.
-        settings: dict[str, object] = {"control": False}
+        settings: dict[str, object] = {"control": False, "observers": ["server"]}
         for key, value in copy.deepcopy([*loaded.study.config.items(), *self.overrides]):
             assign(settings, key, value)
         settings = anchored({**settings, "seed": seed, "private_seed": seed}, loaded.folder)

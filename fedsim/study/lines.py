@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fedsim.decision.decide import decide_all
-from fedsim.store.attack_result import AttackResult
+from fedsim.store.attack_result import SERVER, AttackResult
 from fedsim.store.evidence import ALL_METRICS, MEMBERSHIP_METRICS
-from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, Results
+from fedsim.store.results import INCONCLUSIVE, LEAKS, PASSING, Results
 from fedsim.study.grid import Cell
 from fedsim.study.intervals import Estimate, estimate
 from fedsim.study.schema import Study
@@ -65,16 +65,17 @@ class Line:
 
     @property
     def verdict(self) -> str:
-        """The worst among the captures of this line, judged by all attacks on each."""
+        """The worst of any client. A leak goes by this line's captures, and a pass by the whole run."""
         found = set()
         for seed, own in self.by_seed.items():
-            captures = {(row.client, row.round) for row in own}
-            rows = [row for row in self.finished.results[seed].attacks if (row.client, row.round) in captures]
-            found |= {
-                each.answer + _LEAKED.get(each.leak.leak if each.leak else None, "")
-                for each in decide_all(rows).values()
-            }
-        worst_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, NO_LEAK_FOUND]
+            results, captures = self.finished.results[seed], {(row.client, row.round) for row in own}
+            whole = {each.client: each.verdict for each in results.verdicts if each.verdict in PASSING}
+            rows = [row for row in results.attacks if (row.client, row.round) in captures]
+            for (observer, client), each in decide_all(rows).items():
+                if observer == SERVER:
+                    leak = each.leak and LEAKS + _LEAKED.get(each.leak.leak, "")
+                    found.add(whole.get(client) or leak or INCONCLUSIVE)
+        worst_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, *PASSING]
         return min(found, key=worst_first.index, default=INCONCLUSIVE)
 
     def remarks(self, study: Study) -> str:
@@ -140,6 +141,8 @@ def lines_of(study: Study, finished: Finished) -> list[Line]:
     own: dict[str, str]
     for seed, results in enumerate(finished.results):
         for row in results.attacks:
+            if row.update.observer != SERVER or row.outcome.status == "skipped":
+                continue
             own = {key: str(getattr(row, key)) for key in study.split_by}
             own["attack"] = row.id
             line = lines.setdefault(tuple(own.values()), Line({**finished.cell.labels, **own}, finished))

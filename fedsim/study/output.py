@@ -52,7 +52,7 @@ def write_study(
         terminal.out.print(shown)
         for line in (
             summary.caption,
-            summary.answer,
+            *summary.answer.splitlines(),
             f"Tables and plots: {folder.path}",
             f"Report: {folder.report}",
         ):

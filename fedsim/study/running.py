@@ -32,14 +32,15 @@ def run_study(loaded: LoadedStudy, out: Path | None, resume: bool = False, dry_r
     resumed = check_folder(loaded, out, resume)
     terminal.say(f"{loaded.study.title}, at the scale {loaded.scale}", "bold")
     experiment = _experiment(loaded)
-    terminal.say(experiment.cost() if experiment else _check(loaded, out or Path()))
+    planned = [] if experiment else _check(loaded, out or Path())
+    terminal.say(experiment.cost() if experiment else describe_cost(planned, loaded.study.keep_captures))
     if dry_run:
         return
     with opened(loaded, out, resumed) as (folder, runtime):
         if experiment:
             write_study(folder, loaded, experiment.run(folder.path / "state"), [], None)
             return
-        progress = _Grid(loaded, folder, runtime)
+        progress = _Grid(loaded, folder, runtime, sum(times for _, times in planned))
         try:
             progress.run_all()
         except BaseException as error:
@@ -64,8 +65,8 @@ def _experiment(loaded: LoadedStudy) -> Experiment | None:
     return cast(Experiment, options)
 
 
-def _check(loaded: LoadedStudy, out: Path) -> str:
-    """Plans every setting, so that bad input is refused before any training. Returns the cost."""
+def _check(loaded: LoadedStudy, out: Path) -> list[tuple[RunPlan, int]]:
+    """Each plan and how often it is run. Bad input is refused before any training."""
     study = loaded.study
     runs: list[tuple[RunPlan, int]] = []
     for cell in (cell for point in cells_of(loaded) for cell in point):
@@ -87,7 +88,7 @@ def _check(loaded: LoadedStudy, out: Path) -> str:
         except InputError as error:
             raise InputError(f"{cell.title}: {error}" if cell.title else str(error)) from error
         runs.append((plan, len(study.seeds) * strengths))
-    return describe_cost(runs, study.keep_captures)
+    return runs
 
 
 class _Grid(Runs):

@@ -1,5 +1,6 @@
 """A study's folder and the runs in it. A finished run is never repeated."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from fedsim.base import terminal
 from fedsim.base.errors import InputError, RunError
 from fedsim.base.files import read_json, write_json
+from fedsim.display.progress import time_left
 from fedsim.models.hub import hub_access
 from fedsim.planning.launch import Launch
 from fedsim.planning.needs import check_fit
@@ -19,6 +21,7 @@ from fedsim.store.results import Results
 from fedsim.study.grid import Cell
 from fedsim.study.lines import Finished
 from fedsim.study.loading import LoadedStudy
+from fedsim.workflow.clock import Clock
 from fedsim.workflow.job import Job
 from fedsim.workflow.results import update_results
 
@@ -74,8 +77,11 @@ def plan_cell(loaded: LoadedStudy, cell: Cell, out: Path) -> RunPlan:
 
 
 class Runs:
-    def __init__(self, loaded: LoadedStudy, folder: RunFolder, runtime: Runtime) -> None:
+    def __init__(self, loaded: LoadedStudy, folder: RunFolder, runtime: Runtime, expected: int = 0) -> None:
+        """`expected` is how many runs there will be, for the estimate."""
         self.loaded, self.folder, self.runtime = loaded, folder, runtime
+        self._clock = Clock()
+        self._clock.begin(["run"] * expected, attacks=False)
         self.finished: list[Finished] = []
         self.failures: list[str] = []
 
@@ -94,16 +100,20 @@ class Runs:
             cell.config(self.loaded, seed),
         )
         require_same_sources(run, config)
-        if not run.results.exists() or Results.load(run.results).status != "complete":
-            terminal.say(f"{cell.title or 'The run'}, seed {seed}", "bold")
+        if is_due := not run.results.exists() or Results.load(run.results).status != "complete":
+            left = time_left(self._clock.left(), "in the study")
+            terminal.say(f"{cell.title or 'The run'}, seed {seed} {left}".rstrip(), "bold")
             try:
                 Job(config, self.runtime, quiet=True).run(run.path, resume=True)
             except RunError as error:
                 self.failures.append(f"{cell.title}, seed {seed}: {error}")
                 terminal.warn(self.failures[-1])
+        self._clock.step_done(measured=is_due)
         # It is scored again only if an earlier release wrote it.
         results = update_results(run)
         if results.status == "complete" and not self.loaded.study.keep_captures:
+            for trained in (run, RunFolder(run.path / "baseline")):
+                shutil.rmtree(trained.model, ignore_errors=True)
             for file in run.path.rglob("*.safetensors"):
                 file.unlink()
         return results

@@ -10,6 +10,7 @@ import torch
 
 from fedsim.base.seeds import derive_seed, secure_rng
 from fedsim.data.encoding import IGNORED
+from fedsim.data.people import places_by_person
 from fedsim.models import Model
 from fedsim.models.building import task_of
 from fedsim.models.families import family_of
@@ -31,6 +32,15 @@ def draw_batches(records: int, training: Training, round_number: int, seed: int)
     return [orders[step // per_epoch][step % per_epoch * size :][:size].tolist() for step in steps]
 
 
+def draw_records(persons: Sequence[str], training: Training, round_number: int, seed: int) -> list[list[int]]:
+    """As `draw_batches`, given each record's person, so that `by_person` holds."""
+    if not training.by_person:
+        return draw_batches(len(persons), training, round_number, seed)
+    people = places_by_person(persons)
+    drawn = draw_batches(len(people), training, round_number, seed)
+    return [[place for person in batch for place in people[person]] for batch in drawn]
+
+
 class Tokenized(Protocol):
     @property
     def ids(self) -> list[int]: ...
@@ -48,6 +58,7 @@ class Batch:
         labels: A column for each target, such as one class or each token's tag.
         per_token: Whether those are the columns of `ids`.
         record_loss: Replaces each record's loss.
+        persons: Each row's `Record.person`. A row without one is a person of its own.
 
     Attributes:
         IGNORED: The label that the loss skips.
@@ -60,10 +71,11 @@ class Batch:
     labels: torch.Tensor
     per_token: bool = True
     record_loss: RecordLoss | None = None
+    persons: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, records: Sequence[Tokenized], model: Model) -> "Batch":
-        """From records with `ids` and `labels`."""
+        """From records with `ids` and `labels`, and perhaps a `person`."""
 
         def padded(rows: list[list[int]], fill: int) -> torch.Tensor:
             width = max(map(len, rows), default=0)
@@ -75,17 +87,24 @@ class Batch:
             padded([[1] * len(record.ids) for record in records], 0),
             padded([record.labels or [] for record in records], IGNORED),
             task_of(model).per_token,
+            persons=tuple(getattr(record, "person", "") for record in records),
         )
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, rows: slice) -> "Batch":
+    def __getitem__(self, rows: slice | list[int]) -> "Batch":
         width = int(self.mask[rows].sum(1).max())
         labels = self.labels[rows, :width] if self.per_token else self.labels[rows]
         # Opacus calls `view` on a layer's input, which a slice does not allow.
         ids, mask = self.ids[rows, :width].contiguous(), self.mask[rows, :width].contiguous()
-        return replace(self, ids=ids, mask=mask, labels=labels.contiguous())
+        places = range(len(self))[rows] if isinstance(rows, slice) else rows
+        persons = tuple(self.persons[place] for place in places) if self.persons else ()
+        return replace(self, ids=ids, mask=mask, labels=labels.contiguous(), persons=persons)
+
+    def rows_by_person(self) -> list[list[int]]:
+        """The rows of each person. `batch[rows]` is a batch of those alone."""
+        return places_by_person(self.persons or [""] * len(self))
 
     def logits(self, model: Model) -> torch.Tensor:
         """Shaped like `labels`, with classes last."""

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -12,8 +12,10 @@ from fedsim.data.encoding import IGNORED, Encoded
 from fedsim.data.tasks import Task, find_task
 from fedsim.models import Model
 from fedsim.training.batches import Batch
+from fedsim.training.onednn import fast_linear_layers
 
-_BATCH_SIZE = 16
+# With padding. Larger batches of long records would be padded more, and are no faster.
+_TOKENS_AT_ONCE = 768
 
 
 class Counts(NamedTuple):
@@ -87,17 +89,24 @@ class Tally:
         return 200 * correct / (self.overall.predicted + self.overall.expected)
 
 
+def _of_like_length(records: Sequence[Encoded]) -> Iterator[list[Encoded]]:
+    longest_first, start = sorted(records, key=lambda record: -len(record.ids)), 0
+    while start < len(records):
+        end = start + max(1, _TOKENS_AT_ONCE // len(longest_first[start].ids))
+        yield longest_first[start:end]
+        start = end
+
+
 @torch.no_grad()
 def evaluate(model: Model, records: Sequence[Encoded], task: str, labels: Sequence[str]) -> Tally:
     goal = find_task(task)
     model.eval()
-    by_length = sorted(records, key=lambda record: len(record.ids))
     guesses, truths = [], []
-    for start in range(0, len(by_length), _BATCH_SIZE):
-        batch = Batch.of(by_length[start : start + _BATCH_SIZE], model)
-        for guess, truth in zip(goal.predict(batch.logits(model)), batch.labels, strict=True):
-            guesses.append(guess[truth != IGNORED].tolist())
-            truths.append(truth[truth != IGNORED].tolist())
+    with fast_linear_layers(model):
+        for batch in (Batch.of(each, model) for each in _of_like_length(records)):
+            for guess, truth in zip(goal.predict(batch.logits(model)), batch.labels, strict=True):
+                guesses.append(guess[truth != IGNORED].tolist())
+                truths.append(truth[truth != IGNORED].tolist())
     found, wanted = ([goal.answers(row, labels) for row in rows] for rows in (guesses, truths))
     if not goal.per_token:
         by_label = (

@@ -9,15 +9,29 @@ from fedsim.base.tensors import Tensors
 from fedsim.config.schema import OptimizerName
 from fedsim.models import Model, trained_tensors
 from fedsim.training.batches import Batch
+from fedsim.training.onednn import fast_linear_layers
 from fedsim.training.settings import ADAMW_WEIGHT_DECAY, Training
 
 
 def make_optimizer(name: OptimizerName, tensors: Iterable[torch.Tensor], lr: float) -> torch.optim.Optimizer:
     if name == "sgd":
         return torch.optim.SGD(tensors, lr=lr)
+    listed = list(tensors)
+    # On a CPU, the plain step passes over each tensor many times, and takes seven times as long.
+    fused = all(tensor.is_cpu and tensor.is_contiguous() for tensor in listed) or None
     if name == "adam":
-        return torch.optim.Adam(tensors, lr=lr)
-    return torch.optim.AdamW(tensors, lr=lr, weight_decay=ADAMW_WEIGHT_DECAY)
+        optimizer = torch.optim.Adam(listed, lr=lr, fused=fused)
+    else:
+        optimizer = torch.optim.AdamW(listed, lr=lr, weight_decay=ADAMW_WEIGHT_DECAY, fused=fused)
+    optimizer.register_step_pre_hook(_align_gradients)
+    return optimizer
+
+
+def _align_gradients(optimizer: torch.optim.Optimizer, *call: object) -> None:
+    """The fused step pairs entries by their place in memory, whatever a gradient's strides are."""
+    for tensor in optimizer.param_groups[0]["params"]:
+        if tensor.grad is not None:
+            tensor.grad = tensor.grad.contiguous()
 
 
 def train_locally(model: Model, batches: Sequence[Batch], training: Training, seed: int) -> Tensors:
@@ -38,7 +52,8 @@ def train_locally(model: Model, batches: Sequence[Batch], training: Training, se
             if training.gradient:
                 training.gradient(model, batch, generator)
             elif len(batch):
-                batch.loss(model).backward()
+                with fast_linear_layers(model):
+                    batch.loss(model).backward()
             for name, tensor in trained.items():
                 if tensor.grad is None:
                     continue

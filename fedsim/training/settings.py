@@ -29,6 +29,7 @@ class Training(Options):
         batch_size: Nominal: under Poisson sampling the drawn size stays private.
         sampling: `shuffle` draws full batches without repeats, `epochs` also keeps each epoch's smaller last
             one, and `poisson` draws each record independently.
+        by_person: Whether `batch_size` and `sampling` count people, each drawn with all their records.
         dropout: Every layer's rate. None leaves the model's own.
         frozen: Shell-style patterns for tensors that this client leaves unchanged.
         published: Numbers that the server may know, such as a noise multiplier.
@@ -40,6 +41,7 @@ class Training(Options):
     max_length: int = Field(256, ge=3)
     steps: int = Field(1, ge=1)
     sampling: Literal["shuffle", "epochs", "poisson"] = "shuffle"
+    by_person: bool = False
     dropout: float | None = Field(None, ge=0, lt=1)
     optimizer: OptimizerName = "sgd"
     lr: float = Field(1e-2, gt=0)

@@ -12,6 +12,7 @@ from fedsim.base.errors import InputError
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.data.corpus import Corpus, read_corpus
 from fedsim.data.encoding import measure_coverage
+from fedsim.data.people import places_by_person
 from fedsim.data.records import Language, Record
 from fedsim.data.source import DataSource
 from fedsim.data.values import HANZI, word_count
@@ -63,11 +64,15 @@ def _summarize(corpus: Corpus) -> dict[str, Any]:
     entity_types = Counter(entity.type for record in records for entity in record.entities)
     sensitive_types = Counter(span.type for record in records for span in record.sensitive)
     marked = [record for record in records if record.entities or record.sensitive]
+    people = places_by_person(record.person for record in records)
     return {
         "format": corpus.format,
         "encoding": corpus.encoding,
         "fields": corpus.fields,
         "records": len(records),
+        "people": len(people),
+        "people_by": corpus.people_by,
+        "most_records_of_a_person": max(map(len, people)),
         "entities": entity_types.total(),
         "sensitive": sensitive_types.total(),
         "labels": _by_frequency(Counter(record.label for record in records if record.label is not None)),

@@ -27,12 +27,14 @@ from fedsim.report.page import write_report
 from fedsim.runtime.launch import Runtime
 from fedsim.store.folder import RunFolder, refuse_existing
 from fedsim.store.lock import locked
-from fedsim.store.plans import ServerPlan
+from fedsim.store.plans import Progress, ServerPlan
 from fedsim.store.results import Results
 from fedsim.workflow import resuming
 from fedsim.workflow.audit import attack_folder
+from fedsim.workflow.clock import Clock
 from fedsim.workflow.opening import show_plan
 from fedsim.workflow.results import describe_plan, describe_progress, forget_dropouts, update_results
+from fedsim.workflow.schedule import Schedule, attacks_expected
 from fedsim.workflow.stage import AttackStage
 
 
@@ -67,6 +69,7 @@ class Job:
     show_text: bool = False
     # The plan is checked against it, and the attacks that it needs are run. The caller applies it.
     gate: Gate = field(default_factory=Gate)
+    clock: Clock = field(default_factory=Clock)
 
     def run(self, out: Path | None, resume: bool = False) -> Results:
         with hub_access(self.config.offline), contextlib.ExitStack() as held:
@@ -108,6 +111,7 @@ class Job:
 
     def _carry_out(self, folder: RunFolder, attacks: Sequence[PlannedAttack], trained: bool) -> Results:
         config = self.config
+        self.clock.attacks_expected = attacks_expected(ServerPlan.load(folder.server_plan), attacks, config)
         try:
             if not trained:
                 update_results(folder, status="running", error=None)
@@ -115,16 +119,22 @@ class Job:
             forget_dropouts(folder)
             shutil.rmtree(folder.kept_replies, ignore_errors=True)
             # From here on a run that is killed outright still has its utility on disk.
-            results = update_results(
-                folder, status="running", error=None, **describe_progress(folder, config)
-            )
+            update_results(folder, status="running", error=None, **describe_progress(folder, config))
             if config.baseline:
                 self._train_baseline(folder)
             stage = AttackStage(
-                attacks, config.seed, config.device, True, config.ray, config.offline, resume=True
+                attacks,
+                config.seed,
+                config.device,
+                True,
+                config.ray,
+                config.offline,
+                resume=True,
+                clock=self.clock,
             )
-            failed_attacks = attack_folder(folder, stage, config.control, config.bounds, self.gate.needs)
-            failures = "\n".join(filter(None, [*results.false_claims, failed_attacks])) or None
+            schedule = Schedule(folder, stage, config.control, config.observers, self.gate, self.quiet)
+            failed_attacks = attack_folder(schedule, config.bounds)
+            failures = "\n".join(filter(None, [*update_results(folder).false_claims, failed_attacks])) or None
             results = update_results(folder, status="failed" if failures else "complete", error=failures)
             write_report(folder.report, results)
         except BaseException as error:
@@ -147,14 +157,24 @@ class Job:
 
     def _train(self, folder: RunFolder) -> None:
         plan = ServerPlan.load(folder.server_plan)
-        work = plan.rounds + len(plan.evaluate_rounds)
-        with progress_bars() as track:
+        work, done = plan.rounds + len(plan.evaluate_rounds), _steps_in(Progress.of(folder))
+        steps = [
+            kind
+            for number in range(1, plan.rounds + 1)
+            for kind in ("round", "evaluation")[: 1 + (number in plan.evaluate_rounds)]
+        ]
+        self.clock.begin(steps[done:], attacks=False)
+
+        def watch(progress: Progress) -> None:
+            nonlocal done
+            if newly := _steps_in(progress) - done:
+                self.clock.step_done(newly)
+            done += newly
+            report(done, work)
+
+        with progress_bars(self.clock.left) as track:
             report = track("training and evaluation")
-            self.runtime.train(
-                folder,
-                self.config,
-                lambda progress: report(len(progress.rounds) + len(progress.evaluations), work),
-            )
+            self.runtime.train(folder, self.config, watch)
 
     def _train_baseline(self, folder: RunFolder) -> None:
         clients = {
@@ -184,3 +204,7 @@ class Job:
             write_report(
                 folder.report, update_results(folder, status=status, error=str(error) or None, **progress)
             )
+
+
+def _steps_in(progress: Progress) -> int:
+    return len(progress.rounds) + len(progress.evaluations)

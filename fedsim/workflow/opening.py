@@ -2,6 +2,7 @@
 
 from fedsim.base import terminal
 from fedsim.data.notes import without_examples
+from fedsim.data.people import count_people, privacy_unit
 from fedsim.planning.run import RunPlan
 from fedsim.store.folder import RunFolder
 
@@ -18,9 +19,14 @@ def show_plan(plan: RunPlan, folder: RunFolder, needs: str, show_text: bool) -> 
     for client in plan.clients[:_CLIENTS_SHOWN]:
         kind = "synthetic " if client.data.synthetic else ""
         defenses = ", ".join(listed.name for listed in client.stack) or "no defense"
-        terminal.say(
-            f"  {client.data.name}: {len(client.data.splits.train):,} {kind}training records, {defenses}"
+        train = client.data.splits.train
+        people = count_people(train)
+        whose = (
+            f" of {people:,} {'people' if people > 1 else 'person'}"
+            if people < len(train) or privacy_unit(train) == "person"
+            else ""
         )
+        terminal.say(f"  {client.data.name}: {len(train):,} {kind}training records{whose}, {defenses}")
     if len(plan.clients) > _CLIENTS_SHOWN:
         terminal.say(f"  and {len(plan.clients) - _CLIENTS_SHOWN} more clients")
     terminal.say(needs)

@@ -55,7 +55,7 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
     state = recorder.naming.state
     for name in [name for name in sent if name not in state]:
         # Such as a pooler that the task does not use.
-        if not _same(sent.pop(name), reply.pop(name)):
+        if not same_weights(sent.pop(name), reply.pop(name)):
             hint = " For LoRA, give the adapter's folder as --model." if is_adapter_tensor(name) else ""
             raise InputError(f"{before} holds the trained tensor {name}, which '{model_name}' lacks.{hint}")
     random = load_encoder(plan.name, task, labels, plan.seed).random if not checkpoint.suits(task) else {}
@@ -64,6 +64,7 @@ def import_pair(before: Path, after: Path, model_name: str, out: Path, options: 
     recorder.refuse_other_upload(recorder.naming.named(sent), reply, str(after))
     folder = recorder.open(out)
     recorder.keep([recorder.describe({"client": None}, recorder.sent(1, sent), reply)])
+    recorder.finish()
     terminal.say(f"Captured. Now run: fedsim attack {shlex.quote(str(folder.path))}")
 
 
@@ -75,7 +76,7 @@ def _read(path: Path) -> Tensors:
     return tensors
 
 
-def _same(before: torch.Tensor, after: torch.Tensor) -> bool:
+def same_weights(before: torch.Tensor, after: torch.Tensor) -> bool:
     """Whether the tensors are equal, but for rounding where the files differ in precision."""
     before, after = narrowest(before), narrowest(after)
     if before.dtype == after.dtype:
@@ -91,5 +92,5 @@ def _check_pair(sent: Tensors, reply: Tensors, before: Path, after: Path) -> Non
             raise InputError(
                 f"{before} and {after} are not one model: {name} is missing from one, or has another shape."
             )
-    if all(_same(sent[name], reply[name]) for name in sent):
+    if all(same_weights(sent[name], reply[name]) for name in sent):
         raise InputError(f"{before} and {after} hold the same weights, so there is no update to attack.")

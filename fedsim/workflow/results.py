@@ -5,16 +5,19 @@ from datetime import date
 from importlib import metadata
 
 from fedsim.config.schema import Config
+from fedsim.data.people import count_people, privacy_unit
 from fedsim.data.tasks import find_task
+from fedsim.decision.facts import ClientFacts
 from fedsim.planning.origin import config_as_data
 from fedsim.planning.run import RunPlan
 from fedsim.report.verdicts import describe_verdicts
-from fedsim.scoring.results import FolderScorer
+from fedsim.scoring.results import FolderScorer, given_names
 from fedsim.scoring.utility import with_baselines
+from fedsim.store.attendance import rounds_sent
 from fedsim.store.folder import RunFolder
-from fedsim.store.plans import Progress
+from fedsim.store.plans import Progress, ServerPlan
 from fedsim.store.results import ClientSummary, Evaluation, HeldOut, Results, Round, Utility
-from fedsim.workflow.privacy import describe_privacy
+from fedsim.workflow.privacy import add_privacy
 
 _PACKAGES = ("fedsim", "flwr", "ray", "torch", "transformers", "peft", "opacus")
 
@@ -38,14 +41,40 @@ def update_results(folder: RunFolder, **fields: object) -> Results:
     )
     results = earlier.model_copy(update=fields)
     results.attacks, results.controls = FolderScorer(folder, earlier).attacks_and_controls()
-    clients = [client.name for client in results.clients]
     results.verdicts = describe_verdicts(
-        results.attacks, results.controls, clients, results.private_seed_fixed
+        results.attacks, results.controls, _facts(results, folder), results.private_seed_fixed
     )
     if results.utility.history:
         results.utility = with_baselines(results.utility, folder, find_task(results.config["task"]))
     results.save(folder.results)
     return results
+
+
+def _facts(results: Results, folder: RunFolder) -> dict[str, ClientFacts]:
+    """For every client that was planned or sent anything, under the name that results give it."""
+    stored = rounds_sent(folder) or {}
+    given = given_names(folder, stored)
+    sent = {given.get(name, name): rounds for name, rounds in stored.items()}
+    planned = {client.name: client for client in results.clients}
+    # Someone else's app has no plan of ours, and its audit speaks for the rounds that it saw.
+    is_finished = not folder.server_plan.exists() or (
+        len(Progress.of(folder).rounds) == ServerPlan.load(folder.server_plan).rounds
+    )
+    facts = {}
+    for name in dict.fromkeys([*planned, *sent]):
+        client = planned.get(name) or ClientSummary(name=name)
+        facts[name] = ClientFacts(
+            rounds=sent.get(name),
+            people=(client.people or {}).get("train"),
+            records=(client.records or {}).get("train"),
+            unit=client.unit,
+            is_finished=is_finished,
+            guarantees=client.guarantees,
+            claim=client.privacy.claim if client.privacy else None,
+            refutation=client.privacy.refutation if client.privacy else None,
+            risk_limit=results.risk_limit,
+        )
+    return facts
 
 
 def describe_plan(plan: RunPlan, folder: RunFolder) -> dict[str, object]:
@@ -55,6 +84,8 @@ def describe_plan(plan: RunPlan, folder: RunFolder) -> dict[str, object]:
             name=client.data.name,
             synthetic=client.data.synthetic,
             records={part: len(records) for part, records in client.data.splits._asdict().items()},
+            people={part: count_people(records) for part, records in client.data.splits._asdict().items()},
+            unit=privacy_unit(client.data.splits.train),
             defenses=[listed.name for listed in client.stack],
         )
         for client in plan.clients
@@ -74,17 +105,15 @@ def describe_progress(folder: RunFolder, config: Config) -> dict[str, object]:
     rounds = list(map(Round.model_validate, progress.rounds))
     history = list(map(Evaluation.model_validate, progress.evaluations))
     final = next((each for each in history if each.round == config.rounds), HeldOut())
-    privacy = describe_privacy(folder)
+    add_privacy(clients, folder, config)
     for client in clients:
         replies = [each.replies[client.name] for each in rounds if client.name in each.replies]
         client.bytes_sent = sum(reply.bytes_sent for reply in replies)
         client.defenses = replies[0].defenses if replies else client.defenses
-        client.privacy = privacy.get(client.name)
-        if client.privacy and config.privacy_ledger:
-            client.privacy.scope = "ledger"
     metric = find_task(config.task).metric
     utility = Utility(metric=metric, value=final.test, dev=final.dev, test=final.test, history=history)
-    return {"clients": clients, "rounds": rounds, "utility": utility}
+    fixed_seed = {"private_seed_fixed": True} if progress.fixed_seed else {}
+    return {"clients": clients, "rounds": rounds, "utility": utility, **fixed_seed}
 
 
 def forget_dropouts(folder: RunFolder) -> None:

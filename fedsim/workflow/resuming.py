@@ -7,8 +7,10 @@ from pathlib import Path
 from fedsim.base.errors import InputError
 from fedsim.base.files import remove_partial_files
 from fedsim.config.loading import ConfigSource
+from fedsim.store.attempts import Attempt
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
+from fedsim.store.sums import index_files
 
 _OF_A_START = re.compile(
     r"config\.yaml|\.lock|state(/clients)?(/(\d+|server|footprint|sources)\.json)?|(.*/)?\.\w+\.partial(/.*)?"
@@ -54,6 +56,14 @@ def roll_back(folder: RunFolder, timeout: float | None) -> int:
     for file in [*folder.captures.glob("*.json"), *folder.captures.glob("*.safetensors")]:
         if f"{file.stem}.json" not in progress.captures:
             file.unlink()
+    for number, file in index_files(folder.captures).items():
+        if number > len(progress.rounds):
+            file.unlink()
+    if len(progress.rounds) < ServerPlan.load(folder.server_plan).rounds:
+        # `fedsim attack` may have tested the rounds so far as if they were all.
+        for file in list(folder.reconstructions.glob("*/*.json")):
+            if Attempt.load(file).summed:
+                file.unlink()
     progress.model_copy(update={"error": None, "roll_called": False}).save(folder.progress)
     if timeout:
         ServerPlan.load(folder.server_plan).model_copy(update={"timeout": timeout}).save(folder.server_plan)

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from attacks.confirm import Confirm, trial
+from attacks.confirm import Confirm, roster, trial
 from attacks.confirm.evidence import less_their_values
 from attacks.confirm.gradients import Factors, batches, factors, squared_norms
 from attacks.confirm.matching import explained_away
-from attacks.confirm.path import Path, Point
+from attacks.confirm.path import Path, Point, displacement
 from attacks.confirm.vocabulary import Vocabulary
 from attacks.confirm.whitening import Moments, layer_filter
 from benchmarks.confirm import separation, with_value
@@ -150,7 +150,10 @@ def test_records_that_were_not_trained_on_stay_at_chance(epoch):
 
 def test_a_score_does_not_depend_on_the_candidates_place(epoch, monkeypatch):
     # Neither the text for whitening nor the sketches are then left to chance.
-    monkeypatch.setattr(trial, "_shuffled", lambda records: sorted(records, key=lambda each: each.ids))
+    monkeypatch.setattr(roster, "_shuffled", list)
+    monkeypatch.setattr(
+        roster.Roster, "sample", property(lambda self: sorted(self.all_text, key=lambda each: each.ids))
+    )
     forward = confirm(on_trial(observe(epoch))).scores
     backward = confirm(on_trial(observe(epoch), (MEMBERS + OTHERS)[::-1])).scores
     assert backward[::-1] == pytest.approx(forward, abs=0.01)
@@ -172,7 +175,7 @@ def test_an_update_of_biases_alone_is_a_weakness(tmp_path):
 
 def test_many_candidates_are_scored_in_groups(epoch, monkeypatch):
     monkeypatch.setattr(trial, "_MOST_RIVALS", 30)
-    monkeypatch.setattr(trial, "_WHITENING_TOKENS", 600)
+    monkeypatch.setattr(roster, "_WHITENING_TOKENS", 600)
     assert auc(confirm(on_trial(observe(epoch))).scores) > 0.95
 
 
@@ -267,7 +270,10 @@ def test_the_factors_multiply_to_each_records_gradient(epoch):
 
 def test_the_path_ends_at_the_clients_weights(epoch):
     observation = observe(epoch)
-    path, ended = Path(observation, observation.view(), torch.device("cpu")), observation.model()
+    path, ended = (
+        Path(observation, displacement(observation.view()), torch.device("cpu")),
+        observation.model(),
+    )
     ((_, batch),) = batches(candidates(MEMBERS), ended)
     sent = batch.logits(ended)
     ended.load_state_dict(observation.reply(), strict=False)

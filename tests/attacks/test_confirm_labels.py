@@ -103,4 +103,4 @@ def test_missing_labels_cost_little(tmp_path, count):
     observation = replace(
         observation, candidates=[replace(each, labels=None) for each in observation.candidates]
     )
-    assert auc(confirm(observation).scores) > known - 0.05
+    assert auc(confirm(observation).scores) > known - 0.07

@@ -27,7 +27,7 @@ def test_pooler_recovers_each_records_features(tmp_path, monkeypatch, size):
         tmp_path, monkeypatch, **JOB, batch_size=size, attacks=[{"name": "pooler", **SHORT}], rounds=2
     )
     assert min(cosine for each in seen(folder) for cosine in feature_cosines(folder, each)) > 0.95
-    assert read_tensors(folder.final_weights)["bert.pooler.dense.weight"].shape == (128, 128)
+    assert read_tensors(folder.model / "model.safetensors")["bert.pooler.dense.weight"].shape == (128, 128)
 
 
 def test_pooler_sees_only_the_defended_reply(tmp_path, monkeypatch):

@@ -217,3 +217,10 @@ def test_the_benchmark_can_turn_each_stage_off_and_on_again(stage):
     with without(stage):
         assert current() == list(STAGES[stage].values())
     assert current() == before
+
+
+def test_onednn_changes_no_record(tmp_path, monkeypatch):
+    folder = capture(tmp_path, RECORDS, "ner", dropout=None)
+    plain = attack(folder, "untangle")
+    monkeypatch.setattr("attacks._engine.matmul._SMALLEST_FOR_ONEDNN", 0)
+    assert attack(folder, "untangle", rounds=51)["texts"] == plain["texts"]

@@ -1,5 +1,7 @@
 """DP-SGD that books what `dp_sgd` books, and does something else."""
 
+from dataclasses import replace
+
 import torch
 
 from defenses.dp_sgd import DpSgd
@@ -32,6 +34,11 @@ class Quiet(Broken):
 
     def step(self, model, batch, noise, size, generator):
         private_gradient(model, batch, self.max_grad_norm, noise * self.share, size, generator)
+
+
+class ByRecord(Broken):
+    def step(self, model, batch, noise, size, generator):
+        private_gradient(model, replace(batch, persons=()), self.max_grad_norm, noise, size, generator)
 
 
 class NeedsTheModel(Broken):

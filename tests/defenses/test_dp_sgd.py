@@ -1,4 +1,6 @@
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +17,8 @@ from fedsim.models import trained_tensors
 from fedsim.models.hub import load_tokenizer
 from fedsim.training.batches import Batch, draw_batches
 from fedsim.training.local import train_locally
-from tests.helpers import LABELS, RECORDS, TINY, entries, model_plan
+from tests.grid import run_job
+from tests.helpers import LABELS, RECORDS, ROOT, TINY, entries, model_plan
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
 
@@ -29,19 +32,25 @@ def flat(tensors):
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
+FROZEN_A = {"name": "lora", "freeze_a": True}
+
+
 @pytest.mark.parametrize("task", ["classification", "ner"])
-@pytest.mark.parametrize("tunings", [[], ["lora"], ["freeze_embeddings"]], ids=str)
-def test_the_clipped_sum_equals_a_loop_over_records(task, tunings, monkeypatch):
+@pytest.mark.parametrize(
+    "tunings", [[], ["lora"], [FROZEN_A], ["freeze_embeddings"], ["biases_only"]], ids=str
+)
+@pytest.mark.parametrize("persons", ["abcd", "abaca"])
+def test_the_clipped_sum_equals_a_loop_over_people(task, tunings, persons, monkeypatch):
     monkeypatch.setattr(clipping, "_TOKENS_AT_ONCE", 36)
     model, records = build(task, tunings)
-    tensors, gradients = list(trained_tensors(model).values()), []
+    records = [replace(record, person=person) for record, person in zip(records * 2, persons, strict=False)]
+    tensors, sums = list(trained_tensors(model).values()), dict.fromkeys(persons, 0)
     for record in records:
         ids, labels = torch.tensor([record.ids]), torch.tensor([record.labels])
-        gradients.append(
-            flat(torch.autograd.grad(model(input_ids=ids, labels=labels).loss, tensors)).double()
-        )
-    # Between the records' norms, so that some are clipped and some are not.
-    norm = float(torch.stack([each.norm() for each in gradients]).quantile(0.5))
+        sums[record.person] += flat(torch.autograd.grad(model(input_ids=ids, labels=labels).loss, tensors))
+    gradients = [each.double() for each in sums.values()]
+    # Between the people's norms, so that some are clipped and some are not.
+    norm = float(torch.stack([each.norm() for each in gradients]).quantile(0.4))
     expected = sum(each * min(1, norm / each.norm()) for each in gradients) / 5
     training = DpSgd(noise_multiplier=0, max_grad_norm=norm).configure(
         Training(batch_size=5, dropout=0), Client("a", 50)
@@ -49,6 +58,90 @@ def test_the_clipped_sum_equals_a_loop_over_records(task, tunings, monkeypatch):
     found = flat(train_locally(model, [Batch.of(records, model)], training, seed=0).values())
     assert (found - expected).norm() < 1e-4 * expected.norm()
     assert not any(layer._forward_hooks for layer in model.modules())
+
+
+@pytest.mark.parametrize(("physical", "largest"), [(None, 1024 // 7), (16, 16)])
+def test_a_person_of_200_notes_passes_in_parts_and_counts_once(physical, largest):
+    (model, records), sizes = build(tunings=["biases_only"]), []
+    model.register_forward_pre_hook(
+        lambda _, __, given: sizes.append(len(given["input_ids"])), with_kwargs=True
+    )
+    notes = [replace(records[0], ids=records[0].ids[:7], person="a")] * 200
+    defense = DpSgd(noise_multiplier=0, max_grad_norm=0.01, physical_batch_size=physical)
+    training = defense.configure(Training(batch_size=1), Client("a", 249, people=50))
+    found = flat(train_locally(model, [Batch.of(notes, model)], training, seed=0).values())
+    assert found.norm() == pytest.approx(0.01, rel=1e-3)
+    assert (max(sizes), sum(sizes)) == (largest, 200)
+
+
+@pytest.mark.parametrize(("asked", "size", "steps"), [(10, 10, 2 * 3), (50, 25, 2)])
+def test_the_batch_and_the_epoch_count_people(asked, size, steps):
+    two_epochs = Training(batch_size=asked, steps=2 * 100 // asked, sampling="epochs")
+    training = DpSgd().configure(two_epochs, Client("a", 100, people=25))
+    assert (training.batch_size, training.steps, training.by_person) == (size, steps, True)
+
+
+@pytest.mark.parametrize(
+    ("tuning", "trained"), [("biases_only", ("bias", "classifier")), (FROZEN_A, ("lora_B", "classifier"))]
+)
+def test_the_small_tunings_train_what_they_name(tuning, trained):
+    kinds = [[kind in name for kind in trained] for name in trained_tensors(build(tunings=[tuning])[0])]
+    assert all(map(any, kinds))
+    assert [True, False] in kinds
+    assert "classifier.weight" in trained_tensors(build(tunings=[tuning])[0])
+
+
+def book(file, *units):
+    for unit in units:
+        client = Client("a", 100, memory_file=file, unit=unit)
+        Budget(client, 2, 0.25, 1e-5, "rdp", None).spend_step()
+    return client.account()["unit"], [tuple(run) for run in client.account()["history"]]
+
+
+@pytest.mark.parametrize(
+    ("units", "expected"),
+    [
+        (["person", "person"], ("person", [(2, 0.25, 2)])),
+        (["record", "person", "person"], ("record", [(2, 0.25, 1), (1, 0.25, 2)])),
+        (["person", "record", "record"], ("record", [(1, 0.25, 1), (2, 0.25, 2)])),
+    ],
+)
+def test_a_ledger_of_mixed_units_holds_for_a_record_only(tmp_path, units, expected):
+    assert book(tmp_path / "a.json", *units) == expected
+
+
+def test_a_ledger_without_a_unit_holds_for_a_record(tmp_path):
+    file = shutil.copy(ROOT / "tests/stored/format-3-ledger/a.json", tmp_path / "a.json")
+    assert book(file, "person") == ("record", [(0.5, 0.25, 1), (1, 0.25, 1)])
+
+
+@pytest.mark.parametrize(("person", "people"), [("mrn", 12), (None, 21)], ids=["named", "copies"])
+def test_a_run_protects_people_and_stores_none_of_their_ids(tmp_path, capsys, person, people):
+    rows = [
+        f"ZQ{n % 12}X,{'the same again' if n < 40 else f'note {n} is here'},{'ab'[n % 2]}" for n in range(60)
+    ]
+    (tmp_path / "notes.csv").write_text("\n".join(["mrn,text,label", *rows]))
+    (client,) = run_job(
+        tmp_path / "run",
+        clients={"a": {"path": str(tmp_path / "notes.csv"), "person": person}},
+        task="classification",
+        split=[1, 0, 0],
+        batch_size=6,
+        upload="weights",
+        training={"epochs": 1},
+        defenses=["biases_only", "dp_sgd"],
+    )["clients"]
+    privacy = client["privacy"]
+    assert (client["records"]["train"], client["people"]["train"]) == (60, people)
+    assert (privacy["unit"], privacy["sample_rate"], privacy["steps"]) == (
+        "person" if person else "record",
+        6 / people,
+        -(-people // 6),
+    )
+    assert privacy["canaries"]["noise_multiplier"] == pytest.approx(1, rel=0.2)
+    assert f"60 training records of {people} people" in capsys.readouterr().err
+    files = [file for file in (tmp_path / "run").rglob("*") if file.is_file()]
+    assert not [file for file in files if b"zq11x" in file.read_bytes().lower()]
 
 
 def test_an_empty_batch_gives_the_noise_alone():
@@ -137,3 +230,22 @@ def test_the_default_delta_is_well_below_one_over_the_records(records, delta):
 def test_a_delta_that_would_allow_publishing_a_record_is_refused(records, delta):
     with pytest.raises(ValueError, match="not below one over"):
         DpSgd(delta=delta).configure(Training(), Client("a", records))
+
+
+@pytest.mark.parametrize("persons", [(), ("a", "a", "b", "b")])
+def test_a_person_whose_gradient_overflows_adds_nothing_and_fails_nothing(persons):
+    agreed = model_plan()
+    model, tokenizer = agreed.build(), agreed.tokenizer()
+    records = encode(RECORDS, tokenizer, task=agreed.task, labels=agreed.labels, max_length=16)
+    batch = replace(Batch.of(records, model), persons=persons)
+    model.get_input_embeddings().weight.data[tokenizer("asthma").input_ids[1]] = 3e38
+
+    def gradient(rows):
+        with Training(dropout=0).applied_to(model):
+            private_gradient(model, batch[rows], 1.0, 0.0, 4, torch.Generator())
+            return torch.cat([tensor.grad.flatten() for tensor in model.parameters()])
+
+    assert not batch[[0]].loss(model).isfinite()
+    others = gradient([2, 3] if persons else [1, 2, 3])
+    assert others.any()
+    torch.testing.assert_close(gradient([0, 1, 2, 3]), others)

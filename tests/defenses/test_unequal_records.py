@@ -14,7 +14,7 @@ RECORDS = [
     Record(f"case {n} " + "of chest pain " * [0, 1, 2, 3, 5, 8, 13, 50][n % 8], "ab"[n % 2])
     for n in range(16)
 ]
-SHARED = ("lora", "freeze_embeddings", "secure_aggregation")
+SHARED = ("lora", "biases_only", "private_head", "freeze_embeddings", "secure_aggregation")
 OWN = [name for name in installed_names("defense") if name not in SHARED]
 UPLOADS = {"gradients": {}, "weights": {"upload": "weights", "training": {"epochs": 1}}}
 

@@ -102,6 +102,14 @@ def wait_until(condition, seconds):
         time.sleep(0.2)
 
 
+def command_line(process):
+    """Empty for one that has ended."""
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""
+
+
 def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -7,7 +7,6 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import fedsim
 from tests.experiments.plain import plain_gradient
@@ -23,7 +22,7 @@ from tests.experiments.running import (
     write_config,
 )
 from tests.grid import without_ray
-from tests.helpers import RECORDS, write_records
+from tests.helpers import RECORDS, final_weights, write_records
 
 PRIVATE_SEED = 918273645546372819
 LAMP = {
@@ -98,7 +97,7 @@ def test_the_aggregate_is_the_weighted_mean_of_plain_gradients(job):
 
 def test_results_hold_scores_beside_chance(job):
     found = results(job[0])
-    assert found["format"] == 3
+    assert found["format"] == 4
     assert found["status"] == "complete"
     assert found["private_seed_fixed"] is True
     assert found["utility"]["metric"] == "f1"
@@ -155,7 +154,7 @@ def test_the_stored_config_gives_the_same_run_again(job, tmp_path):
         again, first = fedsim.run(job[0] / "config.yaml", tmp_path / "again"), results(job[0])
     assert repeatable(again["attacks"]) == repeatable(first["attacks"])
     assert again["utility"] == first["utility"]
-    weights = [load_file(folder / "state/weights.safetensors") for folder in (job[0], tmp_path / "again")]
+    weights = [final_weights(folder) for folder in (job[0], tmp_path / "again")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 

@@ -12,6 +12,10 @@ import torch
 from flwr.app import Context, RecordDict
 from safetensors.torch import load_file
 
+from fedsim.attack.observation import CaptureFolder
+from fedsim.attack.whole_training import ServerSums
+from fedsim.store.attendance import rounds_sent, truths_behind
+from fedsim.store.folder import RunFolder
 from fedsim.workflow.audit import AttackSettings, attack_stored
 from tests.experiments.running import command
 from tests.grid import InProcessGrid
@@ -55,3 +59,10 @@ def test_an_app_is_audited_and_trains_to_the_same_weights(tmp_path, example):
     for row in found["attacks"]:
         assert row["rougeL"] > row["chance"]["rougeL"] + 20
         assert (row["nerr"] is not None) == (example == "numpy_client")
+    # One round is captured whole, and the sums and their truth cover both.
+    folder = RunFolder(tmp_path / "audited/audit")
+    assert list(rounds_sent(folder).values()) == [[1, 2]] * 2
+    stretches = CaptureFolder(folder.captures, observer=ServerSums()).observations()
+    assert [each.rounds for each in stretches] == [(1,), (1,), (2,), (2,)]
+    ((truth,),) = truths_behind(folder, stretches[0].contributors, [1, 2], summed=True)
+    assert len(truth.records) > found["attacks"][0]["true_records"]

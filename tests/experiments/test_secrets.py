@@ -49,7 +49,7 @@ def test_by_default_no_two_runs_draw_the_same_central_noise(tmp_path):
     }
     for name in "ab":
         Job(load_config({**UNSEEDED, **job}), InProcess()).run(tmp_path / name)
-    assert correlation(*(load_file(tmp_path / name / "state/weights.safetensors") for name in "ab")) < 0.05
+    assert correlation(*(load_file(tmp_path / name / "model/merged.safetensors") for name in "ab")) < 0.05
 
 
 def test_no_example_fixes_the_seed():

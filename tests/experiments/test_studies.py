@@ -97,7 +97,7 @@ def test_a_benchmarks_study_is_valid(file):
         assert [load_attack(entry) for entry in cell.config(loaded, 0).attacks]
 
 
-def test_the_paper_scale_says_its_cost_first_runs_on_ray_and_resumes_elsewhere(tmp_path):
+def test_the_paper_scale_says_its_cost_first_runs_on_ray_and_resumes_elsewhere(tmp_path, warm_forks):
     (tmp_path / "mine.py").write_text(MINE)
     small = {
         "model": DEFAULTS["model"],
@@ -113,7 +113,7 @@ def test_the_paper_scale_says_its_cost_first_runs_on_ray_and_resumes_elsewhere(t
     start = ["fedsim", "study", "claims-untangle", "--scale", "paper", "--out", "study", "--resume", *flags]
     done = command(tmp_path, *start, "--set", "ray.attack_workers=2", real=True)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.index("very roughly") < done.stderr.index("attacks as 3 Ray tasks")
+    assert done.stderr.index("of disk.") < done.stderr.index("attacks as 3 Ray tasks")
     first = table(tmp_path / "study")
     assert [(row["defense"], row["batches"]) for row in first] == [("none", "3"), ("Half_Mine", "3")]
     again = command(tmp_path, *start, "--set", "ray.attack_workers=3")

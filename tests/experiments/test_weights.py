@@ -37,7 +37,9 @@ def test_wrapping_changes_no_bit_of_the_model(tmp_path, monkeypatch, strategy):
     for wrapped in (False, True):
         server = make_strategy(ServerSettings(strategy=strategy), 2)
         if wrapped:
-            server = HonestButCurious(server, CaptureWriter(folder.captures), [1, 2], captured.append)
+            server = HonestButCurious(
+                server, CaptureWriter(folder.captures), lambda _: {"a", "b"}, captured.append
+            )
         trained.append(views(server.start(grid, to_record(trained_tensors(model)), 2).arrays))
     torch.testing.assert_close(*trained, rtol=0, atol=0)
     assert not torch.equal(trained[0]["classifier.weight"].float(), model.classifier.weight)

@@ -31,7 +31,7 @@ def test_tampered_weights_reach_the_clients_and_not_the_model(tmp_path, monkeypa
     torch.testing.assert_close(
         observation.reply(), plain_gradient(folder.path, observation), atol=1e-5, rtol=1e-3
     )
-    assert not read_tensors(folder.final_weights)["classifier.bias"].any()
+    assert not read_tensors(folder.model / "model.safetensors")["classifier.bias"].any()
     assert all(row["tampered"] for row in attack_all(folder, "token_set"))
 
 

@@ -6,12 +6,20 @@ from flwr.app import Error, Message
 from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFIGS, Key, Stage
 
 from fedsim import RunError
-from fedsim.base.files import read_tensors
 from fedsim.store.results import Results
 from tests.experiments.plain import flat
-from tests.experiments.running import is_alive, observations, results, started, wait_until, write_config
+from tests.experiments.running import (
+    command_line,
+    is_alive,
+    observations,
+    results,
+    started,
+    wait_until,
+    write_config,
+)
 from tests.fedsim.runtime.test_survival import RESUME, TRAPS, hanging
 from tests.grid import InProcessGrid, run_job
+from tests.helpers import final_weights
 
 CLIENTS = {"a": "builtin:medical", "b": "builtin:legal", "c": "builtin:resume"}
 JOB = {"clients": CLIENTS, "batch_size": 1, "split": [1, 0, 0], "defenses": ["freeze_embeddings"]}
@@ -92,8 +100,9 @@ def test_central_noise_grows_when_the_crowd_shrinks(tmp_path):
     job = {**JOB, "defenses": ["freeze_embeddings", "flwr.clientapp.mod:fixedclipping_mod"]}
     run_job(tmp_path / "run", losing(nodes=(3, 4)), **job, upload="weights", server=server)
     (seen,) = observations(tmp_path / "run").values()
-    final = read_tensors(tmp_path / "run/state/weights.safetensors")
-    assert float(flat(final).std()) == pytest.approx(100, rel=0.02)
+    final = final_weights(tmp_path / "run")
+    trained = {name: final[name] for name in seen.weights()}
+    assert float(flat(trained).std()) == pytest.approx(100, rel=0.02)
     assert seen.client == "a"
 
 
@@ -109,7 +118,7 @@ def test_a_supernode_is_ended_in_mid_round(tmp_path):
     with started(tmp_path, "fedsim", *RESUME) as run:
         wait_until(lambda: hanging(tmp_path) or run.poll() is not None, 300)
         processes = psutil.Process(run.pid).children(recursive=True)
-        next(each for each in processes if "node-0-plan" in " ".join(each.cmdline())).kill()
+        next(each for each in processes if "node-0-plan" in command_line(each)).kill()
         assert run.wait(300) == 0, (tmp_path / "job.log").read_text()
     assert not any(map(is_alive, processes))
     rounds = results(tmp_path / "run")["rounds"]

@@ -5,11 +5,11 @@ import os
 import pytest
 import torch
 
-from fedsim.base.files import read_tensors
+from fedsim.base.files import read_json
 from tests.experiments.plain import flat
 from tests.experiments.running import observations
 from tests.grid import run_job
-from tests.helpers import RECORDS, write_records
+from tests.helpers import RECORDS, final_weights, write_records
 
 CLIPPING = "flwr.clientapp.mod:fixedclipping_mod"
 
@@ -26,7 +26,7 @@ def train(tmp_path):
         job = {"upload": "weights", "batch_size": 1, "split": [1, 0, 0], "training": {"lr": 1.0}}
         run_job(tmp_path / name, clients=clients, defenses=["lora", *defenses], **job, **settings)
         seen = observations(tmp_path / name)
-        final = read_tensors(tmp_path / name / "state/weights.safetensors")
+        final = final_weights(tmp_path / name)
         return seen, {key: final[key] - sent for key, sent in next(iter(seen.values())).weights().items()}
 
     return train
@@ -75,7 +75,7 @@ def test_a_round_is_on_the_disk_before_it_counts_as_finished(train, tmp_path, mo
     synced, progress, at_finish = set(), tmp_path / "run/state/progress.json", []
 
     def fsync(handle):
-        if progress.exists() and not at_finish:
+        if progress.exists() and read_json(progress)["rounds"] and not at_finish:
             at_finish.append(set(synced))
         synced.add(os.fstat(handle).st_ino)
 

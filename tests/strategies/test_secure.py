@@ -11,13 +11,12 @@ from flwr.common.secure_aggregation.secaggplus_constants import RECORD_KEY_CONFI
 
 from experiments.fedattack.roster import Roster
 from fedsim import RunError
-from fedsim.base.files import read_tensors
 from fedsim.flower.masking import as_flower_sent_it
 from fedsim.store.plans import ServerPlan
 from tests.experiments.plain import flat
 from tests.experiments.running import observations
 from tests.grid import InProcessGrid, run_job, set_up
-from tests.helpers import RECORDS, write_records
+from tests.helpers import RECORDS, final_weights, write_records
 
 CLIENTS = {"a": "builtin:medical", "b": "builtin:legal", "c": "builtin:resume"}
 JOB = {"clients": CLIENTS, "batch_size": 1, "split": [1, 0, 0], "server": {"optimizer": "sgd", "lr": 0.1}}
@@ -100,9 +99,7 @@ def test_the_aggregate_is_the_mean_and_trains_the_same_model(runs):
     error = float((flat(observations(folder / "secure")["a+b+c"].reply()) - mean).norm() / mean.norm())
     assert error < 1e-4
     assert found["rounds"][0]["rounding_error"] == pytest.approx(error, rel=0.5)
-    torch.testing.assert_close(
-        *(read_tensors(folder / name / "state/weights.safetensors") for name in ("plain", "secure"))
-    )
+    torch.testing.assert_close(*(final_weights(folder / name) for name in ("plain", "secure")))
 
 
 def test_the_aggregate_is_attacked_as_one_batch(runs):

@@ -11,15 +11,17 @@ from fedsim.data import names
 from fedsim.data.formats.cells import CellSplitter
 from fedsim.data.formats.rows import GridRow, Rows, numbered_lines
 from fedsim.data.notes import Notes, excerpt, listed
+from fedsim.data.person_column import hint_at_person
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import are_chunk_tags, are_tags, has_positions
 from fedsim.data.tags import OUTSIDE, split_tag
-from fedsim.data.values import HANZI, mean_word_count
+from fedsim.data.values import HANZI, as_name, mean_word_count
 
 SAMPLE_LINES = 3000
 _DOCUMENT_START = "-DOCSTART-"
 # The document line of CoNLL-2003, and the two empty columns that Label Studio writes.
 _MARKS = re.compile(rf"\A\s*{_DOCUMENT_START}\s|\A\s*\S+ -X- _ ")
+_TIGHT_HEADER = re.compile(r"\w+(?:[,;]\w+)+\n")
 _SPACES = re.compile(r"[ \t]+")
 _NO_WORD = re.compile(r"[\d.:-]+|_|-X-")
 # A tag whose type holds spaces, as in `B-Full Name`: all up to the next tag.
@@ -41,6 +43,8 @@ class Layout:
     header_place: int
     # Whether tags have B- and I- or the like. Bare types and numbers cannot be told from other words.
     has_positions: bool
+    # The column that `person` names, by that name and its position.
+    person: tuple[str, int] | None
 
 
 def has_marks(text: str) -> bool:
@@ -50,7 +54,9 @@ def has_marks(text: str) -> bool:
 def read_text(text: str, source: DataSource, notes: Notes) -> Rows | None:
     """None if the text is not tagged tokens."""
     sample = [(number, line[:1000]) for number, line in islice(numbered_lines(text), SAMPLE_LINES)]
-    for delimiter in source.delimiter or "\t ,;":
+    # Split at spaces, a table's rows such as `S-12,Anna left` would start with a tag.
+    has_header = not source.format and _TIGHT_HEADER.match(text)
+    for delimiter in source.delimiter or (",;" if has_header else "\t ,;"):
         split = _split_at_spaces if delimiter == " " else _line_splitter(delimiter)
         if delimiter in "\t " and any(line.split()[-1:] == [OUTSIDE] for _, line in sample):
             split = max(split, _keeping_spaces_in_types(split), key=lambda each: _evenness(sample, each))
@@ -108,9 +114,13 @@ def find_layout(sample: list[GridRow], source: DataSource, notes: Notes) -> Layo
     body = [cells for place, cells in regular if place > header_place]
     columns = [[cells[position] for cells in body if cells[position]] for position in range(width)]
     labels = [name or str(position + 1) for position, name in enumerate(heading or [""] * width)]
+    # Ids such as S-12 look like tags, and others like words.
+    person = _find_position(source.person, labels) if source.person else None
+    if person is not None:
+        columns[person] = []
     tagged = [position for position in range(width) if are_tags(Counter(columns[position]))]
     if source.tag_names:
-        tagged = tagged or [width - 1]
+        tagged = tagged or [width - 1 - (person == width - 1)]
     token = _token_column(columns, labels, tagged, source.format == "conll")
     if not tagged or token is None:
         return None
@@ -122,6 +132,10 @@ def find_layout(sample: list[GridRow], source: DataSource, notes: Notes) -> Layo
         layers = [_position(name, labels, notes) for name in source.entities]
     else:
         layers = _entity_columns(columns, labels, tagged, notes)
+    if not source.person:
+        hint_at_person(([name] for at, name in enumerate(heading) if at not in (token, *layers)), notes)
+    elif person in (token, *layers):
+        raise notes.error(f"`person` names {excerpt(source.person)}, which holds the tokens or their tags.")
     numbered = [
         position
         for position, name in enumerate(heading)
@@ -134,6 +148,7 @@ def find_layout(sample: list[GridRow], source: DataSource, notes: Notes) -> Layo
         min(numbered, key=lambda at: names.SENTENCE_NUMBER.index(names.simple(heading[at])), default=None),
         header_place,
         all(has_positions(Counter(columns[position])) for position in layers),
+        (source.person, _position(source.person, labels, notes)) if source.person else None,
     )
 
 
@@ -183,11 +198,17 @@ def _entity_columns(
     return [position for position in positioned if position not in chunks]
 
 
-def _position(name: str, labels: list[str], notes: Notes) -> int:
+def _find_position(name: str, labels: list[str]) -> int | None:
     for position, label in enumerate(labels):
         if names.simple(name) in (names.simple(label), str(position + 1)):
             return position
-    raise notes.error(f"there is no column {excerpt(name)}. Its columns are {listed(labels)}.")
+    return None
+
+
+def _position(name: str, labels: list[str], notes: Notes) -> int:
+    if (position := _find_position(name, labels)) is None:
+        raise notes.error(f"there is no column {excerpt(name)}. Its columns are {listed(labels)}.")
+    return position
 
 
 def read(grid: Iterable[GridRow], layout: Layout, notes: Notes) -> Rows:
@@ -195,6 +216,7 @@ def read(grid: Iterable[GridRow], layout: Layout, notes: Notes) -> Rows:
     tokens: list[str] | None = None
     layers: list[tuple[int, list[str]]] = []
     sentence_number = None
+    person: dict[str, str | None] = {}
     needed = max(layout.token, *layout.layers.values()) + 1
     for place, cells in grid:
         if place <= layout.header_place:
@@ -227,9 +249,15 @@ def read(grid: Iterable[GridRow], layout: Layout, notes: Notes) -> Rows:
         if layout.sentence_number is not None and (number := cells[layout.sentence_number].strip()):
             tokens = tokens if number == sentence_number else None
             sentence_number = number
+        if layout.person:
+            column, at = layout.person
+            own = as_name(cells[at]) if at < len(cells) else None
+            # An id may stand beside a sentence's first token alone. Another id starts another sentence.
+            if tokens is None or own not in (None, person[column]):
+                tokens, person = None, {column: own}
         if tokens is None:
             tokens, layers = [], [(position, []) for position in layout.layers.values()]
-            rows.add(place, {"tokens": tokens})
+            rows.add(place, {"tokens": tokens, **person})
             rows.items[-1].update((name, tags) for name, (_, tags) in zip(layout.layers, layers, strict=True))
         tokens.append(sys.intern(cells[layout.token].strip(" ") or " "))
         for position, tags in layers:

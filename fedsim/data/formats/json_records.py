@@ -45,11 +45,14 @@ def read(text: str, source: DataSource, notes: Notes) -> Rows:
     elif rows.format == "json" and len(values) > 1 and values[0][0] == values[-1][0]:
         notes.unit, values = "record", [(number, value) for number, (_, value) in enumerate(values, 1)]
     for place, value in values:
+        inherited: Row = {}
         if isinstance(value, dict) and "paragraphs" in value:
             rows.document_starts.append(place)
+            # A document's person is that of its sentences.
+            inherited = {key: item for key, item in value.items() if source.person and key != "paragraphs"}
         try:
             for row in _as_rows(value):
-                rows.add(place, row)
+                rows.add(place, inherited | row if inherited else row)
         except BadRecord as problem:
             notes.reject(str(problem), place)
         if value is None:

@@ -1,1 +1,1 @@
-"""`fedsim recommend`: a study that searches for the most accurate setting without a leak."""
+"""`fedsim recommend`: a study that picks the most useful setting within the risk limit."""

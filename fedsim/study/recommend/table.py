@@ -1,59 +1,51 @@
-"""The ranked table, the Pareto plot and the answer."""
+"""The ranked table and the plots."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from scipy.stats import binomtest
 
-from fedsim.decision.policy import POLICY
-from fedsim.report.privacy import spent
-from fedsim.report.utility import beside_baseline, metric_name
+from fedsim.report.utility import metric_name
 from fedsim.report.wording import number
 from fedsim.store.evidence import Count, MembershipEvidence
 from fedsim.store.plots import Plot, Series
-from fedsim.store.results import INCONCLUSIVE, Finding, Results
-from fedsim.study.recommend.search import Trial, verdict_of
+from fedsim.store.results import INCONCLUSIVE, NO_LEAK_FOUND, PASSING, Finding, Results
+from fedsim.study.recommend.advice import advice, against_server, split_of
+from fedsim.study.recommend.choice import Choice, Trial, verdict_of
 from fedsim.study.summary import Summary
 
 _CAPTION = (
-    "Settings without a leak come first, and then those that did better on the dev split. Utility is on the"
-    " test split, from 0 to 100, with the 95% interval of a share of its records. The trivial baseline is the"
-    " better of one answer for every record and the untrained model. The AUC is the most exposed"
-    " client's, with its 95% interval: 0.5 is guessing, and at 1 the server can tell every record that was"
-    " used."
+    "Settings that pass come first. Utility is on the test split, from 0 to 100. The trivial baseline is the"
+    " better of one answer for every record and the untrained model. Risk is how many of 100 people can be"
+    " confirmed at 1% false alarms, at the most exposed client: as measured, and its proved ceiling."
+    " Intervals are at 95%."
 )
 
 
-def summarise(trials: Sequence[Trial], recommended: Trial | None, skipped: Sequence[str]) -> Summary:
-    ranked = sorted(trials, key=lambda each: (each is not recommended, not each.passes, -each.dev_utility))
-    figures = [_figures(each, each is recommended) for each in ranked]
+def summarise(choice: Choice, skipped: Sequence[str]) -> Summary:
+    best = choice.recommended
+    ranked = sorted(
+        choice.trials, key=lambda each: (each is not best, each.verdict not in PASSING, -each.dev_utility)
+    )
+    figures = [_figures(each, each is best) for each in ranked]
     beside = {"trivial_baseline": "trivial baseline", "macro_f1": "macro-F1"}
     beside = {key: name for key, name in beside.items() if any(own[key] is not None for own in figures)}
     rows = [
         [
-            *(own[key] for key in ("defense", "strength", "lr")),
+            own["defense"],
+            own["strength"],
             _with_interval(own, "utility", 1),
             *(number(own[key]) for key in beside),
-            _with_interval(own, "auc", 2),
-            *(own[key] for key in ("confirmed", "verdict", "remarks")),
+            _with_interval(own, "risk", 0),
+            "none" if own["ceiling"] is None else f"{own['ceiling']:g}",
+            own["verdict"],
+            own["remarks"],
         ]
         for own in figures
     ]
-    headings = [
-        "defense",
-        "strength",
-        "lr",
-        "utility",
-        *beside.values(),
-        "AUC",
-        "records confirmed",
-        "verdict",
-        "remarks",
-    ]
-    return Summary(
-        _answer(trials, recommended), headings, rows, figures, " ".join([_CAPTION, *skipped]), _plots(figures)
-    )
+    headings = ["defense", "strength", "utility", *beside.values(), "risk", "ceiling", "verdict", "remarks"]
+    caption, plots = " ".join([_CAPTION, *skipped]), [*_limit_plot(choice), *_pareto_plot(figures)]
+    return Summary(advice(choice), headings, rows, figures, caption, plots)
 
 
 def _most_exposed(results: Results) -> MembershipEvidence | None:
@@ -76,9 +68,12 @@ def _figures(trial: Trial, is_recommended: bool) -> dict[str, Any]:
     findings = Finding.counted_once(each.findings["membership"] for each in results.verdicts)
     confirmed = Count.total(filter(None, (each.records for each in findings)))
     reasons = [each.reasons[0] for each in results.verdicts if each.verdict == INCONCLUSIVE]
+    line = against_server(results)
+    risk, guarantee = line.risk, line.guarantee
     remarks = {
         "recommended": is_recommended,
         f"on a fresh seed: {trial.repeat and verdict_of(trial.repeat)}": bool(trial.repeat),
+        "not proved": trial.verdict == NO_LEAK_FOUND,
         "does not beat the trivial baseline": not trial.learns,
         "the run failed": results.status != "complete",
         "".join(reasons[:1]): verdict_of(results) == INCONCLUSIVE and bool(reasons),
@@ -91,6 +86,10 @@ def _figures(trial: Trial, is_recommended: bool) -> dict[str, Any]:
         "utility_high": share and 100 * share.high,
         "trivial_baseline": None if utility is None else trial.baseline.level(results.utility),
         "macro_f1": results.utility.macro_f1 and results.utility.macro_f1.test,
+        "risk": risk and risk.measured,
+        "risk_low": risk and risk.interval[0],
+        "risk_high": risk and risk.interval[1],
+        "ceiling": guarantee and guarantee.ceiling,
         "auc": own and own.auc,
         "auc_low": own and own.auc_interval[0],
         "auc_high": own and own.auc_interval[1],
@@ -105,49 +104,36 @@ def _with_interval(figures: dict[str, Any], key: str, digits: int) -> str:
     return "–" if low is None else f"{value:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def _answer(trials: Sequence[Trial], recommended: Trial | None) -> str:
-    sentences = []
-    if trials and trials[0].results.status == "complete" and not trials[0].learns:
-        sentences.append(
-            f"The job as configured does not beat the trivial baseline: its {_utility(trials[0])}. Train"
-            " longer, or change the learning rate."
+def _limit_plot(choice: Choice) -> list[Plot]:
+    if not choice.plotted:
+        return []
+    utility = choice.plotted.results.utility
+    split = split_of(utility)
+    scores = {limit: getattr(each, split) for limit, each in sorted(choice.by_limit.items())}
+    scores = {limit: score for limit, score in scores.items() if score is not None}
+    if not scores:
+        return []
+    series = [Series(label=choice.plotted.cell.labels["defense"], x=list(scores), y=list(scores.values()))]
+    if (score := scores.get(choice.risk_limit)) is not None:
+        series.append(Series(label="your limit", x=[choice.risk_limit], y=[score]))
+    ends = [min(scores), max(scores)]
+    if (full := getattr(choice.trials[0].results.utility, split, None)) is not None:
+        series.append(Series(label="as configured", x=ends, y=[full, full]))
+    trivial = choice.plotted.baseline.level(utility, split)
+    series.append(Series(label="trivial baseline", x=ends, y=[trivial, trivial], reference=True))
+    return [
+        Plot(
+            name="limit",
+            title="What a looser limit buys",
+            x_label="risk_limit: of 100 people, the most that can be confirmed",
+            y_label=f"Held-out {metric_name(utility)}, one run each",
+            series=series,
+            log_x=True,
         )
-    if recommended is None:
-        sentences.append(
-            f"None of the {len(trials)} settings that were tried both got `no leak found` on two seeds and"
-            " beat the trivial baseline, so there is nothing to recommend."
-        )
-        if passing := sum(each.passes for each in trials):
-            sentences.append(f"The {passing} that showed no leak learnt nothing.")
-        return " ".join(sentences)
-    results, first = recommended.results, trials[0].results.utility
-    bound = max(row.membership.auc_at_most for row in results.attacks if row.membership)
-    sentences += [
-        f"Recommended: {recommended.cell.title}. It showed no leak, and none on a fresh seed.",
-        f"Its {_utility(recommended)}, against {beside_baseline(first)} for the job as configured.",
-        f"The test rules out an AUC above {bound:.2f}.",
     ]
-    if bound > POLICY.tolerated_auc:
-        sentences.append("Capture more rounds to narrow that margin.")
-    if accounts := [client.privacy for client in results.clients if client.privacy]:
-        worst = max(accounts, key=lambda each: math.inf if each.epsilon is None else each.epsilon)
-        sentences.append(f"It spends {spent(worst, fixed_seed=False)}.")
-    sentences.append("All of this assumes a secret private seed, which recommended.yaml draws at random.")
-    return " ".join(sentences)
 
 
-def _utility(trial: Trial) -> str:
-    utility, split = trial.results.utility, "dev" if trial.results.utility.test is None else "test"
-    sentence = f"{metric_name(utility)} is {beside_baseline(utility, split)}"
-    level = trial.baseline.level(utility, split)
-    return (
-        f"{sentence}, and the untrained model's {level:.1f}"
-        if level > getattr(utility.trivial, split, 0)
-        else sentence
-    )
-
-
-def _plots(figures: Sequence[dict[str, Any]]) -> list[Plot]:
+def _pareto_plot(figures: Sequence[dict[str, Any]]) -> list[Plot]:
     known = sorted(
         (own for own in figures if None not in (own["utility"], own["auc"])), key=lambda own: own["auc"]
     )

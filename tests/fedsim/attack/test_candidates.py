@@ -53,7 +53,7 @@ def test_the_same_epoch_under_lora_and_dp_sgd_passes_the_gate(tmp_path):
     )
     found = Results.load(tmp_path / "run/results.json")
     membership = found.verdicts[0].findings["membership"]
-    assert (found.verdicts[0].verdict, membership.control.verdict) == ("no leak found", "leaks")
+    assert (found.verdicts[0].verdict, membership.control.verdict) == ("within limit", "leaks")
     assert found.attacks[-1].outcome.noise_share > 0.9
     Gate.parse(["rougeL=5", "auc=0.7"], False).apply(found)
 
@@ -72,8 +72,8 @@ def test_a_grant_is_disjoint_and_its_order_tells_nothing(epoch):
     candidates, reference = ([tuple(each.ids) for each in own] for own in (grant.candidates, grant.reference))
     is_member = [ids in trained for ids in candidates]
     assert len(set(candidates)) == len(candidates)
-    assert sum(is_member) == 100
-    assert 35 < sum(is_member[: len(candidates) // 2]) < 65
+    assert sum(is_member) > 0.7 * len(trained)
+    assert sum(is_member[: len(candidates) // 2]) == pytest.approx(sum(is_member) / 2, abs=20)
     assert reference
     assert set(reference).isdisjoint({*trained, *candidates})
     places, tokens = [], {token for ids in trained for token in ids}

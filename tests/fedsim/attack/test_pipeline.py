@@ -227,7 +227,9 @@ def test_a_pooled_test_is_never_run_again_round_by_round_in_silence(tmp_path, ca
     attacks = [f"{tmp_path}/mine.py:{name}" for name in ("Crashes", "Declines")]
     with pytest.raises(RunError, match="'Crashes' failed on a, round 2: KeyError") as failure:
         run_job(tmp_path / "run", **job, capture={"rounds": [1, 2]}, attacks=attacks)
-    rows = Results.load(tmp_path / "run/results.json").attacks
+    every = Results.load(tmp_path / "run/results.json").attacks
+    assert [row.outcome.status for row in every if row.update.summed] == ["failed", "not_applicable"]
+    rows = [row for row in every if not row.update.summed]
     assert "KeyError: " not in str(failure.value) + "".join(capsys.readouterr())
     assert rows[0].outcome.reason == "KeyError: 'on purpose'"
     assert [row.outcome.status for row in rows] == ["failed", "failed", "ok", "ok"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 from fedsim.base import seeds
 from fedsim.base.seeds import Secret, derive_seed, seeded, seeded_numpy, torch_generator
@@ -62,3 +63,19 @@ def test_under_random_every_draw_of_a_client_has_a_secret_behind_it(tmp_path, mo
     assert {"poisson", "state", "numpy"} <= {parts[2] for parts in keys}
     assert min(parts[0].bit_length() for parts in keys) > 128
     assert flat(observations(tmp_path / "run")["a"].reply()).std() == pytest.approx(0.5, rel=0.05)
+
+
+def test_secure_noise_is_gaussian_and_differs_from_block_to_block(monkeypatch):
+    monkeypatch.setattr(seeds, "_NOISE_BLOCK", 10_000)
+    values = torch.arange(40_000.0).view(200, 200).T / 1000
+    noise = (seeds.add_secure_noise(values, 3.0, torch_generator(ONE)) - values).flatten()
+    assert stats.kstest(noise / 3, "norm").pvalue > 0.01
+    assert (torch.corrcoef(noise.reshape(4, -1)) - torch.eye(4)).abs().max() < 0.04
+    assert torch.equal(seeds.add_secure_noise(values, 0, torch_generator(ONE)), values)
+
+
+def test_secure_noise_is_four_draws_rounded_once():
+    values = torch.linspace(0, 1, 1000)
+    draws = torch.from_numpy(seeds.secure_rng_from(torch_generator(ONE)).standard_normal((4, 1000)))
+    expected = (values.double() + draws.sum(0) / 2).float()
+    assert torch.equal(seeds.add_secure_noise(values, 1.0, torch_generator(ONE)), expected)

@@ -7,7 +7,6 @@ import torch
 
 from defenses.dp_sgd import DpSgd
 from fedsim import Client, InputError, RunError, Training
-from fedsim.base.files import read_tensors
 from fedsim.client.canaries import plant, train_round
 from fedsim.config.loading import load_config
 from fedsim.planning.launch import Launch
@@ -17,7 +16,7 @@ from fedsim.store.truth import Truth
 from fedsim.workflow.reporting import report_on
 from tests.experiments.plain import flat
 from tests.grid import DEFAULTS, InProcessGrid, run_job
-from tests.helpers import ROOT
+from tests.helpers import ROOT, final_weights
 
 BROKEN = ROOT / "tests/defenses/broken_dp.py"
 JOB = {"clients": {"a": "builtin:medical"}, "batch_size": 4, "rounds": 2, "split": [1, 0, 0]}
@@ -34,6 +33,19 @@ def test_coins_are_fair_and_canaries_are_drawn_and_clipped_as_records_are():
     assert evidence.tally.noise == 0
 
 
+def test_a_claim_for_people_is_refuted_if_their_records_are_clipped_apart(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "mrn,text,label\n" + "".join(f"{n // 2},note {n},{n % 2}\n" for n in range(16))
+    )
+    job = {
+        **JOB,
+        "task": "classification",
+        "clients": {"a": {"path": str(tmp_path / "a.csv"), "person": "mrn"}},
+    }
+    with pytest.raises(RunError, match="but its canaries"):
+        run_job(tmp_path / "run", defenses=["biases_only", f"{BROKEN}:ByRecord"], **job)
+
+
 def test_an_honest_run_passes_and_is_the_same_as_without_canaries(tmp_path, capsys):
     job = {**JOB, "defenses": ["lora", {"name": "dp_sgd", "target_epsilon": 8}], "capture": {"rounds": [2]}}
     (client,) = run_job(tmp_path / "with", **job)["clients"]
@@ -46,7 +58,7 @@ def test_an_honest_run_passes_and_is_the_same_as_without_canaries(tmp_path, caps
     (bare,) = run_job(tmp_path / "without", **job, gradient_canaries=False)["clients"]
     assert bare["privacy"] == {**privacy, "epsilon_lower_bound": None, "canaries": None}
     runs = [tmp_path / "with", tmp_path / "without"]
-    assert torch.equal(*(flat(read_tensors(run / "state/weights.safetensors")) for run in runs))
+    assert torch.equal(*(flat(final_weights(run)) for run in runs))
     first, second = (Truth.load(run / "truth/a-r2.json").batches for run in runs)
     assert first == second
 

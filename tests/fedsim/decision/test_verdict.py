@@ -8,25 +8,28 @@ import numpy as np
 import pytest
 
 from fedsim import InputError, Reconstruction
-from fedsim.base.errors import GateTripped
+from fedsim.base.errors import GateTripped, RunError
 from fedsim.config.schema import DEFAULT_ATTACKS
 from fedsim.data.records import Record
+from fedsim.data.synthetic import generate
 from fedsim.decision.decide import decide
+from fedsim.decision.facts import ClientFacts
 from fedsim.decision.gate import Gate
 from fedsim.decision.leaks import confirmed_p_value, mark_leaks
 from fedsim.decision.policy import POLICY
 from fedsim.decision.reasons import Cause
 from fedsim.report.verdicts import describe_verdicts
-from fedsim.scoring.membership import separation
+from fedsim.scoring.roc import separation
 from fedsim.store.results import Results
 from fedsim.store.truth import Truth
 from fedsim.workflow.audit import AttackSettings, attack_stored
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import command, results, write_config
 from tests.grid import run_job
-from tests.helpers import RECORDS, capture, changed, entries, write_records
+from tests.helpers import RECORDS, ROOT, capture, changed, entries, write_records
 
 NOISE = {"name": "noise", "sigma": 1000}
+ONE_ROUND = ClientFacts(rounds=[1])
 BOTH = ("token_set", "untangle")
 ROLL = """
 import torch
@@ -54,7 +57,7 @@ def attacked(folder, attacks=BOTH, control=True):
 
 def audited(path, attacks=BOTH, control=True, records=RECORDS[:1], **setting):
     # Under one seed in four, noise ranks the one true record of four first, which is inconclusive.
-    return attacked(capture(path, records, seed=4, **setting), attacks, control)
+    return attacked(capture(path, records, seed=0, **setting), attacks, control)
 
 
 def verdict(path, *arguments, **setting):
@@ -131,9 +134,10 @@ def test_no_leak_is_found_only_after_a_test_of_membership_and_beside_a_control_t
     ids=str,
 )
 def test_a_failed_search_is_not_taken_for_absence(tmp_path, defenses):
-    (tmp_path / "a.csv").write_text(
-        "text,label\nhiv positive,a\ndrug overdose,b\nchest pain,a\nlung cancer,b\n"
-    )
+    texts = "hiv positive,drug overdose,chest pain,lung cancer,broken arm,high fever,heart attack,sore throat"
+    texts += ",skin rash,kidney stone,hearing loss,eye infection"
+    rows = (f"{text},{'ab'[place % 2]}\n" for place, text in enumerate(texts.split(",")))
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(rows))
     job = {
         "task": "classification",
         "batch_size": 1,
@@ -156,6 +160,20 @@ def test_a_plug_in_is_held_to_its_claim_and_a_verdict_that_rests_on_it_says_so(t
     assert "does not hold" in " ".join(rolled.doubts)
     assert honest.verdict == "no leak found"
     assert "own claim" in honest.reasons[-1]
+
+
+def test_a_floor_above_the_ceiling_fails_the_run_and_a_later_attack(tmp_path):
+    notes = write_records(tmp_path / "a.jsonl", generate("legal", "en").train[:120])
+    defense = {"name": f"{ROOT}/tests/defenses/broken_dp.py:Quiet", "noise_multiplier": 10, "share": 0}
+    job = {"clients": {"a": notes}, "split": [2, 1, 1], "batch_size": 60, "defenses": [defense]}
+    only_confirm = {"attacks": ["confirm"], "observers": ["server"], "control": False}
+    with pytest.raises(RunError, match=r"claim of client 'a' is false: it claims a ceiling of 1\.\d"):
+        run_job(tmp_path / "run", **job, **only_confirm, gradient_canaries=False)
+    found = results(tmp_path / "run")
+    assert (found["status"], found["verdicts"][0]["verdict"]) == ("failed", "leaks")
+    settings = AttackSettings(control=False, observers=["server"])
+    with pytest.raises(RunError, match="shows a floor of"):
+        attack_stored(tmp_path / "run", entries(["token_set"]), settings, True)
 
 
 def test_a_record_without_a_word_is_judged_and_scored_again(tmp_path):
@@ -183,24 +201,20 @@ def test_a_token_set_is_a_leak_though_no_sentence_comes_back(tmp_path):
         Gate.parse(["nerr=5"], False).apply(found)
 
 
-@pytest.mark.parametrize(
-    "attack",
-    [
-        {"name": "untangle", "rounds": 1},
-        {"name": "untangle", "max_seconds": 1e-6},
-        {"name": "dlg", "steps": 1},
-        {"name": "dlg", "max_seconds": 1e-6},
-    ],
-    ids=str,
-)
-def test_too_small_a_budget_is_inconclusive(tmp_path, attack):
-    found = audited(tmp_path, [attack] if attack["name"] == "untangle" else [*BOTH, attack], defenses=[NOISE])
+@pytest.mark.parametrize("budget", [{"rounds": 1}, {"max_seconds": 1e-6}], ids=str)
+def test_too_small_a_budget_is_inconclusive(tmp_path, budget):
+    found = audited(tmp_path, [{"name": "untangle", **budget}], defenses=[NOISE])
     (only,) = found.verdicts
     assert only.verdict == "inconclusive"
     assert "too small a budget" in " ".join(only.reasons)
     assert only.remedies
     with pytest.raises(GateTripped, match="inconclusive"):
         Gate.parse(["nerr=100"], False).apply(found)
+
+
+def test_a_starved_attack_takes_nothing_from_a_fair_one(drowned):
+    starved = changed(drowned.attacks[1], id="dlg", attack="dlg", decisive=False, cut_short=True)
+    assert decide([*drowned.attacks, starved], facts=ONE_ROUND).answer == "no leak found"
 
 
 @pytest.mark.parametrize(
@@ -288,12 +302,19 @@ def test_the_clients_of_a_mean_count_its_records_once(tmp_path, capsys):
     run_job(
         tmp_path, defenses=["secure_aggregation"], attacks=["token_set"], task="classification", control=False
     )
-    (row,) = Results.load(tmp_path / "results.json").attacks
+    row = Results.load(tmp_path / "results.json").attacks[0]
     values = sum(each.of for each in row.evidence.exposed_spans.values())
     assert f" {values} of {values} identifiers exposed" in capsys.readouterr().out
 
 
-STRONG = {"members": 100, "non_members": 100, "auc": 0.5, "auc_interval": (0.42, 0.58), "auc_at_most": 0.57}
+STRONG = {
+    "p_average": 0.4,
+    "members": 100,
+    "non_members": 100,
+    "auc": 0.5,
+    "auc_interval": (0.42, 0.58),
+    "auc_at_most": 0.57,
+}
 
 
 def with_test(drowned, confirmed=0, simpler=0, **membership):
@@ -310,10 +331,15 @@ def with_test(drowned, confirmed=0, simpler=0, **membership):
 def test_a_strong_test_of_membership_settles_only_what_nothing_else_contradicts(drowned):
     tokens, text, test = with_test(drowned)
     text = changed(text, weaknesses=["pruning"])
-    assert decide([tokens, text, test]).answer == "no leak found"
-    assert decide([tokens, text, test], replace(POLICY, tolerated_auc=0.55)).answer == "inconclusive"
-    assert decide([changed(tokens, leak="tokens"), text, test]).reasons
-    assert decide(with_test(drowned, auc=0.1, auc_interval=(0.06, 0.16))).answer == "inconclusive"
+    assert decide([tokens, text, test], facts=ONE_ROUND).answer == "no leak found"
+    assert (
+        decide([tokens, text, test], replace(POLICY, tolerated_auc=0.55), ONE_ROUND).answer == "inconclusive"
+    )
+    assert decide([changed(tokens, leak="tokens"), text, test], facts=ONE_ROUND).reasons
+    assert (
+        decide(with_test(drowned, auc=0.1, auc_interval=(0.06, 0.16)), facts=ONE_ROUND).answer
+        == "inconclusive"
+    )
 
 
 @pytest.mark.parametrize(
@@ -322,14 +348,12 @@ def test_a_strong_test_of_membership_settles_only_what_nothing_else_contradicts(
         ({"confirmed": 3}, "no leak found"),
         ({"confirmed": 11}, "inconclusive"),
         ({"simpler": 11}, "inconclusive"),
-        ({"confirmed": 17}, "leaks"),
     ],
     ids=str,
 )
 def test_a_count_far_above_chance_rules_out_no_leak_found_whatever_the_auc(drowned, counts, answer):
-    (only,) = describe_verdicts(with_test(drowned, **counts))
+    (only,) = describe_verdicts(with_test(drowned, **counts), clients={"a": ONE_ROUND})
     assert only.verdict == answer
-    assert ("Guessing could do as well" in only.findings["membership"].summary) == (answer == "no leak found")
 
 
 def test_no_record_is_said_to_be_read_where_none_came_back(bare):
@@ -361,15 +385,6 @@ def test_records_that_several_epochs_used_are_counted_once(tmp_path):
     words = found.verdicts[0].findings["words"]
     assert (words.records.of, words.by_type["name"].of, found.attacks[0].size.record_uses) == (3, 3, 9)
     assert "held 3 records" in (tmp_path / "report.html").read_text()
-
-
-def test_each_observer_gets_a_decision_of_its_own(bare, drowned):
-    seen_by_others = [changed(each, observer="client") for each in drowned.attacks]
-    verdicts = describe_verdicts(mark_leaks([*bare.attacks, *seen_by_others]))
-    assert [(each.observer, each.verdict) for each in verdicts] == [
-        ("server", "leaks"),
-        ("client", "no leak found"),
-    ]
 
 
 def test_a_row_of_results_json_gives_back_the_result_that_it_was_written_from(bare, drowned):
@@ -430,8 +445,8 @@ def test_a_config_that_cannot_pass_is_warned_of_and_the_log_quotes_no_record(tmp
 def test_an_empty_batch_decides_nothing(drowned):
     rows = drowned.attacks
     empty = [changed(row, round=2, tokens=0, scored=False) for row in rows[:2]]
-    assert [decide(each).answer for each in (rows, rows + empty)] == ["no leak found"] * 2
-    assert decide(empty).answer == "inconclusive"
+    assert [decide(each, facts=ONE_ROUND).answer for each in (rows, rows + empty)] == ["no leak found"] * 2
+    assert decide(empty, facts=ONE_ROUND).answer == "inconclusive"
 
 
 def test_two_unfair_tries_do_not_add_up_to_a_fair_one(tmp_path):

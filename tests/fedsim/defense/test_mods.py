@@ -157,7 +157,7 @@ def test_a_defense_is_a_mod_in_any_flower_app():
 
 
 def test_a_training_defense_refuses_an_app_that_would_ignore_it():
-    with pytest.raises(RuntimeError, match="changes training"):
+    with pytest.raises(RuntimeError, match=r"changes training.*fedsim\.client_round"):
         DpSgd()(message(), CONTEXT, train)
 
 

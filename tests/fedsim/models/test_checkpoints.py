@@ -103,3 +103,13 @@ def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(tmp_path, origin
 def test_a_language_model_without_its_head_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"lack cls\.predictions"):
         LanguageModel(untrained(tmp_path, "bert"), torch.device("cpu"), 8)
+
+
+def test_a_kept_tokenizer_follows_its_files_and_not_another_callers_settings(tmp_path):
+    first = transformers.AutoTokenizer.from_pretrained(TINY)
+    first.save_pretrained(tmp_path)
+    load_tokenizer(str(tmp_path)).model_max_length = 5
+    assert load_tokenizer(str(tmp_path)).model_max_length == first.model_max_length
+    first.add_tokens(["quillwether"])
+    first.save_pretrained(tmp_path)
+    assert len(load_tokenizer(str(tmp_path))) == len(first)

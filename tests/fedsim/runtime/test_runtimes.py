@@ -14,7 +14,10 @@ from flwr.app import Context, RecordDict
 
 from experiments.fedattack import standalone
 from fedsim import InputError, RunError
+from fedsim.config.loading import load_config
 from fedsim.planning.hosts import prepare_node
+from fedsim.planning.launch import Launch
+from fedsim.planning.run import plan_run
 from fedsim.store.plans import ServerPlan
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import (
@@ -84,7 +87,7 @@ def cluster():
             yield (scratch / "address").read_text(), shared
 
 
-def test_a_run_spreads_over_a_cluster(tmp_path, cluster):
+def test_a_run_spreads_over_a_cluster(tmp_path, cluster, warm_forks):
     (tmp_path / "where.py").write_text(WHERE)
     job = {"defenses": ["where.py:mod"], "attacks": ["token_set", "where.py:Where"], "control": False}
     folder = run(tmp_path, real=True, env=cluster[1], ray={"address": cluster[0]}, **job)
@@ -119,10 +122,12 @@ def test_plain_flwr_run(tmp_path):
     assert (found["status"], [each["verdict"] for each in found["verdicts"]]) == ("complete", ["leaks"] * 2)
 
 
-def across_hosts(tmp_path, **node_changes):
+def across_hosts(tmp_path, on_server="absent.csv", server_seed=0, **node_changes):
     """The server's config names files that it does not have. Each node has its own config and folder."""
     shared = {**DEFAULTS, "task": "classification", "labels": ["medical", "legal"], "attacks": ["token_set"]}
-    write_config(tmp_path, **{**shared, "clients": {"a": "absent.csv", "b": "absent.csv"}})
+    write_config(
+        tmp_path, **{**shared, "clients": {"a": on_server, "b": "absent.csv"}, "private_seed": server_seed}
+    )
     grid = InProcessGrid(2)
     for context, (name, source) in zip(grid.contexts.values(), DEFAULTS["clients"].items(), strict=True):
         own = {**shared, "clients": {name: source}, "defenses": ["clip"], **node_changes}
@@ -154,6 +159,23 @@ def test_across_hosts_the_truth_stays_on_the_nodes_until_it_is_copied(tmp_path):
     assert results(folder)["utility"]["trivial"]["test"] == 50
 
 
+def test_the_server_loads_no_defense_that_only_a_node_has(tmp_path):
+    folder = across_hosts(tmp_path, on_server={"path": "absent.csv", "defenses": ["absent.py:Own"]})
+    assert results(folder)["status"] == "complete"
+
+
+def test_each_client_with_a_privacy_account_needs_disk_for_its_last_reply():
+    clients = {"a": {"path": "builtin:medical", "partition": 2, "defenses": ["dp_sgd"]}, "b": "builtin:legal"}
+    assert plan_run(load_config({**DEFAULTS, "clients": clients}), Launch()).footprint.accounts == 2
+
+
+@pytest.mark.parametrize("seed", [7, "random"])
+def test_a_fixed_seed_on_a_node_is_flagged_there_and_in_the_results(tmp_path, capsys, seed):
+    folder = across_hosts(tmp_path, server_seed="random", private_seed=seed, defenses=[])
+    assert results(folder)["private_seed_fixed"] is (seed == 7)
+    assert ("fedsim: private_seed is fixed" in capsys.readouterr().out) is (seed == 7)
+
+
 def test_a_node_refuses_another_model(tmp_path):
     with pytest.raises(RunError, match=r"the server's model differs from that of .* in tunings"):
         across_hosts(tmp_path, defenses=["lora"])
@@ -174,7 +196,8 @@ def test_sampling_takes_that_many_and_follows_the_seed(tmp_path):
         found = run_job(
             tmp_path / name, **job, seed=seed, split=[1, 0, 0], attacks=["token_set"], control=False
         )
-        assert [row["client"] for row in found["attacks"]] == sorted(found["rounds"][0]["replies"])
+        firsts = {name: each["round"] for each in found["rounds"][::-1] for name in each["replies"]}
+        assert sorted((row["client"], row["round"]) for row in found["attacks"]) == sorted(firsts.items())
         assert {each["verdict"] for each in found["verdicts"]} == {"inconclusive"}
         return [tuple(entry["replies"]) for entry in found["rounds"]]
 

@@ -42,6 +42,7 @@ def hang_if(place):
     with (HERE / "visits").open("a") as visits:
         print(place, file=visits)
     if (HERE / "trap").exists() and (HERE / "trap").read_text() == place:
+        (HERE / "environment").write_text(" ".join(os.environ))
         (HERE / "pid").write_text(str(os.getpid()))
         (HERE / "pid").rename(HERE / "hanging")
         while (HERE / "trap").exists():
@@ -193,7 +194,7 @@ class LosingAReply(InProcessGrid):
         return None if message.metadata.dst_node_id == min(self.contexts) else reply
 
 
-def test_a_dead_actor_and_a_client_that_never_replies(folder):
+def test_a_dead_actor_and_a_client_that_never_replies(folder, warm_forks):
     assert "the Ray actor that ran it died" in failed(folder, "round 2", psutil.Process.kill)
     impatient = {**settings(folder), "server": {"lr": 1e-3, "timeout": 1}}
     with pytest.raises(RunError, match="Client 'a' sent nothing, because no reply came for 1 s"):
@@ -225,7 +226,7 @@ def test_a_full_disk(folder, small_disk):
 def descendant(program):
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if program in " ".join(process.cmdline()[:3]):
+            if program in " ".join(process.cmdline()):
                 return process
     return None
 
@@ -234,10 +235,12 @@ def flag(process, name):
     return next(part.partition("=")[2] for part in process.cmdline() if part.startswith(f"--{name}="))
 
 
-def test_the_superlink_a_supernode_and_a_client_die_and_a_stranger_cannot_join(tmp_path):
+def test_the_superlink_a_supernode_and_a_client_die_and_a_stranger_cannot_join(tmp_path, warm_forks):
     def try_to_join_then_kill_the_node(client):
         node = descendant("flower-supernode")
-        assert "FEDSIM_RUN_FOLDER" not in client.environ()
+        assert {"FEDSIM_RUN_FOLDER", "FEDSIM_CONTROL_TOKEN"}.isdisjoint(
+            [*client.environ(), *(tmp_path / "environment").read_text().split()]
+        )
         write_node_key(tmp_path / "stranger.key")
         known = [f"--{name}={flag(node, name)}" for name in ("superlink", "root-certificates")]
         for key in ([], ["--auth-supernode-private-key=stranger.key"]):

@@ -29,7 +29,8 @@ def plain_loss(model, batch):
 def test_local_steps_equal_a_plain_loop(model, optimizer, kind, mu):
     batches = [Batch.of(ENCODED[:2], model), Batch.of(ENCODED[2:], model)]
     plain, start = copy.deepcopy(model).eval(), copy.deepcopy(model).requires_grad_(False)
-    stepper = kind(plain.parameters(), lr=0.01)
+    # The same kernel as ours: Adam would blow a difference in rounding up where a gradient is zero.
+    stepper = kind(plain.parameters(), lr=0.01, fused=optimizer == "adamw")
     for batch in batches:
         pull = sum(
             (now - then).square().sum()

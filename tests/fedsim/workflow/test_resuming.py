@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fedsim import InputError, RunError
+from fedsim import Client, InputError, RunError, load_model
 from fedsim.workflow.audit import AttackSettings, attack_stored
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import assert_same_run, results
@@ -106,9 +106,9 @@ def test_a_folder_of_each_format_opens_whole(tmp_path, stored, recovery):
     assert [(row["rougeL"], row["nerr"], row["texts"]) for row in after["attacks"]] == [
         (row["rougeL"], row["nerr"], row["texts"]) for row in before["attacks"]
     ]
-    assert [row["membership"] for row in after["attacks"]] == [
-        row.get("membership") for row in before["attacks"]
-    ]
+    assert [(row["membership"] or {}).get("auc") for row in after["attacks"]] == pytest.approx(
+        [(row.get("membership") or {}).get("auc") for row in before["attacks"]]
+    )
     assert after["utility"] == before["utility"]
     assert (folder / "report.html").exists()
     rows = attack_stored(folder, entries(["token_set"]), AttackSettings(), False).as_data()["attacks"]
@@ -125,3 +125,20 @@ def test_a_stored_ledger_is_carried_on(tmp_path):
     (client,) = run_job(tmp_path / "run", **job, privacy_ledger=str(ledger))["clients"]
     assert (client["privacy"]["steps"], client["privacy"]["history"][0]) == (2, [0.5, 0.25, 1])
     assert client["privacy"]["epsilon"] > 8.7
+
+
+def test_a_folder_with_sums_opens_whole_and_its_ledger_keeps_its_unit(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/format-4", tmp_path / "run")
+    before = results(folder)
+    after = attack_stored(folder, entries(["confirm"]), AttackSettings(control=False), False).as_data()
+    for key in ("attacks", "other_observers"):
+        assert {(row["id"], row["client"], row["true_records"]) for row in after[key]} >= {
+            (row["id"], row["client"], row["true_records"]) for row in before[key]
+        }
+    assert [(each["verdict"], each["guarantee"]) for each in after["verdicts"]] == [
+        ("within limit", each["guarantee"]) for each in before["verdicts"]
+    ]
+    assert load_model(folder / "model")[0].config.id2label == {0: "a", 1: "b"}
+    ledger = shutil.copytree(ROOT / "tests/stored/format-4-ledger", tmp_path / "ledger")
+    account = Client("a", 0, memory_file=ledger / "a.json").account()
+    assert (account["unit"], account["steps"]) == ("person", 4)

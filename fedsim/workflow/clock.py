@@ -1,0 +1,92 @@
+"""How long a job has left, from what it has measured, and how long it may take."""
+
+import re
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from fedsim.base.errors import InputError
+from fedsim.base.progress import Report, Tracker
+
+_UNITS = {"h": 3600, "m": 60, "s": 1}
+
+
+@dataclass
+class Clock:
+    """A step is a round, an evaluation, or one attack on one update.
+
+    Args:
+        limit: In seconds from now, after which attacks stop.
+        attacks_expected: How many attacks are still to come, beyond those in the queue.
+    """
+
+    limit: float | None = None
+    attacks_expected: int = 0
+    _start: float = field(default_factory=time.monotonic)
+    _seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    _queue: list[str] = field(default_factory=list)
+    _step_start: float = field(default_factory=time.monotonic)
+    _step_share: float = 0.0
+
+    @classmethod
+    def limited_to(cls, duration: str | None) -> Self:
+        if duration is None:
+            return cls()
+        parts = re.findall(r"(\d+(?:\.\d+)?)([hms])", duration)
+        seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
+        if not seconds or "".join(map("".join, parts)) != duration:
+            raise InputError(f"--time-limit takes a time such as 90s, 10m or 1h30m, and got '{duration}'.")
+        return cls(seconds)
+
+    @property
+    def allowed(self) -> float | None:
+        """The seconds that the limit still allows."""
+        return None if self.limit is None else max(0.0, self._start + self.limit - time.monotonic())
+
+    def begin(self, kinds: Sequence[str], attacks: bool = True) -> None:
+        """Steps of one kind are taken to last equally long."""
+        self._queue, self._step_start, self._step_share = list(kinds), time.monotonic(), 0.0
+        if attacks:
+            self.attacks_expected = max(0, self.attacks_expected - len(kinds))
+
+    def watching(self, track: Tracker) -> Tracker:
+        """`track`, through which the clock also learns how far the current step is."""
+
+        def watched(description: str) -> Report:
+            report = track(description)
+
+            def both(done: float, total: float) -> None:
+                self._step_share = done / total
+                report(done, total)
+
+            return both
+
+        return watched
+
+    def step_done(self, count: int = 1, measured: bool = True) -> None:
+        now, kinds, self._queue = time.monotonic(), self._queue[:count], self._queue[count:]
+        for kind in kinds if measured else ():
+            self._seconds[kind].append((now - self._step_start) / count)
+        self._step_start, self._step_share = now, 0.0
+
+    def left(self) -> float | None:
+        """None before anything is measured. A kind of step that has not run yet counts as the longest that
+        has.
+        """
+        spent, typical = time.monotonic() - self._step_start, self._typical()
+        if self._queue and self._step_share and self._queue[0] not in typical:
+            typical[self._queue[0]] = spent / self._step_share
+        if not typical:
+            return None
+        unknown = max(typical.values())
+        steps = [typical.get(kind, unknown) for kind in self._queue]
+        if steps:
+            steps[0] = spent / self._step_share - spent if self._step_share else max(0.0, steps[0] - spent)
+        return sum(steps) + self.attacks_expected * unknown
+
+    def _typical(self) -> dict[str, float]:
+        # The first step of a kind also waits for processes to start and models to load.
+        return {kind: statistics.fmean(seconds[1:] or seconds) for kind, seconds in self._seconds.items()}

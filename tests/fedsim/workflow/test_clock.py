@@ -1,0 +1,41 @@
+import time
+
+import pytest
+
+from fedsim import InputError
+from fedsim.base.progress import untracked
+from fedsim.workflow.clock import Clock
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    return lambda seconds: now.__setitem__(0, now[0] + seconds)
+
+
+def test_the_estimate_is_silent_until_it_has_measured_and_then_covers_the_whole_job(wait):
+    clock = Clock(attacks_expected=2)
+    clock.begin(["round"] * 10, attacks=False)
+    wait(30)
+    assert clock.left() is None
+    clock.step_done()
+    wait(5)
+    clock.step_done()
+    # The first round's start-up is left out.
+    assert clock.left() == pytest.approx(8 * 5 + 2 * 5)
+    clock.begin(["confirm"] * 2)
+    wait(10)
+    clock.watching(untracked)("confirm")(1, 4)
+    assert clock.left() == pytest.approx(30 + 40)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("1h30m", 5400), ("1.5m", 90)])
+def test_a_time_limit_is_read(text, seconds):
+    assert Clock.limited_to(text).limit == seconds
+
+
+@pytest.mark.parametrize("text", ["10", "", "0s", "-5m", "ten minutes", "10 m", "5ms"])
+def test_a_time_without_its_unit_is_refused(text):
+    with pytest.raises(InputError, match="such as 90s"):
+        Clock.limited_to(text)
