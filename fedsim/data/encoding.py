@@ -26,6 +26,7 @@ class Encoded:
     # Those of its `Record`.
     id: str = field(default="", compare=False)
     person: str = field(default="", compare=False)
+    window_of: str = field(default="", compare=False)
 
 
 @dataclass
@@ -54,17 +55,11 @@ def encode(
     label_ids = {label: index for index, label in enumerate(labels)}
     encoded = []
     for record, pieces in zip(records, tokenize(records, tokenizer), strict=True):
-        room, shift = pieces.room(max_length), len(pieces.prefix)
-        kept = pieces.first(room)
+        kept, shift = pieces.first(pieces.room(max_length)), len(pieces.prefix)
         targets = [IGNORED if each is None else each for each in targets_of(record, kept, label_ids)]
-        spans = [
-            (start + shift, end + shift, kind)
-            for start, end, kind in pieces.ranges(record.entities + record.sensitive)
-            if end <= room
-        ]
-        encoded.append(
-            Encoded(kept.prefix + kept.ids + kept.suffix, targets, spans, record.id, record.person)
-        )
+        whole = kept.ranges(record.entities + record.sensitive, pieces)
+        spans = [(start + shift, end + shift, kind) for start, end, kind in whole]
+        encoded.append(Encoded(kept.all_ids, targets, spans, record.id, record.person, record.window_of))
     return encoded
 
 
@@ -87,20 +82,26 @@ def measure_coverage(
     coverage = Coverage(records=len(records))
     unknown = tokenizer.unk_token_id
     for record, pieces in zip(records, tokenize(records, tokenizer), strict=True):
-        room = pieces.room(max_length)
-        coverage.tokens += len(pieces.ids)
-        coverage.truncated_records += len(pieces.ids) > room
-        coverage.truncated_tokens += max(0, len(pieces.ids) - room)
+        kept, spans = (
+            pieces.first(pieces.room(max_length)),
+            pieces.ranges(marked := record.entities + record.sensitive),
+        )
+        coverage.tokens += sum(map(len, pieces.texts))
+        coverage.truncated_records += len(pieces.ids) > len(kept.ids)
+        coverage.truncated_tokens += len(pieces.ids) - len(kept.ids)
         coverage.unknown_tokens += pieces.ids.count(unknown)
-        for start, end, _ in pieces.ranges(record.entities + record.sensitive):
-            coverage.spans += 1
-            coverage.truncated_spans += end > room
-            coverage.spans_with_unknown += unknown in pieces.ids[start:end]
+        coverage.spans += len(spans)
+        coverage.truncated_spans += len(spans) - len(kept.ranges(marked, pieces))
+        coverage.spans_with_unknown += sum(unknown in pieces.ids[start:end] for start, end, _ in spans)
     return coverage
 
 
 def coverage_warnings(
-    name: str, records: Sequence[Record], tokenizer: "PreTrainedTokenizerBase", max_length: int
+    name: str,
+    records: Sequence[Record],
+    tokenizer: "PreTrainedTokenizerBase",
+    max_length: int,
+    remedy: str = "",
 ) -> list[str]:
     """Text that never reaches the model cannot leak from it, so the audit would look safer than it is."""
     coverage = measure_coverage(records, tokenizer, max_length)
@@ -110,7 +111,7 @@ def coverage_warnings(
         warnings.append(
             f"{name}: {coverage.truncated_records:,} of {coverage.records:,} records are truncated at "
             f"max_length {max_length}, which leaves {share(coverage.truncated_tokens, coverage.tokens)} of "
-            f"the tokens{spans} out of the audit. Raise `max_length` to cover more."
+            f"the tokens{spans} out of the audit.{remedy}"
         )
     if coverage.unknown_tokens:
         spans = f", in {coverage.spans_with_unknown:,} of the entities" if coverage.spans_with_unknown else ""

@@ -22,10 +22,11 @@ def count_people(records: Iterable[Record]) -> int:
 
 
 def privacy_unit(records: Sequence[Record]) -> PrivacyUnit:
-    """`record` where nothing says whose the records are, so that each, with its copies, is a person."""
-    texts = {record.id: record.plain_text for record in records}
+    """`record` where nothing says whose the records are, so that each, with copies and windows, is one."""
+    texts: dict[str, list[str]] = {}
+    for record in records:
+        texts.setdefault(record.window_of or record.id, []).append(record.plain_text)
     is_named = (
-        record.person not in ("", record.id) and texts.get(record.person) != record.plain_text
-        for record in records
+        each.person and texts.get(each.person) != texts[each.window_of or each.id] for each in records
     )
     return "person" if any(is_named) else "record"

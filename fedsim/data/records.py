@@ -6,6 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 Language = Literal["en", "zh"]
 """`en` or `zh`."""
+# Between the two texts of a pair in `Record.text`, and what people see in its place.
+PAIR_SEPARATOR, PAIR_DIVIDER = "\x1f", " ||| "
+_KEYS = ("id", "person", "window_of")
 
 
 class Entity(NamedTuple):
@@ -22,18 +25,19 @@ class Entity(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One text with its annotations.
+    """One text, or a pair of texts, with its annotations.
 
-    Two records are equal if all but `id` and `person` are. An `id` is made of the record's position in its
-    source, never of its text, and is empty for a record that was not read from a source.
+    Two records are equal if their texts, labels and spans are. An `id` is made of the record's position in
+    its source, never of its text, and is empty for a record that was not read from a source.
 
     Args:
-        text: The private text.
+        text: The private text. A pair has U+001F between its two `parts`, and spans index the whole.
         label, labels: Its class, or several joined with `+` and also listed.
         entities: Spans, which may nest. NER trains on the outermost; all count for NERR.
         sensitive: Spans that count for NERR and are not trained on.
         id: Unique within a client.
         person: Equal for the records of one person. It is made of a position, never of the file's own ids.
+        window_of: The `id` of the long record that it was cut from, if any.
     """
 
     text: str
@@ -43,6 +47,12 @@ class Record:
     labels: tuple[str, ...] = ()
     id: str = field(default="", compare=False, kw_only=True)
     person: str = field(default="", compare=False, kw_only=True)
+    window_of: str = field(default="", compare=False, kw_only=True)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """Its one text, or the two of a pair."""
+        return tuple(self.text.split(PAIR_SEPARATOR, 1))
 
     @property
     def all_labels(self) -> tuple[str, ...]:
@@ -65,9 +75,7 @@ class Record:
         }
         if self.sensitive:
             fields["sensitive"] = [span._asdict() for span in self.sensitive]
-        if self.id:
-            fields |= {"id": self.id, "person": self.person}
-        return fields
+        return fields | {key: value for key in _KEYS if (value := getattr(self, key))}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Record":
@@ -78,8 +86,7 @@ class Record:
             None if isinstance(label, list) else label,
             tuple(Entity(**entity) for entity in fields["entities"]),
             tuple(Entity(**span) for span in fields.get("sensitive", ())),
-            id=fields.get("id", ""),
-            person=fields.get("person", ""),
+            **{key: fields.get(key, "") for key in _KEYS},
         )
         return record.with_labels(label) if isinstance(label, list) else record
 
@@ -110,12 +117,23 @@ def _contents(records: Sequence[Record], documents: Sequence[Hashable]) -> list[
     """The text of each record's document, or its own."""
     texts = [record.plain_text for record in records]
     if not documents:
-        return texts
+        return _subjects(records) if records and all(len(each.parts) == 2 for each in records) else texts
     parts: dict[Hashable, list[str]] = {}
     for document, text in zip(documents, texts, strict=True):
         parts.setdefault(document, []).append(text)
     whole = {document: "\n".join(own) for document, own in parts.items()}
     return [whole[document] for document in documents]
+
+
+def _subjects(pairs: Sequence[Record]) -> list[str]:
+    """The text that each pair is about, as a premise is for its hypotheses, or a query for its passages.
+
+    It is the first, unless those are the shorter ones and are questions about fewer passages, or stock
+    questions, each in more pairs than there are such questions.
+    """
+    first, second = ([Record(pair.parts[side]).plain_text for pair in pairs] for side in (0, 1))
+    are_questions = len(set(second)) < len(set(first)) or len(set(first)) ** 2 < len(pairs)
+    return second if are_questions and sum(map(len, first)) < sum(map(len, second)) else first
 
 
 class Splits(NamedTuple):

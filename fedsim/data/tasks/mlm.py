@@ -32,7 +32,7 @@ class Mlm(Task):
         """At least one token is chosen, or a short record would often leave no gradient."""
         if tokenizer.mask_token_id is None:
             raise InputError(f"`task: {self.name}` needs a tokenizer with a mask token.")
-        inner = range(1, len(ids) - 1)
+        inner = [place for place in range(1, len(ids) - 1) if ids[place] != tokenizer.sep_token_id]
         given, targets = list(ids), list[int | None]([None] * len(ids))
         for place in rng.sample(inner, min(len(inner), max(1, round(self.masked_share * len(inner))))):
             targets[place], draw = ids[place], rng.random()
