@@ -11,7 +11,7 @@ _GRADIENT_RANGE = 8.0
 class SecureAggregation(Masking):
     """Masks each update, so that the server learns only the mean of the round's."""
 
-    # The largest size of an entry. None: 8 for a gradient, and 8 * lr * steps for a weight difference.
+    # The largest size of an entry. None: 8 for a gradient, and 8 * `Training.travel` for a weight difference.
     clipping_range: float | None = Field(None, gt=0)
     # How many clients hold a share of each one's keys. In smaller rounds, all do.
     shares: int = Field(7, ge=3)
@@ -24,7 +24,7 @@ class SecureAggregation(Masking):
         return shares
 
     def settings(self, training: Training) -> MaskingSettings:
-        travel = training.lr * training.steps if training.upload == "weights" else 1
+        travel = training.travel if training.upload == "weights" else 1
         return MaskingSettings(
             clipping_range=self.clipping_range or _GRADIENT_RANGE * travel,
             max_weight=training.batch_size,

@@ -37,7 +37,7 @@ def displacement(view: View) -> Tensors:
             steps = (gradient / size).clamp_(-_LONGEST_ADAM_MOVE, _LONGEST_ADAM_MOVE) * training.steps**0.5
         else:
             steps = gradient * training.steps
-        moves[name] = steps.mul_(-training.lr * trust)
+        moves[name] = steps.mul_(-training.travel / training.steps * trust)
     return moves
 
 

@@ -41,9 +41,8 @@ def without_adam(observation: Observation, view: View, low_rank: Sequence[Sequen
     sent, returned = observation.weights(), observation.reply()
     update, noise = Tensors(), dict[str, float]()
     for names in [*groups, *([name] for name in others if name in view.update)]:
-        before, after = (torch.cat([side[name] for name in names]).float() for side in (sent, returned))
-        if training.optimizer == "adamw":
-            before.mul_(1 - training.lr * training.weight_decay)
+        before = torch.cat([training.decayed(name, sent[name].float()) for name in names])
+        after = torch.cat([returned[name] for name in names]).float()
         used = (before != after).reshape(len(before), -1).any(1)
         if not (bounds := _bounds(before[used], after[used], training.lr)):
             return None

@@ -88,7 +88,7 @@ class Gradients:
         if self._sent is None:
             return added
         training = self.view.training
-        rounded = ROUNDING * _rms(self._sent[name]) / (training.lr * training.steps**0.5)
+        rounded = ROUNDING * _rms(self._sent[name]) * training.steps**0.5 / training.travel
         return (added**2 + (rounded * self.view.rescaled_by) ** 2) ** 0.5
 
     def noise_ratio(self, layer: nn.Module) -> float:

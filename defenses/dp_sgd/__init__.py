@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from defenses.dp_sgd.accounting import Budget, check_budget_options, checked_delta, noise_for_epsilon
 from defenses.dp_sgd.clipping import private_gradient
-from fedsim import Batch, Client, Defense, Model, Refusal, Signal, Strength, Training, View
+from fedsim import Batch, Client, Config, Defense, Model, Refusal, Signal, Strength, Training, View
 
 _DEFAULT_NOISE_MULTIPLIER = 1.0
 
@@ -36,6 +36,14 @@ class DpSgd(Defense):
         check_budget_options(self.noise_multiplier, self.target_epsilon, self.max_epsilon)
         return self
 
+    def check_run(self, config: Config) -> list[str]:
+        local, warnings = config.training, []
+        if local.max_grad_norm:
+            warnings.append("it clips each person's gradient in place of training.max_grad_norm.")
+        if local.bf16:
+            warnings.append("clipping needs exact norms, so it trains in float32 despite training.bf16.")
+        return warnings
+
     def configure(self, training: Training, client: Client) -> Training:
         if training.gradient:
             raise Refusal("another defense computes the gradient, which would void epsilon. Keep one.")
@@ -59,11 +67,11 @@ class DpSgd(Defense):
                 noise,
                 training.batch_size,
                 generator,
-                self.physical_batch_size,
+                self.physical_batch_size or training.micro_batch_size,
             )
 
         published = {**training.published, "noise_multiplier": noise, "max_grad_norm": self.max_grad_norm}
-        return training.replace(gradient=gradient, published=published)
+        return training.replace(gradient=gradient, published=published, max_grad_norm=0)
 
     def allow_for(self, view: View) -> View:
         noisy = view.with_noise(self._deviation(view.training))
@@ -78,9 +86,10 @@ class DpSgd(Defense):
         )
 
     def _deviation(self, training: Training) -> float:
-        """The standard deviation of the noise on the mean of a round's gradients."""
+        """The standard deviation of the noise on the mean of a round's gradients, weighted by their rates."""
         on_the_sum = training.published["noise_multiplier"] * self.max_grad_norm
-        return on_the_sum / training.batch_size / training.steps**0.5
+        rates = training.rates()
+        return on_the_sum / training.batch_size * math.hypot(*rates) / math.fsum(rates)
 
 
 def _sampling_people(training: Training, client: Client) -> Training:

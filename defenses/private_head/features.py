@@ -67,10 +67,10 @@ def features_of(model: Model, batch: Batch, agreed: AgreedModel, state: Tensors)
 
 def _encode(model: Model, head: Head, batch: Batch) -> list[torch.Tensor]:
     """Each record's rows."""
-    lengths, family, found = batch.mask.sum(1).tolist(), family_of(model.config), {}
+    lengths, found = batch.mask.sum(1).tolist(), {}
     for places in _by_length(lengths, _TOKENS_AT_ONCE, len(lengths)):
         part = batch[places]
-        states = model.base_model(input_ids=part.ids, **family.inputs(model, part.mask))[0]
+        states = model.base_model(**part.inputs(model))[0]
         for place, rows in zip(places, head.rows(states, part.mask), strict=True):
             found[place] = rows[: lengths[place]]
     return [found[place] for place in range(len(batch))]

@@ -20,7 +20,7 @@ def plain_view(received: View, decay: Tensors) -> View:
     update = {name: tensor for name, tensor in received.update.items() if not training.freezes(name)}
     if training.upload == "gradients":
         return received.replace(update=update)
-    factor, imitate = -training.lr * training.steps, received.imitate
+    factor, imitate = -training.travel, received.imitate
 
     def as_gradient(name: str, difference: torch.Tensor) -> torch.Tensor:
         if name in decay and (received.unknown_scale or imitate):
@@ -61,9 +61,12 @@ def adaptive_view(
     view = plain_view(allow(received, on_the_way_out=True), decay)
     if training.upload == "weights" and training.optimizer != "sgd":
         # Adam's first steps move every weight by about the learning rate, whatever its gradient's size.
-        view = view.with_signs_only()
+        view, is_clipped = view.with_signs_only(), False
+    else:
+        is_clipped = bool(training.max_grad_norm)
     view = view.replace(dropout=view.dropout or training.dropout != 0)
-    return _at_an_ordinary_size(_with_noise_as_it_arrived(allow(view, on_the_way_out=False))), allowed_for
+    view = _at_an_ordinary_size(_with_noise_as_it_arrived(allow(view, on_the_way_out=False)))
+    return view.replace(unknown_scale=view.unknown_scale or is_clipped), allowed_for
 
 
 def _for_a_mean(before: View, answer: View, shares: Sequence[float]) -> View | None:

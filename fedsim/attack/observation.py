@@ -7,8 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from fedsim.attack.adaptation import adaptive_view, plain_view
 from fedsim.attack.observer import Change, Observer, Server
 from fedsim.attack.released import with_measured_noise
@@ -27,6 +25,7 @@ from fedsim.defense.loading import load_defense
 from fedsim.defense.view import View
 from fedsim.models import Model, ModelConfig, Tokenizer, tied_copies
 from fedsim.models.building import blank_model, fit_head
+from fedsim.models.families import family_of
 from fedsim.models.hub import load_model_config, load_tokenizer, refuse_damaged
 from fedsim.models.text import as_text
 from fedsim.store import captures
@@ -289,22 +288,19 @@ class Observation:
 
     @property
     def model_config(self) -> ModelConfig:
-        return load_model_config(str((self._folder.path / captures.MODEL_FOLDER).absolute()))
+        config = load_model_config(str((self._folder.path / captures.MODEL_FOLDER).absolute()))
+        family_of(config).set_segments(config, self.tokenizer if self._folder.plan.pairs else None)
+        return config
 
     def _decay(self) -> Tensors:
-        """AdamW's share of a weight difference, replayed step by step so that it cancels to the bit."""
+        """Weight decay's share of a weight difference, replayed step by step to cancel to the bit."""
         training = self.training
-        if training.upload != "weights" or training.optimizer != "adamw":
+        if training.upload != "weights" or not training.weight_decay:
             return {}
         if self.rounds or self._capture.without_decay:
             return {}
-        decay = {}
-        for name, sent in self.weights().items():
-            decayed = sent.clone()
-            for _ in range(training.steps):
-                decayed.mul_(1 - training.lr * training.weight_decay)
-            decay[name] = torch.sub(decayed, sent, out=decayed)
-        return decay
+        weights = self.weights()
+        return {name: training.decayed(name, sent).sub_(sent) for name, sent in weights.items()}
 
 
 Wanted = Callable[[Observation], bool]

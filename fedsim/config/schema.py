@@ -42,6 +42,16 @@ Rate = Annotated[float, BeforeValidator(_refuse_boolean), Field(ge=0)]
 RiskLimit = Annotated[float, BeforeValidator(_refuse_boolean), Field(gt=1, lt=100)]
 Upload = Literal["gradients", "weights"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
+Schedule = Literal[
+    "constant",
+    "constant_with_warmup",
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
+]
+LongText = Literal["windows", "truncate"]
 Device = Literal["auto", "cpu", "cuda"]
 Observers = Annotated[tuple[Literal["server", "client", "released"], ...], Field(min_length=1)]
 ALL_OBSERVERS: Observers = ("server", "client", "released")
@@ -106,9 +116,37 @@ class RaySettings(Options):
         return address
 
 
-class TrainingSettings(Options):
+class TrainerKeys(Options):
+    """The optimizer and its settings. From `weight_decay` on, they are named as in `TrainingArguments`."""
+
     optimizer: OptimizerName = "sgd"
     lr: float = Field(1e-2, gt=0)
+    # It spares biases and norms. None: torch's default, which under AdamW is 0.01 on every tensor.
+    weight_decay: Rate | None = None
+    # 0: no clipping.
+    max_grad_norm: Rate = 0.0
+    # The schedule starts anew in each round.
+    lr_scheduler_type: Schedule = "constant"
+    # Below 1, a share of the round's steps.
+    warmup_steps: Rate = 0.0
+    gradient_accumulation_steps: Count = 1
+    bf16: bool = False
+    adam_beta1: Rate = Field(0.9, lt=1)
+    adam_beta2: Rate = Field(0.999, lt=1)
+    adam_epsilon: float = Field(1e-8, gt=0)
+
+    @model_validator(mode="after")
+    def _each_has_its_effect(self) -> Self:
+        if self.warmup_steps and self.lr_scheduler_type == "constant":
+            raise ValueError(
+                "warmup_steps needs an lr_scheduler_type, such as linear or constant_with_warmup."
+            )
+        if self.weight_decay and self.optimizer == "adam":
+            raise ValueError("weight_decay needs the optimizer adamw or sgd.")
+        return self
+
+
+class TrainingSettings(TrainerKeys):
     steps: Count = 1
     epochs: Count | None = None
 
@@ -165,6 +203,8 @@ class Config(Options):
     evaluate_every: Count | None = None
     batch_size: Count = 4
     max_length: int = Field(256, ge=3)
+    # None: truncate, unless that drops much of the text.
+    long_text: LongText | None = None
     dropout: bool = True
     upload: Upload = "gradients"
     server: ServerSettings = ServerSettings()
@@ -248,6 +288,13 @@ class Config(Options):
                 "training.steps and training.epochs need `upload: weights`. "
                 "With gradients, use the defense local_steps."
             )
+        of_steps = {"weight_decay", "lr_scheduler_type"}
+        if self.upload == "gradients":
+            faults += [
+                f"training.{key} needs `upload: weights`. With gradients, the server takes the step."
+                for key, value in self.training.model_dump(include=of_steps, exclude_defaults=True).items()
+                if value
+            ]
         if self.server.central_dp and self.upload != "weights":
             faults.append("server.central_dp needs `upload: weights`.")
         if self.offline and (hub := [name for name, entry in self.clients.items() if entry.is_on_hub]):

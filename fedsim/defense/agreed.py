@@ -14,6 +14,7 @@ from fedsim.defense.loading import load_tunings
 from fedsim.models import Model, Tokenizer
 from fedsim.models.adapters import inject_adapter, load_adapter
 from fedsim.models.building import build_model
+from fedsim.models.families import family_of
 from fedsim.models.hub import fingerprint, load_tokenizer
 from fedsim.store.plans import ModelPlan
 
@@ -33,6 +34,7 @@ class AgreedModel(ModelPlan):
 
     def build(self) -> Model:
         model = build_model(self.name, self.task, self.labels, self.seed, self.new_head)
+        family_of(model.config).set_segments(model.config, self.tokenizer() if self.pairs else None)
         self.tune(model, self.adapter_folder)
         return model
 

@@ -1,6 +1,7 @@
 """A client's whole round to first order: its local steps, and then its defenses."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,7 @@ from fedsim.defense.signal import Signal
 from fedsim.fisher.probes import Linearised, draw_probe, in_parts
 from fedsim.models import Model, trained_tensors
 from fedsim.training.batches import Batch
+from fedsim.training.local import micro_batches
 from fedsim.training.settings import Training
 
 # A second backward pass holds about four times the activations of a first.
@@ -30,13 +32,16 @@ def mean_gradient(
         raise NotApplicable("the bound follows local steps of SGD only.")
     if several and training.proximal_mu:
         raise NotApplicable("the bound does not follow FedProx's local steps.")
+    if training.weight_decay and (several or training.upload == "weights"):
+        raise NotApplicable("the bound does not follow weight decay.")
     with training.applied_to(model), seeded(seed), torch.no_grad():
         tensors = trained_tensors(model)
         start = {name: tensor.clone() for name, tensor in tensors.items()} if several else {}
         zeros = {name: tensor.new_zeros(()).expand_as(tensor) for name, tensor in tensors.items()}
         total, drift = Signal(zeros, zeros, training=training), None
-        for batch in batches:
-            total = total.plus(_step(model, batch, training, probes, drift))
+        for batch, rate in zip(batches, training.replace(steps=len(batches)).rates(), strict=True):
+            if step := _step(model, batch, training, probes, drift):
+                total = total.plus(step.scaled(rate / training.lr))
             if several:
                 for name, tensor in tensors.items():
                     tensor.copy_(start[name] - training.lr * total.update[name])
@@ -59,10 +64,11 @@ def _step(
             own = functools.reduce(Signal.plus, (signal_of(batch[[row]]) for row in rows))
             total = own.clipped(max_norm).scaled(1 / training.batch_size).plus(total)
         return total
-    for part in in_parts(batch, max(1, _TOKENS_AT_ONCE // max(1, batch.ids.shape[1]))):
-        share = int((part.labels != IGNORED).sum()) / max(1, int((batch.labels != IGNORED).sum()))
-        total = signal_of(part).scaled(share).plus(total)
-    return total
+    for micro_batch, factor in micro_batches(batch, training):
+        targets = max(1, int((micro_batch.labels != IGNORED).sum()))
+        for part in in_parts(micro_batch, max(1, _TOKENS_AT_ONCE // micro_batch.ids.shape[1])):
+            total = signal_of(part).scaled(factor * int((part.labels != IGNORED).sum()) / targets).plus(total)
+    return total.clipped(training.max_grad_norm) if total and training.max_grad_norm else total
 
 
 def as_sent(
@@ -88,7 +94,7 @@ def as_sent(
         gradient.replace(**dict(zip(("update", "change"), on_cpu, strict=True)), model=model), False
     )
     return through(
-        signal.scaled(-training.lr * training.steps) if training.upload == "weights" else signal, True
+        signal.scaled(-math.fsum(training.rates())) if training.upload == "weights" else signal, True
     )
 
 

@@ -203,7 +203,7 @@ class _Node:
         reply = Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
         Header(
             client=self.name,
-            training=plan_training(self.config, self.config.batch_size),
+            training=plan_training(self.config),
             defenses=tuple(PluginEntry(name=listed.name) for listed in self.stack),
             bytes_sent=sum(len(array.data) for array in arrays.values()),
         ).attach(reply)

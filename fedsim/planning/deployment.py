@@ -25,7 +25,8 @@ ConfigOrFile = str | Path | Mapping[str, object]
 # The keys that decide what is trained. A deployment drops all others, and so a fixed private seed.
 TRAINING_KEYS = (
     *("model", "head", "offline", "device", "task", "language", "labels", "label_map", "clients", "split"),
-    *("rounds", "batch_size", "max_length", "dropout", "upload", "server", "training", "seed", "defenses"),
+    *("rounds", "batch_size", "max_length", "long_text", "dropout", "upload", "server", "training", "seed"),
+    "defenses",
 )
 NO_AUDIT: dict[str, object] = {"attacks": [], "capture": {"rounds": []}, "gradient_canaries": False}
 _NO_PATH = "(the node's own file)"

@@ -55,7 +55,7 @@ def measure_footprint(
         )
         length = round(statistics.mean(map(len, sample.input_ids)))
         in_a_part = _TOKENS_PER_PART // length + 1 if training.gradient else training.batch_size
-        at_once = min(training.batch_size, in_a_part)
+        at_once = min(training.micro_batch_size or training.batch_size, in_a_part)
         floats = 18 * config.hidden_size + 3 * config.num_attention_heads * length
         activations.append(4 * floats * config.num_hidden_layers * length * at_once)
     trained = sum(tensor.nbytes for tensor in trained_tensors(model).values())

@@ -1,6 +1,5 @@
 """The plan of a whole run."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -35,7 +34,7 @@ from fedsim.planning.resources import backend_for
 from fedsim.planning.trial import try_step
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan, ServerPlan
-from fedsim.training.settings import Training
+from fedsim.training.settings import Training, training_of
 
 # Several times what BERT-base needs for 512 tokens on one core.
 _PATIENCE_SECONDS, _SECONDS_PER_TRAINED_RECORD, _SECONDS_PER_SCORED_RECORD = 600, 20, 3
@@ -225,17 +224,17 @@ def plan_client(config: Config, model: AgreedModel, data: ClientData, stack: lis
     return PlannedClient(data, training, stack, defended, plan_canaries(config, stack, training, client))
 
 
-def plan_training(config: Config, records: int) -> Training:
-    local, batch_size = config.training, min(config.batch_size, records)
-    return Training(
+def plan_training(config: Config, records: int | None = None) -> Training:
+    local = config.training
+    return training_of(
+        local,
+        config.batch_size,
+        local.steps,
+        local.epochs,
+        records,
         upload=config.upload,
-        batch_size=batch_size,
         max_length=config.max_length,
-        steps=local.epochs * math.ceil(records / batch_size) if local.epochs else local.steps,
-        sampling="epochs" if local.epochs else "shuffle",
         dropout=None if config.dropout else 0.0,
-        optimizer=local.optimizer,
-        lr=local.lr,
     )
 
 
@@ -248,8 +247,8 @@ def _plan_server(
     if (fewest := config.server.min_clients or at_once) > at_once:
         raise InputError(f"server.min_clients is {fewest}, but a round asks only {at_once} clients.")
     held_out = [len(client.data.splits.dev) + len(client.data.splits.test) for client in clients]
-    trainings = [client.defended for client in clients] or [plan_training(config, config.batch_size)]
-    heaviest = plan_training(config, config.batch_size).replace(
+    trainings = [client.defended for client in clients] or [plan_training(config)]
+    heaviest = plan_training(config).replace(
         **{key: max(getattr(each, key) for each in trainings) for key in ("steps", "batch_size", "lr")}
     )
     masking = next(

@@ -9,7 +9,7 @@ from pydantic import Field
 from fedsim.base.files import read_json, write_json
 from fedsim.base.options import Options
 from fedsim.base.seeds import derive_seed
-from fedsim.config.schema import Device, PluginEntry, ServerSettings
+from fedsim.config.schema import Device, LongText, PluginEntry, ServerSettings
 from fedsim.config.validation import validate
 from fedsim.data.records import Language
 from fedsim.data.tasks import TaskName
@@ -40,7 +40,10 @@ class ModelPlan(Stored):
     # Random. Captures and truth carry it, so that another run's files are not taken for this one's.
     run_id: str | None = Field(None, pattern=r"^[0-9a-f]{16}$")
     new_head: bool = False
-    # The settings of a LoRA adapter that the model came with, and where its tensors are.
+    # Whether records may be pairs of texts.
+    pairs: bool = False
+    long_text: LongText | None = None
+    # The settings of an adapter that the model came with, and where its tensors are.
     adapter: dict[str, Any] | None = None
     adapter_folder: str | None = None
 

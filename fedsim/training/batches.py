@@ -106,9 +106,16 @@ class Batch:
         """The rows of each person. `batch[rows]` is a batch of those alone."""
         return places_by_person(self.persons or [""] * len(self))
 
+    def inputs(self, model: Model) -> dict[str, torch.Tensor]:
+        """The model's arguments, with the segment ids of pairs."""
+        family = family_of(model.config)
+        inputs = {"input_ids": self.ids, **family.inputs(model, self.mask)}
+        segments = family.segments(model, self.ids)
+        return inputs if segments is None else {**inputs, "token_type_ids": segments}
+
     def logits(self, model: Model) -> torch.Tensor:
         """Shaped like `labels`, with classes last."""
-        logits = model(input_ids=self.ids, **family_of(model.config).inputs(model, self.mask)).logits
+        logits = model(**self.inputs(model)).logits
         return task_of(model).class_logits(logits).view(*self.labels.shape, -1)
 
     def loss(self, model: Model) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """Utility: the F1 over a task's answers, beside what a model that has learnt nothing gets."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from fedsim.data.encoding import IGNORED, Encoded
 from fedsim.data.tasks import Task, find_task
@@ -97,23 +98,37 @@ def _of_like_length(records: Sequence[Encoded]) -> Iterator[list[Encoded]]:
         start = end
 
 
+def _predictions(model: Model, records: Sequence[Encoded], goal: Task) -> Iterator[tuple[Tensor, Tensor]]:
+    """Guesses with their truths. A record's label follows from the mean of its windows' logits."""
+    windows, truths = defaultdict(list), {}
+    for part in _of_like_length(records):
+        batch = Batch.of(part, model)
+        for record, logits, truth in zip(part, batch.logits(model), batch.labels, strict=True):
+            if record.window_of and not goal.per_token:
+                windows[record.window_of].append(logits)
+                truths[record.window_of] = truth
+            else:
+                yield goal.predict(logits), truth
+    for whole, truth in truths.items():
+        yield goal.predict(torch.stack(windows[whole]).mean(0)), truth
+
+
 @torch.no_grad()
 def evaluate(model: Model, records: Sequence[Encoded], task: str, labels: Sequence[str]) -> Tally:
     goal = find_task(task)
     model.eval()
     guesses, truths = [], []
     with fast_linear_layers(model):
-        for batch in (Batch.of(each, model) for each in _of_like_length(records)):
-            for guess, truth in zip(goal.predict(batch.logits(model)), batch.labels, strict=True):
-                guesses.append(guess[truth != IGNORED].tolist())
-                truths.append(truth[truth != IGNORED].tolist())
+        for guess, truth in _predictions(model, records, goal):
+            guesses.append(guess[truth != IGNORED].tolist())
+            truths.append(truth[truth != IGNORED].tolist())
     found, wanted = ([goal.answers(row, labels) for row in rows] for rows in (guesses, truths))
     if not goal.per_token:
         by_label = (
             Counts.of([each & {label} for each in found], [each & {label} for each in wanted])
             for label in labels
         )
-        return Tally(len(records), Counts.of(found, wanted), Counts(), tuple(by_label))
+        return Tally(len(truths), Counts.of(found, wanted), Counts(), tuple(by_label))
     commonest = [target for target, _ in Counter(target for row in truths for target in row).most_common(1)]
     constant = [goal.answers(commonest * len(row), labels) for row in truths]
     return Tally(len(records), Counts.of(found, wanted), Counts.of(constant, wanted), ())

@@ -6,11 +6,14 @@ from typing import NamedTuple, cast
 
 import torch
 
-from fedsim.base.errors import suggest
-from fedsim.models import Model
+from fedsim.base.errors import InputError, suggest
+from fedsim.models import Model, ModelConfig, Tokenizer
 from fedsim.models.families._block import Block
 from fedsim.models.hub import quietly
 from fedsim.models.names import is_adapter_tensor, without_adapter
+
+# In the config of a model that is given segment ids: the token that ends a pair's first text.
+_SEPARATOR = "first_segment_ends_with"
 
 
 class Layer(NamedTuple):
@@ -87,12 +90,43 @@ class Family(ABC):
         """The position id of a record's first token."""
 
     def longest_input(self, model: Model) -> int:
-        return model.config.max_position_embeddings - self.first_position(model)
+        return model.config.max_position_embeddings - self.first_position(model) - self.virtual_tokens(model)
+
+    def virtual_tokens(self, model: Model) -> int:
+        """How many positions a learnt prompt or prefix takes before each record."""
+        adapters = getattr(model, "peft_config", {}).values()
+        return sum(getattr(adapter, "num_virtual_tokens", 0) for adapter in adapters)
 
     def inputs(self, model: Model, mask: torch.Tensor) -> dict[str, torch.Tensor]:
         """Positions are spelt out for each record: per-record gradients need a batch axis on every layer."""
         positions = torch.arange(mask.shape[1], device=mask.device) + self.first_position(model)
         return {"attention_mask": mask, "position_ids": positions.expand_as(mask).contiguous()}
+
+    def segments(self, model: Model, ids: torch.Tensor) -> torch.Tensor | None:
+        """The tokenizer's `token_type_ids` for rows of ids. None unless `set_segments` has turned them on."""
+        if (separator := getattr(model.config, _SEPARATOR, None)) is None:
+            return None
+        is_separator = (ids == separator).long()
+        earlier = is_separator.cumsum(-1) - is_separator
+        return ((earlier > 0) & (earlier < is_separator.sum(-1, keepdim=True))).long()
+
+    def set_segments(self, config: ModelConfig, tokenizer: Tokenizer | None) -> None:
+        """Give pairs the segment ids that `tokenizer` gives, if the model reads any. None turns them off.
+
+        The config holds the setting, so it is saved with the model and its captures.
+        """
+        vars(config).pop(_SEPARATOR, None)
+        if tokenizer is None or not self.token_types or getattr(config, "type_vocab_size", 0) < 2:
+            return
+        pair = tokenizer("a", text_pair="a")
+        if not any(types := pair.get("token_type_ids", ())):
+            return
+        first = pair.input_ids.index(tokenizer.sep_token_id) + 1
+        if types != [0] * first + [1] * (len(types) - first) or pair.input_ids[-1] != tokenizer.sep_token_id:
+            raise InputError(
+                f"The tokenizer gives a pair the segment ids {types}, which fedsim cannot derive."
+            )
+        setattr(config, _SEPARATOR, tokenizer.sep_token_id)
 
     def set_attention(self, model: Model, implementation: str) -> None:
         """A family with attention of its own keeps that, without transformers' warning."""
