@@ -11,7 +11,7 @@ class BiasesOnly(Tuning):
 
     def prepare(self, model: Model) -> None:
         if hasattr(model, "peft_config"):
-            raise ValueError("biases_only would freeze the LoRA adapters. Keep one of the two.")
+            raise ValueError("biases_only would freeze the adapter. Keep one of the two.")
         for name, tensor in model.base_model.named_parameters():
             if not name.endswith("bias"):
                 tensor.requires_grad_(False)

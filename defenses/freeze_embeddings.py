@@ -12,6 +12,6 @@ class FreezeEmbeddings(Tuning):
 
     def prepare(self, model: Model) -> None:
         if hasattr(model, "peft_config"):
-            raise ValueError("lora decides whether embeddings train. Drop freeze_embeddings beside it.")
+            raise ValueError("An adapter decides whether embeddings train. Drop freeze_embeddings beside it.")
         family = family_of(model.config)
         family.module(model, family.words if self.words_only else family.embeddings).requires_grad_(False)

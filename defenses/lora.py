@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from defenses._adapters import inject, require_untuned
 from fedsim import Model, Strength, Tuning, family_of
 
 
@@ -22,20 +23,11 @@ class Lora(Tuning):
     def prepare(self, model: Model) -> None:
         import peft
 
-        if not model.get_input_embeddings().weight.requires_grad:
-            raise ValueError(
-                "lora decides whether embeddings train. Drop freeze_embeddings or biases_only beside it."
-            )
+        require_untuned(model, "lora")
         family = family_of(model.config)
-        in_encoder = {id(tensor) for tensor in model.base_model.parameters()}
-        head = [tensor for tensor in model.parameters() if id(tensor) not in in_encoder]
         targets = list(self.target_modules or family.lora_targets)
         family.check_lora_targets(model, targets)
-        peft.inject_adapter_in_model(
-            peft.LoraConfig(r=self.rank, lora_alpha=self.alpha, target_modules=targets), model
-        )
-        for tensor in head:
-            tensor.requires_grad_(True)
+        inject(model, peft.LoraConfig(r=self.rank, lora_alpha=self.alpha, target_modules=targets))
         for name, tensor in model.named_parameters() if self.freeze_a else ():
             # peft starts an embedding's adapter the other way round: its A is zero, and its B random.
             if ".lora_A." in name or ".lora_embedding_B." in name:

@@ -66,7 +66,7 @@ def add_head(model: Model, layers: int | None) -> None:
     if task.is_self_supervised:
         raise ValueError(f"private_head learns from labels, and `task: {task.name}` has none.")
     if hasattr(model, "peft_config"):
-        raise ValueError("private_head freezes the whole encoder. Drop lora beside it.")
+        raise ValueError("private_head freezes the whole encoder. Drop the adapter beside it.")
     if not getattr(config, IS_CUT, False):
         _cut(model, layers or max(1, round(_DEPTH * config.num_hidden_layers)))
     model.requires_grad_(False)

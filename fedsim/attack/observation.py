@@ -295,7 +295,7 @@ class Observation:
     def _decay(self) -> Tensors:
         """Weight decay's share of a weight difference, replayed step by step to cancel to the bit."""
         training = self.training
-        if training.upload != "weights" or not training.weight_decay:
+        if training.upload != "weights" or not training.decay_rate:
             return {}
         if self.rounds or self._capture.without_decay:
             return {}

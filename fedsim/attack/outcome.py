@@ -11,7 +11,8 @@ from fedsim.attack.candidates import Grant
 from fedsim.attack.observation import Allowance, Observation
 from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
-from fedsim.models.names import is_adapter_tensor
+from fedsim.models.families import family_among
+from fedsim.models.names import is_adapter_tensor, is_bias_or_norm
 from fedsim.models.text import as_text, text_ids
 from fedsim.store.attempts import Attempt, Lineup
 
@@ -25,9 +26,14 @@ def common_weaknesses(observation: Observation, allowance: Allowance) -> Iterato
     if capture.declared and capture.defenses and allowance.noise_share <= POLICY.noise_confirms:
         yield "defenses that the update does not confirm"
     # The control trains every weight, so its success says nothing of a test's power on adapters.
-    has_adapters = any(map(is_adapter_tensor, capture.tensors))
-    if observation.candidates and has_adapters and allowance.noise_share < POLICY.noise_dominates:
-        yield "adapters that no noise hides"
+    if observation.candidates and allowance.noise_share < POLICY.noise_dominates:
+        family = family_among(capture.tensors)
+        trained = [name for name in capture.tensors if not capture.training.freezes(name)]
+        in_encoder = list(filter(family.is_in_encoder, trained))
+        if any(map(is_adapter_tensor, capture.tensors)):
+            yield "adapters that no noise hides"
+        elif in_encoder and all(map(is_bias_or_norm, in_encoder)):
+            yield "biases and norms that no noise hides"
 
 
 def over_stretches(attempts: Sequence[Attempt], stretches: Sequence[Observation], pooled: bool) -> Attempt:

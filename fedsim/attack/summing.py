@@ -49,7 +49,7 @@ def update_of(capture: Capture, sent: Tensors, reply: Tensors) -> Tensors:
     for name in filter(family_among(update).is_embedding_table, update):
         if capture.declared or capture.half_precision:
             update[name][unused_rows(sent[name], reply[name])] = 0
-        elif capture.training.weight_decay:
+        elif capture.training.decay_rate:
             update[name][(update[name] * sent[name]).amax(1) <= 0] = 0
     return update
 

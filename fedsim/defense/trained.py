@@ -16,6 +16,7 @@ from fedsim.models import Model, Tokenizer, tied_copies, trained_tensors
 from fedsim.models.adapters import merge_adapters
 from fedsim.models.building import blank_model, build_model
 from fedsim.models.hub import load_model_config, load_tokenizer
+from fedsim.models.names import PROMPT
 
 PLAN = "fedsim.json"
 # transformers does not look for the second, so it cannot load such a model with a random head.
@@ -89,7 +90,7 @@ def _as_stock(agreed: AgreedModel, model: Model) -> Model | None:
             return None
         model = stock
     merge_adapters(model)
-    return model
+    return None if PROMPT in model.state_dict() else model
 
 
 def _own_tensors(model: Model) -> Tensors:

@@ -32,7 +32,7 @@ def mean_gradient(
         raise NotApplicable("the bound follows local steps of SGD only.")
     if several and training.proximal_mu:
         raise NotApplicable("the bound does not follow FedProx's local steps.")
-    if training.weight_decay and (several or training.upload == "weights"):
+    if training.decay_rate and (several or training.upload == "weights"):
         raise NotApplicable("the bound does not follow weight decay.")
     with training.applied_to(model), seeded(seed), torch.no_grad():
         tensors = trained_tensors(model)

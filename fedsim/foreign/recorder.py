@@ -218,7 +218,7 @@ class Recorder:
         if differing := sorted(model_names ^ set(rebuilt.state_dict())):
             raise InputError(
                 f"Attacks rebuild the model from its config, and that differs from yours in {differing[0]}. "
-                "Only transformers' own encoders, with or without one LoRA adapter, can be audited."
+                "Only transformers' own encoders, with or without one adapter, can be audited."
             )
 
 

@@ -1,4 +1,4 @@
-"""Models with a LoRA adapter that was made elsewhere. peft loads it, so that the model is the user's own."""
+"""Models with an adapter that was made elsewhere. peft loads it, so that the model is the user's own."""
 
 import json
 import warnings
@@ -12,10 +12,15 @@ from fedsim.base.tensors import Tensors
 from fedsim.models import Model
 from fedsim.models.families import family_of
 from fedsim.models.names import plain_name
+from fedsim.models.prompts import add_prompt
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # These keys say where an adapter came from, and may differ between copies of it.
 _PROVENANCE = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
+# These say how a prompt's values came about. A saved adapter holds the values themselves.
+_PROVENANCE |= {"prompt_tuning_init", "prompt_tuning_init_text", "tokenizer_name_or_path", "tokenizer_kwargs"}
+_PROVENANCE |= {"prefix_projection", "encoder_hidden_size"}
+_KINDS = ("LORA", "IA3", "PREFIX_TUNING", "PROMPT_TUNING")
 
 
 def is_adapter(model: str) -> bool:
@@ -41,21 +46,28 @@ def read_adapter_config(folder: str) -> dict[str, Any]:
 
 
 def adapter_options(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of a LoraConfig that are not at peft's defaults, as JSON values."""
+    """The options of a peft config that are not at its defaults, as JSON values."""
     import peft
 
-    given, defaults = json.loads(json.dumps(config, default=sorted)), peft.LoraConfig().to_dict()
-    if given.get("peft_type", "LORA") != "LORA":
-        raise InputError(f"The adapter's peft_type is {given['peft_type']}, and fedsim knows only LORA.")
+    given = json.loads(json.dumps(config, default=sorted))
+    if (kind := given.get("peft_type", "LORA")) not in _KINDS:
+        raise InputError(f"The adapter's peft_type is {kind}, and fedsim knows {', '.join(_KINDS)}.")
+    defaults = _peft_config({"peft_type": kind}).to_dict() | {"peft_type": "LORA"}
     if given.get("megatron_config"):
         raise InputError("The adapter has a megatron_config, for which peft would import code that it names.")
     if unknown := [key for key, value in given.items() if value and key not in defaults]:
         raise InputError(f"The adapter has the option {unknown[0]}, which peft {peft.__version__} lacks.")
     return {
-        key: sorted(value) if key in ("target_modules", "exclude_modules") and type(value) is list else value
+        key: sorted(value) if key.endswith("_modules") and type(value) is list else value
         for key, value in given.items()
         if value is not None and key not in _PROVENANCE and value != defaults.get(key, value)
     }
+
+
+def _peft_config(options: Mapping[str, Any]) -> Any:
+    import peft
+
+    return peft.get_peft_config({"peft_type": "LORA", **options})
 
 
 def adapter_tensors(folder: str) -> Tensors:
@@ -68,16 +80,23 @@ def inject_adapter(model: Model, options: Mapping[str, Any]) -> None:
 
     with warnings.catch_warnings(action="ignore"):
         # Some initialisations, such as PiSSA's, read and change the model's weights.
-        peft.inject_adapter_in_model(
-            peft.LoraConfig(**{**adapter_options(options), "init_lora_weights": True}), model
+        config = _peft_config(
+            {key: value for key, value in adapter_options(options).items() if key != "init_lora_weights"}
         )
+        if config.is_prompt_learning:
+            add_prompt(model, config)
+        else:
+            peft.inject_adapter_in_model(config, model)
     _drop_spare_copies(model)
 
 
 def load_adapter(model: Model, folder: str) -> None:
     """What peft would train trains, and so does the head."""
-    open_with_peft(model, folder)
+    opened = open_with_peft(model, folder)
     _drop_spare_copies(model)
+    if opened is not model:
+        add_prompt(model, opened.active_peft_config)
+        model.get_submodule("prompt_encoder").load_state_dict(opened.prompt_encoder.state_dict())
     for part in model.children():
         if part is not model.base_model:
             part.requires_grad_(True)
@@ -91,14 +110,15 @@ def merge_adapters(model: Model) -> None:
             model.set_submodule(name, layer.base_layer)
 
 
-def open_with_peft(model: Model, folder: str) -> None:
+def open_with_peft(model: Model, folder: str) -> Any:
+    """Returns what gives peft's logits: the model itself, or the wrapper that holds a prompt."""
     import peft
 
     options, held = adapter_options(read_adapter_config(folder)), adapter_tensors(folder)
     family = family_of(model.config)
     try:
         with warnings.catch_warnings(action="ignore"):
-            config = peft.LoraConfig(**options)
+            config = _peft_config(options)
             if not family.output_layer(held):
                 # The file has no head, and with a task type peft would look for one.
                 config.task_type = None
@@ -106,17 +126,21 @@ def open_with_peft(model: Model, folder: str) -> None:
                     module for module in config.modules_to_save or () if any(module in name for name in held)
                 ]
             # The adapter may have been made on the bare encoder.
-            target = model if any(map(family.is_in_encoder, held)) else model.base_model
-            how = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "ignore"}
+            trains = not config.is_prompt_learning
+            target = model.base_model if trains and not any(map(family.is_in_encoder, held)) else model
+            how = {"is_trainable": trains, "torch_device": "cpu", "strict_adapter_check": "ignore"}
             opened = peft.PeftModel.from_pretrained(target, folder, config=config, **how)
             # Load again, since only `load_adapter` reports missing and unused tensors.
             report = opened.load_adapter(folder, "default", **how)
     except Exception as error:
         raise refusal(folder, f"peft cannot load it onto its base model: {error}") from error
-    if report.missing_keys:
-        raise refusal(folder, f"it lacks {report.missing_keys[0]}")
-    if unused := [key for key in report.unexpected_keys if ".modules_to_save." not in key]:
-        raise refusal(folder, f"its base model has no place for {unused[0]}")
+    # peft loads a prompt apart from the rest, and fails without it.
+    if missing := [key for key in report.missing_keys if "prompt_encoder." not in key]:
+        raise refusal(folder, f"it lacks {missing[0]}")
+    unused = (key for key in report.unexpected_keys if key != "prompt_embeddings")
+    if spare := [key for key in unused if ".modules_to_save." not in key]:
+        raise refusal(folder, f"its base model has no place for {spare[0]}")
+    return model if trains else opened
 
 
 def refusal(folder: str, reason: str) -> InputError:

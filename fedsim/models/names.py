@@ -2,7 +2,9 @@
 
 import re
 
-WRAPPERS = r"^(?:module\.|_orig_mod\.|base_model\.model\.)+"
+# The values of a learnt prompt or prefix.
+PROMPT = "prompt_encoder.default.embedding.weight"
+WRAPPERS = r"^(?:module\.|_orig_mod\.|base_model\.model\.|base_model\.)+"
 _RENAMINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -12,7 +14,8 @@ _RENAMINGS = [
         (r"\.modules_to_save\.[^.]+\.", "."),
         # peft puts the adapter's name into a model's keys, and leaves it out of a file's.
         (r"(\.lora_[AB])(?:\.[^.]+)?(\.weight|\.bias)$", r"\1.default\2"),
-        (r"(\.lora_embedding_[AB]|\.trainable_tokens_delta)(?:\.[^.]+)?$", r"\1.default"),
+        (r"(\.lora_embedding_[AB]|\.ia3_l|\.trainable_tokens_delta)(?:\.[^.]+)?$", r"\1.default"),
+        (r"^prompt_embeddings$|^prompt_encoder\.[^.]+\.embedding\.weight$", PROMPT),
         (r"(\.lora_magnitude_vector)(?:\.[^.]+){0,2}$", r"\1.default.weight"),
         (r"LayerNorm\.gamma$", "LayerNorm.weight"),
         (r"LayerNorm\.beta$", "LayerNorm.bias"),
@@ -33,12 +36,18 @@ def without_adapter(name: str) -> str:
 
 
 def is_adapter_tensor(name: str) -> bool:
-    return ".lora_" in name
+    return ".lora_" in name or ".ia3_l" in name or name == PROMPT
+
+
+def is_bias_or_norm(name: str) -> bool:
+    return "bias" in name or "norm" in name.lower()
 
 
 def is_spare_copy(name: str) -> bool:
-    """peft keeps an untrained copy of each module that it trains whole."""
-    return ".original_module." in name
+    """peft keeps an untrained copy of each module that it trains whole, and a prompt's wrapper one of the
+    word table.
+    """
+    return ".original_module." in name or name == "word_embeddings.weight"
 
 
 def is_constant_buffer(name: str) -> bool:

@@ -20,7 +20,7 @@ def check_adapter(plan: AgreedModel, model: Model) -> list[str]:
     theirs, random, _ = load_encoder(plan.name, plan.task, plan.labels, plan.seed)
     # Under another seed than the plan's, which shows an initialisation that draws at random.
     with seeded(derive_seed(plan.seed, "adapter check")):
-        open_with_peft(theirs, folder)
+        theirs = open_with_peft(theirs, folder)
         ids = torch.randint(model.config.vocab_size, (2, 8))
         try:
             rebuilt = blank_model(copy.deepcopy(model.config), plan.task)
@@ -29,7 +29,8 @@ def check_adapter(plan: AgreedModel, model: Model) -> list[str]:
             logits, expected = (each.eval()(input_ids=ids).logits for each in (rebuilt, theirs))
         except Exception as error:
             raise refusal(folder, f"attacks could not rebuild its model: {error}") from error
-    if not torch.allclose(logits, expected, rtol=1e-4, atol=1e-5):
+    # peft gives a prompt's virtual tokens logits too.
+    if not torch.allclose(logits, expected[:, -logits.shape[1] :], rtol=1e-4, atol=1e-5):
         raise refusal(folder, "two loads of it give different logits")
     held = adapter_tensors(folder)
     random_tensors = [name for name in random if name not in held]

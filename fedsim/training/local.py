@@ -24,7 +24,7 @@ def make_optimizer(name: OptimizerName, tensors: Iterable[torch.Tensor], lr: flo
 def _optimizer(training: Training, tensors: Tensors, lr: float) -> torch.optim.Optimizer:
     by_decay = defaultdict(list)
     for name, tensor in tensors.items():
-        by_decay[training.weight_decay if training.decays(name) else 0.0].append(tensor)
+        by_decay[training.decay_rate if training.decays(name) else 0.0].append(tensor)
     groups = [{"params": listed, "weight_decay": decay} for decay, listed in by_decay.items()]
     if training.optimizer == "sgd":
         return torch.optim.SGD(groups, lr=lr)

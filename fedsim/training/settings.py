@@ -1,13 +1,12 @@
 """How a client trains in one round. All of it is public: the reply states it."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from fedsim.base.errors import InputError
 from fedsim.base.options import Options
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 ADAMW_WEIGHT_DECAY = 0.01
-_SPARED_BY_TRAINER = re.compile("bias|norm", re.IGNORECASE)
 # From one record's loss, logits and labels to the loss that it is trained on.
 RecordLoss = Callable[["Tensor", "Tensor", "Tensor"], "Tensor"]
 
@@ -30,8 +28,9 @@ class Training(Options):
         upload: `gradients` or `weights`.
         max_length: The most tokens in a record.
         steps, optimizer, lr: Local steps of `sgd`, `adam` or `adamw`.
-        weight_decay, max_grad_norm, lr_scheduler_type, warmup_steps, bf16, adam_beta1, adam_beta2,
-            adam_epsilon: As [in the config](models.md#trainers-settings).
+        weight_decay, max_grad_norm, lr_scheduler_type, warmup_steps, bf16: As [in the
+            config](models.md#trainers-settings).
+        adam_beta1, adam_beta2, adam_epsilon: The same.
         proximal_mu: The weight of FedProx's term.
         batch_size: Of one optimizer step. Nominal: under Poisson sampling the drawn size stays private.
         micro_batch_size: Under gradient accumulation, the records in each of a step's backward passes.
@@ -45,8 +44,6 @@ class Training(Options):
             step's whole batch, in float32.
     """
 
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
-
     upload: Upload = "gradients"
     batch_size: int = Field(4, ge=1)
     max_length: int = Field(256, ge=3)
@@ -56,7 +53,7 @@ class Training(Options):
     dropout: float | None = Field(None, ge=0, lt=1)
     optimizer: OptimizerName = "sgd"
     lr: float = Field(1e-2, gt=0)
-    given_decay: float | None = Field(None, ge=0, alias="weight_decay")
+    weight_decay: float | None = Field(None, ge=0)
     max_grad_norm: float = Field(0.0, ge=0)
     lr_scheduler_type: Schedule = "constant"
     warmup_steps: float = Field(0.0, ge=0)
@@ -82,29 +79,31 @@ class Training(Options):
         return training_of(TrainerKeys(**keys), size, steps, epochs, records, upload="weights")
 
     def replace(self, **changes: object) -> "Training":
-        fields = {**self.model_dump(), "gradient": self.gradient, **changes}
+        fields = {**dict(self), **changes}
         if fields["gradient"]:
             fields |= {"micro_batch_size": None, "bf16": False}
         return Training.model_validate(fields)
 
     @property
-    def weight_decay(self) -> float:
-        if self.given_decay is not None:
-            return self.given_decay
+    def decay_rate(self) -> float:
+        if self.weight_decay is not None:
+            return self.weight_decay
         return ADAMW_WEIGHT_DECAY if self.optimizer == "adamw" else 0.0
 
     def decays(self, name: str) -> bool:
-        """Whether the optimizer applies `weight_decay` to this tensor."""
-        return bool(self.weight_decay) and (self.given_decay is None or not _SPARED_BY_TRAINER.search(name))
+        """Whether the optimizer applies `decay_rate` to this tensor."""
+        from fedsim.models.names import is_bias_or_norm
+
+        return bool(self.decay_rate) and (self.weight_decay is None or not is_bias_or_norm(name))
 
     def decayed(self, name: str, sent: "Tensor") -> "Tensor":
         """What the round makes of a tensor without a gradient, to the bit."""
         tensor = sent.clone()
         for rate in self.rates() if self.decays(name) else ():
             if self.optimizer == "sgd":
-                tensor.add_(tensor * self.weight_decay, alpha=-rate)
+                tensor.add_(tensor * self.decay_rate, alpha=-rate)
             else:
-                tensor.mul_(1 - rate * self.weight_decay)
+                tensor.mul_(1 - rate * self.decay_rate)
         return tensor
 
     def rates(self) -> list[float]:

@@ -31,7 +31,8 @@ def plan_to_rebuild(
             f"'{name}' was built by {barred[0]}, and cannot be audited without that code. Attack its run"
             " instead: fedsim attack RUN --load-defense-code"
         )
-    if all(tuning.undoable for tuning in load_tunings(plan.tunings)):
+    is_stock = Path(name, STOCK_WEIGHTS).is_file()
+    if is_stock and all(tuning.undoable for tuning in load_tunings(plan.tunings)):
         return None
     if (task or plan.task, labels or plan.labels) != (plan.task, plan.labels):
         raise InputError(f"'{name}' states its own task and labels. Drop `task` and `labels`.")

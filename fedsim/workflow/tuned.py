@@ -18,7 +18,7 @@ from fedsim.models import Model, Tokenizer, adapters
 from fedsim.models.building import load_encoder
 from fedsim.models.families import family_among
 from fedsim.models.hub import adapter_on_disk, fingerprint, load_model_config, load_tokenizer
-from fedsim.models.names import is_adapter_tensor, without_adapter
+from fedsim.models.names import PROMPT, is_adapter_tensor, without_adapter
 from fedsim.planning.adapter import check_adapter
 from fedsim.planning.model import Checkpoint, build_checked, read_checkpoint
 from fedsim.workflow.pair import same_weights
@@ -65,11 +65,12 @@ def read_tuned(name: str, base: str, task: str | None) -> tuple[str, Checkpoint,
 
 def load_tuned(plan: AgreedModel, base: str, max_length: int | None) -> Tuned:
     name = plan.adapter_folder or plan.name
-    if (start := (plan.adapter or {}).get("init_lora_weights", True)) not in _PLAIN_STARTS:
-        raise InputError(
-            f"The adapter in {name} did not start at zero (init_lora_weights={start}). Merge it into its"
-            " base with peft's merge_and_unload(), and audit that model."
-        )
+    for option in ("init_lora_weights", "init_ia3_weights"):
+        if (start := (plan.adapter or {}).get(option, True)) not in _PLAIN_STARTS:
+            raise InputError(
+                f"The adapter in {name} did not start at zero ({option}={start}). Merge it into its"
+                " base with peft's merge_and_unload(), and audit that model."
+            )
     model = build_checked(plan, max_length or 3)
     if gaps := check_adapter(plan, model):
         raise InputError(f"{gaps[0]} That would not be the model that was trained. Save it whole.")
@@ -85,6 +86,9 @@ def load_tuned(plan: AgreedModel, base: str, max_length: int | None) -> Tuned:
         raise InputError(f"'{name}' has the weights of '{base}', so there is no training to audit.")
     first, last = ({key: tensors[key].clone() for key in changed} for tensors in (first, last))
     weaknesses = _distance(first, last, drawn, name, base) + _other_base(plan, base)
+    if PROMPT in last:
+        first[PROMPT] = last[PROMPT].clone()
+        weaknesses += ("a prompt whose first values are unknown",)
     for key, tensor in model.named_parameters():
         tensor.requires_grad_(key in last)
     narrowed = {key: narrowest(tensor) for key, tensor in last.items()}

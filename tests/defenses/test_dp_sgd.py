@@ -37,7 +37,18 @@ FROZEN_A = {"name": "lora", "freeze_a": True}
 
 @pytest.mark.parametrize("task", ["classification", "ner"])
 @pytest.mark.parametrize(
-    "tunings", [[], ["lora"], [FROZEN_A], ["freeze_embeddings"], ["biases_only"]], ids=str
+    "tunings",
+    [
+        [],
+        ["lora"],
+        [FROZEN_A],
+        ["freeze_embeddings"],
+        ["biases_only"],
+        ["ia3"],
+        ["prompt_tuning"],
+        ["prefix_tuning"],
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("persons", ["abcd", "abaca"])
 def test_the_clipped_sum_equals_a_loop_over_people(task, tunings, persons, monkeypatch):
@@ -57,7 +68,7 @@ def test_the_clipped_sum_equals_a_loop_over_people(task, tunings, persons, monke
     )
     found = flat(train_locally(model, [Batch.of(records, model)], training, seed=0).values())
     assert (found - expected).norm() < 1e-4 * expected.norm()
-    assert not any(layer._forward_hooks for layer in model.modules())
+    assert not any(layer._forward_hooks for layer in model.modules() if layer is not model)
 
 
 @pytest.mark.parametrize(("physical", "largest"), [(None, 1024 // 7), (16, 16)])

@@ -15,6 +15,7 @@ RECORDS = [
     for n in range(16)
 ]
 SHARED = ("lora", "biases_only", "private_head", "freeze_embeddings", "secure_aggregation")
+SHARED += ("ia3", "prefix_tuning", "prompt_tuning")
 OWN = [name for name in installed_names("defense") if name not in SHARED]
 UPLOADS = {"gradients": {}, "weights": {"upload": "weights", "training": {"epochs": 1}}}
 

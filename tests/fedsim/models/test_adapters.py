@@ -111,7 +111,7 @@ def test_an_adapter_without_a_head_is_warned_of(tmp_path, base, kind):
         ({"target_modules": ["query"]}, "no place for .*value.lora_A"),
         ({"megatron_config": {"a": 1}, "megatron_core": "this"}, "megatron_config"),
         ({"use_later_idea": True}, "option use_later_idea"),
-        ({"peft_type": "IA3"}, "peft_type is IA3"),
+        ({"peft_type": "LOHA"}, "peft_type is LOHA"),
         ({"revision": "v2", "base_model_name_or_path": TINY}, "revision v2"),
     ],
     ids=lambda value: "" if isinstance(value, str) else next(iter(value)),

@@ -57,7 +57,7 @@ def test_a_fused_step_decays_unused_rows_to_the_bit_as_attacks_replay_it():
     for _ in range(5):
         rows.grad = torch.zeros_like(rows)
         optimizer.step()
-        replayed.mul_(1 - training.lr * training.weight_decay)
+        replayed.mul_(1 - training.lr * training.decay_rate)
     assert torch.equal(rows, replayed)
 
 
