@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from fedsim.defense.base import Masking as Masking
     from fedsim.defense.base import Strength as Strength
     from fedsim.defense.base import Tuning as Tuning
+    from fedsim.defense.prediction import predict as predict
     from fedsim.defense.signal import Signal as Signal
     from fedsim.defense.trained import load_model as load_model
     from fedsim.defense.trained import save_model as save_model

@@ -14,13 +14,18 @@ from fedsim.data.relabel import match_labels, relabel
 from fedsim.data.source import DataSource
 from fedsim.data.tags import tag_set
 from fedsim.data.tasks import Task, find_task
+from fedsim.data.windows import as_windows
 
 
 def read_candidates(source: str | DataSource, observation: Observation) -> Grant:
-    """In the file's order, and cut to the length that the client cut its records to."""
+    """In the file's order, and truncated or cut into windows as the client's records were."""
     task = find_task(observation.task)
     multilabel = task.learns_from == "labels"
     corpus = read_corpus(DataSource.model_validate(source), observation.language, multilabel)
+    if observation.long_text == "windows":
+        place_of = dict(zip((record.id for record in corpus.records), corpus.places, strict=False))
+        corpus.records = as_windows(corpus.records, observation.tokenizer, observation.training.max_length)
+        corpus.places = [place_of[each.window_of or each.id] for each in corpus.records if place_of]
     grant = Grant(places=corpus.places, notes=list(map(without_examples, corpus.notes.warnings)))
     grant.candidates = _without_labels(corpus, observation)
     labelled = {place: each for place, each in enumerate(corpus.records) if label_names(each, task)}

@@ -178,6 +178,11 @@ class Observation:
         return self._folder.plan.language
 
     @property
+    def long_text(self) -> str | None:
+        """`windows` where the clients cut long records into several."""
+        return self._folder.plan.long_text
+
+    @property
     def tokenizer(self) -> Tokenizer:
         return self._folder.tokenizer
 

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Inspect, convert and generate data.", no_args_is_help=True)
 
-File = Annotated[str, typer.Argument(help="A file, a saved `datasets` folder, hf:NAME or builtin:DOMAIN.")]
+File = Annotated[str, typer.Argument(help="A file, a folder, hf:NAME or builtin:DOMAIN.")]
 Settings = Annotated[
     list[str] | None,
     typer.Option(
         "--set",
         metavar="KEY=VALUE",
-        help="A key of a client's entry, such as text=body, or model, language or max_length.",
+        help="A key of a client's entry, such as text=body, or model, language, max_length or long_text.",
     ),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]

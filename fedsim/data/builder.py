@@ -11,7 +11,7 @@ from fedsim.data.limits import MAX_RECORD_CHARACTERS
 from fedsim.data.mentions import Mention, MentionFinder
 from fedsim.data.notes import BadRecord, excerpt
 from fedsim.data.offsets import check_bounds, locate
-from fedsim.data.records import Entity, Record
+from fedsim.data.records import PAIR_SEPARATOR, Entity, Record
 from fedsim.data.source import DataSource
 from fedsim.data.tagged import (
     Offsets,
@@ -55,6 +55,23 @@ class Draft:
         self.sensitive = [convention.to_characters(self.text, mention) for mention in self.sensitive]
 
 
+def _string(value: Value) -> str:
+    """A stray separator would make a pair of one text."""
+    if not isinstance(value, str) and not is_blank(value):
+        raise BadRecord(f"its text is {excerpt(value)}, which is not a string.")
+    return value.replace(PAIR_SEPARATOR, " ") if isinstance(value, str) else ""
+
+
+def _in_pair(mention: Mention, text: str) -> Mention:
+    """Only its quote shows whether a span counts from the start of the first text or of the second."""
+    kind, start, _, quote = mention
+    if start is None or (quote and text.startswith(quote, start)):
+        return mention
+    if not quote:
+        raise BadRecord("a span could lie in either text. Quote its text in it, or set `text` to one column.")
+    return Mention(kind, start + text.index(PAIR_SEPARATOR) + 1, None, quote)
+
+
 class RecordBuilder:
     def __init__(self, rows: Rows, roles: Roles, source: DataSource) -> None:
         self._roles, self._source, self._notes = roles, source, rows.notes
@@ -82,17 +99,19 @@ class RecordBuilder:
             raise BadRecord(
                 f"its text has {len(text):,} characters, over the limit of {MAX_RECORD_CHARACTERS:,}."
             )
-        if is_blank(text):
+        parts = text.split(PAIR_SEPARATOR)
+        if any(map(is_blank, parts)):
             self._notes.warn("a record without text was left out", place)
             return None
-        if is_base64(text):
+        if any(map(is_base64, parts)):
             raise BadRecord("its text is in base64, which fedsim does not decode.")
         if _LABEL_STUDIO_FILE.fullmatch(text):
             raise BadRecord(f"{excerpt(text)} is the path of a file in Label Studio, in place of its text.")
         if not text.isascii() and _SURROGATE.search(text):
             self._notes.warn("half of a surrogate pair, which is no character, became U+FFFD", place)
             text = _SURROGATE.sub("\ufffd", text)
-        draft = Draft(self._tidy(text) if self._tidies else text, self._labels(row))
+        tidy = PAIR_SEPARATOR.join(map(self._tidy, text.split(PAIR_SEPARATOR))) if self._tidies else text
+        draft = Draft(tidy, self._labels(row))
         for found, layer in self._layers.items():
             tags = as_sequence(unpacked(found.get(row)))
             draft.entities += layer.entities(tags, offsets or implied_tokens(text, len(tags)))
@@ -118,13 +137,12 @@ class RecordBuilder:
     def _text(self, row: Row) -> tuple[str, Offsets | None]:
         """The text, and where the record's tokens lie in it if it has any."""
         text_field, tokens_field = self._roles.text, self._roles.tokens
-        main = text_field or tokens_field
-        if main and main.path[0] not in row:
-            raise BadRecord(f"it has no field {excerpt(main.name)}.")
-        value = text_field.get(row) if text_field else None
-        if not isinstance(value, str) and not is_blank(value):
-            raise BadRecord(f"its text is {excerpt(value)}, which is not a string.")
-        text = value if isinstance(value, str) else ""
+        for found in (text_field or tokens_field, self._roles.second):
+            if found and found.path[0] not in row:
+                raise BadRecord(f"it has no field {excerpt(found.name)}.")
+        text = PAIR_SEPARATOR.join(
+            _string(found.get(row)) for found in (text_field, self._roles.second) if found
+        )
         if tokens_field is None or (text_field and not self._layers):
             return text, None
         values = as_sequence(unpacked(tokens_field.get(row)))
@@ -137,7 +155,8 @@ class RecordBuilder:
             return text, offsets
         if text:
             self._notes.remark("Where a record's tokens do not spell its text, the tokens were read.")
-        return join_tokens(tokens, self._has_character_tokens)
+        text, offsets = join_tokens(tokens, self._has_character_tokens)
+        return _string(text), offsets
 
     def _tidy(self, text: str) -> str:
         trimmed = text.strip()
@@ -168,6 +187,8 @@ class RecordBuilder:
         mentions = self._finder.find(value, text, takes_bare_values=found in self._roles.values)
         if not mentions and not isinstance(value, list | dict):
             raise BadRecord(f"its {excerpt(found.name)} is {excerpt(value)}, where other records have spans.")
+        if self._roles.second:
+            mentions = [_in_pair(mention, text) for mention in mentions]
         # A column of plain values names their type.
         column_type = (
             found.path[-1] if self._source.entities and len(mentions) and mentions[0].start is None else None

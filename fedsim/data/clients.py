@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -33,6 +33,13 @@ class ClientData:
     synthetic: bool
     # Records like the training ones that are never trained on, where dev and test are unlike them.
     spare: list[Record] = field(default_factory=list)
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(len(record.parts) == 2 for record in self.splits.train)
+
+    def changed(self, change: Callable[[list[Record]], list[Record]]) -> "ClientData":
+        return replace(self, splits=Splits(*map(change, self.splits)), spare=change(self.spare))
 
 
 @dataclass
@@ -97,11 +104,10 @@ def load_clients(
             f"{name} as {names[name]}" for name in names if name.isdecimal() and name != names[name]
         ):
             warnings.append(f"The data's numbered labels are read as the model's: {listed(by_number)}.")
-    for client in clients if names else ():
-        client.splits = Splits(
-            *([relabel(record, objective, names) for record in part] for part in client.splits)
-        )
-        client.spare = [relabel(record, objective, names) for record in client.spare]
+    if names:
+        clients = [
+            each.changed(lambda part: [relabel(one, objective, names) for one in part]) for each in clients
+        ]
     return Federation(clients, list(labels or _unite_labels(clients, objective, warnings)), warnings)
 
 

@@ -206,7 +206,7 @@ def _in_characters(drafts: Drafts, span: SpanFields, had_crlf: bool, notes: Note
 
 def _describe(fields: Fields, roles: Roles, sensitive: list[Field]) -> dict[str, list[str]]:
     described: dict[str, list[Field | None]] = {
-        "text": [roles.text or roles.tokens],
+        "text": [roles.text or roles.tokens, roles.second],
         "label": [roles.label],
         "person": [roles.person],
         "entities": [*roles.tags, *roles.spans],

@@ -29,13 +29,17 @@ def write_records(records: Iterable[Record], path: Path, with_persons: bool = Fa
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
+def text_fields(record: Record) -> dict[str, str]:
+    return dict(zip(("text", "text_pair"), record.parts, strict=False))
+
+
 def _as_line(record: Record, with_person: bool) -> str:
-    fields = {key: value for key, value in record.to_json().items() if key not in ("id", "person")}
-    if with_person:
-        fields["person"] = record.person
-    # Beside an emoji or CRLF, offsets alone may not show how they count.
-    for span in fields["entities"] if COUNTED_DIFFERENTLY.search(record.text) else ():
-        span["text"] = record.text[span["start"] : span["end"]]
+    fields = {key: value for key, value in record.to_json().items() if key not in ("text", "id", "person")}
+    fields = text_fields(record) | fields | ({"person": record.person} if with_person else {})
+    # Beside an emoji or CRLF, or in a pair, offsets alone may not show how they count.
+    if "text_pair" in fields or COUNTED_DIFFERENTLY.search(record.text):
+        for span in (*fields["entities"], *fields.get("sensitive", ())):
+            span["text"] = record.text[span["start"] : span["end"]]
     line = json.dumps(fields, ensure_ascii=False)
     # Valid in JSON as they are, but some readers would break the line at them.
     for separator in "\x85\u2028\u2029":

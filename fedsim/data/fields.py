@@ -61,6 +61,8 @@ class Field:
 @dataclass
 class Roles:
     text: Field | None = None
+    # The second text of a pair.
+    second: Field | None = None
     tokens: Field | None = None
     label: Field | None = None
     tags: list[Field] = field(default_factory=list)
@@ -71,7 +73,7 @@ class Roles:
     person: Field | None = None
 
     def in_use(self) -> list[Field]:
-        single = [self.text, self.tokens, self.label, self.sensitive, self.person]
+        single = [self.text, self.second, self.tokens, self.label, self.sensitive, self.person]
         return [*filter(None, single), *self.tags, *self.spans]
 
 
@@ -132,6 +134,8 @@ class Fields:
             roles.label = self.named(source.label, "label")
         self._find_text(roles, source)
         self._find_entities(roles, source)
+        if roles.second and roles.tags:
+            raise self._notes.error("its tags could be those of either text. Set `text` to one column.")
         has_choices = any(list(label_studio_choices(row)) for row in self._rows.items[:_SAMPLE_VALUES])
         if source.label is None and not has_choices:
             self._find_label(roles, source)
@@ -141,7 +145,7 @@ class Fields:
 
     def _keep_person_apart(self, person: Field | None, source: DataSource) -> None:
         """What is trained on reaches the server, and labels stand in the model's config."""
-        trained = [("text", source.text), ("label", source.label)]
+        trained = [*(("text", name) for name in source.texts), ("label", source.label)]
         for option, name in (*trained, *(("entities", name) for name in source.entities or ())):
             if person and name and self.named(name, option) == person:
                 raise self._notes.error(f"`person` and `{option}` both name {excerpt(person.name)}.")
@@ -150,7 +154,7 @@ class Fields:
         # Beside spans, another text is a masked copy or the like.
         if not (roles.tags or (roles.spans and text.key in names.SURELY_TEXT)):
             used = [found.path for found in (*roles.in_use(), *self._in_options(source))]
-            check_other_texts(self._samples[text], text.path, used, self._notes)
+            check_other_texts(self._samples[text], text.path, used, bool(roles.second), self._notes)
 
     def _in_options(self, source: DataSource) -> list[Field]:
         named = [self.named(name, "sensitive.columns") for name in source.sensitive.columns]
@@ -172,7 +176,10 @@ class Fields:
         return [unpacked(found.get(row)) for row in self._samples[found]]
 
     def _find_text(self, roles: Roles, source: DataSource) -> None:
-        named = self.named(source.text, "text") if source.text else None
+        named, roles.second, *_ = *(self.named(name, "text") for name in source.texts), None, None
+        if roles.second:
+            roles.text = named
+            return
         token_lists = [found for found in ([named] if named else self._samples) if self._holds_tokens(found)]
         known_lists = [found for found in token_lists if found.key in names.TOKENS + names.TEXT or named]
         roles.tokens = next(iter(known_lists), None)
@@ -194,7 +201,9 @@ class Fields:
             and (found.key in names.SURELY_TEXT or 2 * len(values) > len(self._samples[found]))
         }
         surely = [found for found in strings if found.key in names.SURELY_TEXT]
-        if surely:
+        if pair := _find_pair(strings):
+            roles.text, roles.second = pair
+        elif surely:
             roles.text = min(surely, key=lambda found: (names.SURELY_TEXT.index(found.key), len(found.path)))
         elif roles.tokens:
             roles.text = next((found for found in strings if found.key in ("sentence", "content")), None)
@@ -394,6 +403,18 @@ class Fields:
             if sum(len(value) == 1 and value.isdigit() for value in values) >= 0.9 * len(values)
         ]
         return numbered if len(numbered) == 1 and not self._rows.has_names else varied
+
+
+def _find_pair(strings: dict[Field, list[str]]) -> list[Field] | None:
+    """Two fields with the names of a pair, unless another is surely the text. An answer may be a label."""
+    known = {
+        found.key: found
+        for found, values in strings.items()
+        if found.key != "answer" or is_text(found.path, values)
+    }
+    surely = known.keys() & names.SURELY_TEXT
+    pairs = (pair for pair in names.PAIRS if surely <= set(pair) <= known.keys())
+    return next(([known[key] for key in pair] for pair in pairs), None)
 
 
 def _is_identifier(found: Field, values: list[Value]) -> bool:

@@ -16,6 +16,14 @@ TEXT = SURELY_TEXT + _names(
     "comment tweet utterance abstract description narrative resume resumestr transcription input texta "
     "内容 句子 评论 描述 问题 摘要 病历 简历 文本内容"
 )
+PAIRS = [
+    pair.split("+")
+    for pair in _names(
+        "premise+hypothesis text+hypothesis text+textpair text1+text2 texta+textb sentence1+sentence2 "
+        "sentencea+sentenceb question1+question2 1string+2string question+sentence question+passage "
+        "question+context question+answer query+passage query+document claim+evidence 句子1+句子2"
+    )
+]
 ONE_OF_A_PAIR = re.compile(
     r"(?:text|sentence|premise|hypothesis|question|answer|query|context|passage|reply|response)(?:[ab\d]|pair)?"
 )

@@ -17,7 +17,9 @@ _SENTENCE = re.compile(r"(?:\w \w+[.?!]|[。？！])$")
 _HAS_LETTERS = re.compile(r"[^\W\d_]{2}")
 
 
-def check_other_texts(sample: Sequence[Row], text: Path, used: Sequence[Path], notes: Notes) -> None:
+def check_other_texts(
+    sample: Sequence[Row], text: Path, used: Sequence[Path], is_pair: bool, notes: Notes
+) -> None:
     """Refuse a file in which another field could be the text, unless the names settle it."""
     fields: defaultdict[Path, list[tuple[str, str]]] = defaultdict(list)
     for row in sample:
@@ -34,15 +36,18 @@ def check_other_texts(sample: Sequence[Row], text: Path, used: Sequence[Path], n
     is_named_text = names.simple(text[-1]) in names.SURELY_TEXT and text[:-1] in ((), ("data",))
     restates_most_fields = 2 * len(unread) < len(fields)
     is_disputed = any(_names_a_text(path) or is_base64(unread[path][0]) for path in others)
-    if is_disputed or not (is_named_text or restates_most_fields):
+    if is_disputed or not (is_pair or is_named_text or restates_most_fields):
         raise several_texts([text, *others], notes)
+    audited = "the pair" if is_pair else excerpt(".".join(text))
     unaudited = listed([".".join(path) for path in others])
-    notes.warn(f"only {excerpt('.'.join(text))} is audited, not the text in {unaudited}; `text` chooses")
+    notes.warn(f"only {audited} is audited, not the text in {unaudited}; `text` chooses")
 
 
 def several_texts(paths: Sequence[Path], notes: Notes) -> InputError:
     choices = listed([".".join(path) for path in paths])
-    return notes.error(f"the text could be in any of the columns {choices}. Set `text` to one.")
+    return notes.error(
+        f"the text could be in any of the columns {choices}. Set `text` to one, or to a list of two."
+    )
 
 
 def _strings(value: Value, path: Path = ()) -> Iterator[tuple[Path, str]]:

@@ -106,7 +106,8 @@ class DataSource(Options):
     header: bool | Annotated[int, Field(ge=1)] | None = None
     # A workbook's sheet, or a split of a Hugging Face data set.
     part: Column | None = None
-    text: Column | None = None
+    # Two columns make a pair.
+    text: Column | tuple[Column, Column] | None = None
     label: Column | Literal[False] | None = None
     default_label: Column | None = None
     # Whose each record is. None: a document, or else a text, is a person.
@@ -128,6 +129,13 @@ class DataSource(Options):
             return {**value, "path": str(value["path"])}
         return value
 
+    @field_validator("text", mode="before")
+    @classmethod
+    def _is_one_or_two(cls, text: object) -> object:
+        if isinstance(text, list | tuple) and not 0 < len(set(map(str, text))) == len(text) <= 2:
+            raise ValueError("give one column, or the two of a pair, as in [premise, hypothesis]")
+        return text[0] if isinstance(text, list | tuple) and len(text) == 1 else text
+
     @field_validator("delimiter")
     @classmethod
     def _is_one_character(cls, delimiter: str | None) -> str | None:
@@ -138,9 +146,13 @@ class DataSource(Options):
         return delimiter
 
     @property
+    def texts(self) -> tuple[str, ...]:
+        return (self.text,) if isinstance(self.text, str) else self.text or ()
+
+    @property
     def named_columns(self) -> list[str]:
         by = self.partition.by if self.partition else None
-        named = [self.text, self.label, self.person, *(self.entities or ()), *self.sensitive.columns, by]
+        named = [*self.texts, self.label, self.person, *(self.entities or ()), *self.sensitive.columns, by]
         return [name for name in named if name]
 
     @property

@@ -1,10 +1,11 @@
 """Records that are longer than `max_length`: cut into windows of one person, or truncated."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, pairwise
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from fedsim.base.errors import InputError
 from fedsim.data.encoding import coverage_warnings, measure_coverage, share
@@ -14,106 +15,116 @@ from fedsim.data.records import PAIR_SEPARATOR, Entity, Record
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-LongText = Literal["windows", "truncate"] | None
+# The characters of a record that one window holds: a range for each of its texts.
+Ranges = list[tuple[int, int]]
 # The default `max_length`. A lower one is set on purpose, so the loss is judged at this length at least.
 _USUAL_LENGTH, _MOST_LOST = 256, 0.25
-_CHINESE_STOPS = "。！？；，、："
+# Not after a title or an initial, such as "Dr." or "A.".
+_SENTENCE_END = re.compile(r"(?<=[^\sA-Z]{2}[.!?])\s|(?<=[。！？])|[^\S\n]*\n")
+_GAP = re.compile(r"\s|(?<=[\s。！？；，、：])")
 
 
-def fit_records(
+def check_lengths(
     name: str,
     records: Sequence[Record],
     tokenizer: "Tokenizer",
     max_length: int,
-    long_text: LongText,
+    long_text: str | None,
     longest_input: int = 0,
-) -> tuple[list[Record], list[str]]:
-    """The records to train on, and warnings. `longest_input` is what the model takes, where that is known."""
+) -> list[str]:
+    """Warnings of what the model never sees. `longest_input` is what it could take, where that is known."""
     remedy = " `long_text: windows` trains on all of the text."
     if max_length < longest_input:
         remedy += f" `max_length` may go up to {longest_input}."
-    if long_text == "windows":
-        records, remedy = as_windows(records, tokenizer, max_length), ""
-    elif long_text is None:
+    if long_text is None:
         long = measure_coverage(records, tokenizer, length := max(max_length, _USUAL_LENGTH))
         if long.truncated_tokens > _MOST_LOST * long.tokens:
             raise InputError(
                 f"{name}: {share(long.truncated_tokens, long.tokens)} of the text lies beyond a record's "
                 f"first {length} tokens, so choose: `long_text: truncate` leaves the rest out.{remedy}"
             )
-    return list(records), coverage_warnings(name, records, tokenizer, max_length, remedy)
+    return coverage_warnings(name, records, tokenizer, max_length, "" if long_text == "windows" else remedy)
 
 
 def as_windows(records: Sequence[Record], tokenizer: "Tokenizer", max_length: int) -> list[Record]:
     """Each long record gives way to its windows, in order. They keep its labels and its person."""
     found = []
-    for place, (record, pieces) in enumerate(zip(records, tokenize(records, tokenizer), strict=True), 1):
-        if len(pieces.all_ids) <= max_length:
-            found.append(record)
-            continue
-        # A window may take more pieces on its own than it did within the text.
-        rooms = pieces.room(max_length)
-        for spare in range(max(rooms)):
-            windows = _windows(record, pieces, [max(1, min(room, max(rooms) - spare)) for room in rooms])
-            if all(len(each.all_ids) <= max_length for each in tokenize(windows, tokenizer)):
-                break
+    for place, (record, cut) in enumerate(
+        zip(records, cut_up(records, tokenizer, max_length), strict=True), 1
+    ):
         whole = record.id or str(place)
-        found += [
-            replace(window, id=f"{whole}.{number}", person=record.person or whole, window_of=whole)
-            for number, window in enumerate(windows, 1)
-        ]
+        found += (
+            [record]
+            if len(cut) == 1 and cut[0][1] == record
+            else [
+                replace(window, id=f"{whole}.{number}", person=record.person or whole, window_of=whole)
+                for number, (_, window) in enumerate(cut, 1)
+            ]
+        )
     return found
 
 
-def _windows(record: Record, pieces: Pieces, rooms: list[int]) -> list[Record]:
+def cut_up(
+    records: Sequence[Record], tokenizer: "Tokenizer", max_length: int
+) -> Iterator[list[tuple[Ranges, Record]]]:
+    """Each record's windows, and where they lie in it. One that fits is its own window."""
+    for record, pieces in zip(records, tokenize(records, tokenizer), strict=True):
+        rooms = pieces.room(max_length)
+        # A window may take more pieces on its own than it did within the text.
+        for spare in range(max(1, *rooms)):
+            cut = _ranges(record, pieces, [max(1, min(room, max(rooms) - spare)) for room in rooms])
+            windows = [_window(record, ranges) for ranges in cut]
+            if all(len(each.all_ids) <= max_length for each in tokenize(windows, tokenizer)):
+                break
+        yield list(zip(cut, windows, strict=True))
+
+
+def _ranges(record: Record, pieces: Pieces, rooms: list[int]) -> list[Ranges]:
     """Of a pair, the text with fewer windows is repeated beside those of the other."""
     sides, start = [], 0
     for text, places, room in zip(record.parts, pieces.texts, rooms, strict=True):
-        cuts = [start, *_cuts(record, pieces, places, room), start + len(text)]
-        sides.append(
-            [each for each in pairwise(cuts) if record.text[slice(*each)].strip()] or [(start, start)]
-        )
+        cuts = pairwise([start, *_cuts(record, pieces, places, room), start + len(text)])
+        sides.append([each for each in cuts if record.text[slice(*each)].strip()] or [(start, start)])
         start += len(text) + len(PAIR_SEPARATOR)
-    return [
-        replace(
-            record,
-            text=PAIR_SEPARATOR.join(record.text[start:end] for start, end in stretches),
-            entities=tuple(_moved(record.entities, stretches)),
-            sensitive=tuple(_moved(record.sensitive, stretches)),
-        )
-        for _, *stretches in zip(range(max(map(len, sides))), *map(cycle, sides), strict=False)
-    ]
+    return [ranges for _, *ranges in zip(range(max(map(len, sides))), *map(cycle, sides), strict=False)]
 
 
 def _cuts(record: Record, pieces: Pieces, places: range, room: int) -> Iterator[int]:
-    """Where to cut one text into about equal windows: outside spans and between words, where it can be."""
+    """Where to cut one text into about equal windows: outside spans, and after a sentence or else a word.
+
+    Spans rarely cross a sentence's end, so a copy without them, such as a candidate, is cut alike.
+    """
     spans = pieces.ranges(record.entities + record.sensitive)
     inside = {place for start, end, _ in spans for place in range(start + 1, end)}
 
     def merit(place: int) -> tuple[bool, ...]:
-        before, after = record.text[(at := pieces.ends[place - 1]) - 1 : at], record.text[at : at + 1]
-        is_gap = before.isspace() or after.isspace() or before in _CHINESE_STOPS
-        # Several pieces may share one character.
+        at = pieces.ends[place - 1]
         return (
+            # Several pieces may share one character.
             pieces.starts[place] >= at,
             place not in inside,
-            is_gap,
+            2 * (place - start) >= room and bool(_SENTENCE_END.match(record.text, at)),
+            bool(_GAP.match(record.text, at)),
             pieces.words[place] != pieces.words[place - 1],
         )
 
     start = places.start
     while (left := places.stop - start) > room:
         even = start + left / math.ceil(left / room)
-        start = max(
-            sorted(range(start + 1, start + room + 1), key=lambda place: abs(place - even)), key=merit
-        )
+        start = max(range(start + 1, start + room + 1), key=lambda place: (merit(place), -abs(place - even)))
         yield pieces.ends[start - 1]
 
 
-def _moved(spans: Sequence[Entity], stretches: list[tuple[int, int]]) -> Iterator[Entity]:
-    offset = 0
-    for first, last in stretches:
-        for start, end, kind in spans:
-            if start < last and end > first:
-                yield Entity(max(start, first) - first + offset, min(end, last) - first + offset, kind)
-        offset += last - first + len(PAIR_SEPARATOR)
+def _window(record: Record, ranges: Ranges) -> Record:
+    def moved(spans: Sequence[Entity]) -> Iterator[Entity]:
+        offset = 0
+        for first, last in ranges:
+            for start, end, kind in spans:
+                if start < last and end > first:
+                    yield Entity(max(start, first) - first + offset, min(end, last) - first + offset, kind)
+            offset += last - first + len(PAIR_SEPARATOR)
+
+    text = PAIR_SEPARATOR.join(record.text[start:end] for start, end in ranges)
+    return replace(
+        record, text=text, entities=(*moved(record.entities),), sensitive=(*moved(record.sensitive),)
+    )

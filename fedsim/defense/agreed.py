@@ -65,7 +65,7 @@ class AgreedModel(ModelPlan):
         rng, tokenizer, task, encoded = random.Random(seed), self.tokenizer(), self.objective, []
         targets, classes = task.choices(len(self.labels))
         for record in rng.choices(records, k=count):
-            ids = tokenizer(record.text, truncation=True, max_length=max_length).input_ids
+            ids = tokenizer(*record.parts, truncation=True, max_length=max_length).input_ids
             labels = rng.choices(range(classes or 1), k=len(ids) - 2 if task.per_token else targets)
             encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if task.per_token else labels, []))
         return as_given(encoded, tokenizer, self.task, seed)

@@ -7,7 +7,7 @@ from rich.text import Text
 
 from fedsim.base import terminal
 from fedsim.data.encoding import Coverage, share
-from fedsim.data.records import Record
+from fedsim.data.records import PAIR_DIVIDER, PAIR_SEPARATOR, Record
 from fedsim.data.tags import outermost
 
 _COUNTS_SHOWN = 12
@@ -33,6 +33,7 @@ def show_summary(summary: dict[str, Any]) -> None:
     }
     if summary["coverage"]:
         facts |= _coverage_facts(Coverage(**summary["coverage"]), summary["records"])
+    facts["Windows"] = f"{summary['windows']:,}" if "windows" in summary else ""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
@@ -81,11 +82,15 @@ def _marked_up(record: Record) -> Text:
     """Spans as [text](TYPE), which survives a terminal without colour."""
     line = Text.assemble(terminal.plain("" if record.label is None else f"{record.label}: ", "bold"))
     position = 0
+
+    def shown(start: int, end: int) -> str:
+        return record.text[start:end].replace(PAIR_SEPARATOR, PAIR_DIVIDER)
+
     for start, end, kind in outermost(record.entities + record.sensitive):
         if end > _EXAMPLE_CHARACTERS:
             break
-        line.append(terminal.plain(record.text[position:start]))
-        line.append(terminal.plain(f"[{record.text[start:end]}]({kind})", "cyan"))
+        line.append(terminal.plain(shown(position, start)))
+        line.append(terminal.plain(f"[{shown(start, end)}]({kind})", "cyan"))
         position = end
     ellipsis = "..." if len(record.text) > _EXAMPLE_CHARACTERS else ""
-    return line.append(terminal.plain(record.text[position:_EXAMPLE_CHARACTERS] + ellipsis))
+    return line.append(terminal.plain(shown(position, _EXAMPLE_CHARACTERS) + ellipsis))

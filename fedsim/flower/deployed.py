@@ -24,6 +24,7 @@ from fedsim.config.schema import PluginEntry
 from fedsim.config.validation import validate
 from fedsim.data.notes import without_examples
 from fedsim.data.records import Record
+from fedsim.data.windows import check_lengths
 from fedsim.defense.base import Client, Masking
 from fedsim.defense.faults import update_fault
 from fedsim.defense.proof import account_fault
@@ -216,7 +217,12 @@ class _Node:
         model = self.deployment.model().model_copy(update={"run_id": run})
         with _reasons_withheld():
             data, warnings = self.deployment.read(self.name, self.data, model.labels)
+            model = model.model_copy(update={"pairs": data.has_pairs})
             planned = plan_client(config, model, data, self.stack)
+            train = planned.data.splits.train
+            warnings += check_lengths(
+                self.name, train, model.tokenizer(), config.max_length, config.long_text
+            )
         folder = RunFolder(self.ledger / "runs" / run)
         if not (seed_file := folder.node_seed(self.name)).exists():
             for warning in warnings:
@@ -234,7 +240,7 @@ class _Node:
             private_seed=self._seed(seed_file),
             memory_file=self.memory_file,
             examples=self.deployment.weights[self.name] if hides_count else reply_weight(config, planned),
-            records={"train": [record.to_json() for record in data.splits.train]},
+            records={"train": [record.to_json() for record in train]},
         )
         return Participant(plan, folder)
 

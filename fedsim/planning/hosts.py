@@ -33,6 +33,11 @@ def prepare_node(config_file: Path, client: str, out: Path, offered: ModelPlan) 
     with hub_access(config.offline):
         plan = plan_run(config, Launch(), here=[client])
     require_same_model(plan.server.model, offered, str(config_file))
+    if plan.server.model.pairs and not offered.pairs:
+        raise Refusal(
+            "its records are pairs of texts, and the server would attack them as single ones. In every "
+            f"host's config, name both columns under clients.{client}.text."
+        )
     fixed = [_FIXED_SEED] if config.private_seed != "random" else []
     for warning in [*plan.warnings, *fixed]:
         print(f"fedsim: {without_examples(warning)}", flush=True)

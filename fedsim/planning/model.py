@@ -114,6 +114,7 @@ def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) 
         seed=config.seed,
         run_id=secrets.token_hex(8),
         new_head=config.head == "new",
+        pairs=any(len(entry.texts) == 2 for entry in config.clients.values()),
         long_text=config.long_text,
         adapter=checkpoint.adapter,
         adapter_folder=None if checkpoint.adapter is None else config.model,

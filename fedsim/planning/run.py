@@ -9,9 +9,9 @@ from fedsim.base.errors import InputError
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.config.schema import CaptureSettings, Config, PluginEntry, ServerSettings
 from fedsim.data.clients import ClientData, Federation, load_clients
-from fedsim.data.encoding import coverage_warnings
 from fedsim.data.people import count_people
 from fedsim.data.source import DataSource
+from fedsim.data.windows import as_windows, check_lengths
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Masking
 from fedsim.defense.stacking import (
@@ -24,6 +24,7 @@ from fedsim.defense.stacking import (
 )
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.models.building import check_tokenizer
+from fedsim.models.families import family_of
 from fedsim.planning.adapter import check_adapter
 from fedsim.planning.canaries import CanaryPlan, plan_canaries
 from fedsim.planning.launch import Launch, check_runtime
@@ -160,6 +161,8 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
             "of which is one node. Leave the flag out, or change `clients` (see `partition`)."
         )
     agreed = plan_model(config, checkpoint, tuple(data.labels))
+    if any(client.has_pairs for client in data.clients):
+        agreed = agreed.model_copy(update={"pairs": True})
     clients = [plan_client(config, agreed, client, stacks[client.entry]) for client in data.clients]
     tokenizer, model = agreed.tokenizer(), build_checked(agreed, config.max_length)
     check_tokenizer(tokenizer, model.config)
@@ -170,9 +173,10 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
         *_unused_settings(config),
     ]
     warnings += dict.fromkeys(caution for stack in stacks.values() for caution in cautions(stack, config))
+    longest = family_of(model.config).longest_input(model)
     for client in clients:
         name, train = client.data.name, client.data.splits.train
-        warnings += coverage_warnings(name, train, tokenizer, config.max_length)
+        warnings += check_lengths(name, train, tokenizer, config.max_length, config.long_text, longest)
         if client.canaries.fault:
             warnings.append(f"{name}: it gets no gradient canaries, because {client.canaries.fault}")
         if client.defended.by_person and (people := count_people(train)) < min(config.batch_size, len(train)):
@@ -217,6 +221,10 @@ def _try_gradients(
 
 
 def plan_client(config: Config, model: AgreedModel, data: ClientData, stack: list[Listed]) -> PlannedClient:
+    if config.long_text == "windows":
+        # After the split, so that no record is in two parts.
+        tokenizer = model.tokenizer()
+        data = data.changed(lambda records: as_windows(records, tokenizer, config.max_length))
     records = len(data.splits.train)
     training = plan_training(config, records)
     client = Client(data.name, records, rounds=config.rounds, model=model).holding(data.splits.train)

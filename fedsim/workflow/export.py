@@ -17,6 +17,7 @@ from fedsim.config.loading import load_config
 from fedsim.config.schema import ClientEntry, Config, PluginEntry
 from fedsim.config.yaml_text import dump_yaml
 from fedsim.data.corpus import read_corpus
+from fedsim.data.export import text_fields
 from fedsim.data.notes import listed, without_examples
 from fedsim.data.partition import unique_name
 from fedsim.data.source import DataSource, Sensitive
@@ -147,7 +148,7 @@ class _Package:
         if Path(source.path).resolve() in {Path(each.path).resolve() for each in config.clients.values()}:
             raise InputError(f"A defense's `{option}` is a client's own file, and the project would hold it.")
         records = read_corpus(source, config.language).records
-        lines = "".join(json.dumps({"text": each.text}, ensure_ascii=False) + "\n" for each in records)
+        lines = "".join(json.dumps(text_fields(each), ensure_ascii=False) + "\n" for each in records)
         return self._carry("public", ".jsonl", lines.encode())
 
     def _carry(self, stem: str, suffix: str, content: bytes) -> str:

@@ -3,19 +3,20 @@
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pydantic import Field
 
 from fedsim.base.errors import InputError
-from fedsim.config.schema import DEFAULT_MODELS
+from fedsim.config.schema import DEFAULT_MODELS, LongText
 from fedsim.data.corpus import Corpus, read_corpus
 from fedsim.data.encoding import measure_coverage
 from fedsim.data.people import places_by_person
 from fedsim.data.records import Language, Record
 from fedsim.data.source import DataSource
 from fedsim.data.values import HANZI, word_count
+from fedsim.data.windows import as_windows, check_lengths
 
 _EXAMPLES = 3
 # Tokenizing takes several times as long as reading, and a sample tells as much.
@@ -28,6 +29,7 @@ class Request(DataSource):
     model: str | None = None
     language: Language | None = None
     max_length: int = Field(256, ge=3)
+    long_text: LongText | None = None
 
     def remarks_on_run_options(self) -> list[str]:
         if self.sensitive.canaries or self.partition:
@@ -54,7 +56,17 @@ def inspect_source(request: Request) -> dict[str, Any]:
         summary["warnings"].append(f"Truncation and [UNK] were not measured. {error}")
     else:
         sample = _spread(corpus.records, _TOKENIZED_RECORDS)
-        summary["coverage"] = asdict(measure_coverage(sample, tokenizer, request.max_length))
+        measured = sample
+        if request.long_text == "windows":
+            measured = as_windows(sample, tokenizer, request.max_length)
+            summary["windows"] = len(measured)
+        coverage = replace(measure_coverage(measured, tokenizer, request.max_length), records=len(sample))
+        summary["coverage"] = asdict(coverage)
+        try:
+            if coverage.truncated_tokens:
+                check_lengths(request.path, sample, tokenizer, request.max_length, request.long_text)
+        except InputError as refusal:
+            summary["warnings"].append(str(refusal))
     return summary
 
 

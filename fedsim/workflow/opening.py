@@ -20,13 +20,14 @@ def show_plan(plan: RunPlan, folder: RunFolder, needs: str, show_text: bool) -> 
         kind = "synthetic " if client.data.synthetic else ""
         defenses = ", ".join(listed.name for listed in client.stack) or "no defense"
         train = client.data.splits.train
-        people = count_people(train)
+        people, records = count_people(train), len({each.window_of or each.id for each in train})
         whose = (
             f" of {people:,} {'people' if people > 1 else 'person'}"
-            if people < len(train) or privacy_unit(train) == "person"
+            if people < records or privacy_unit(train) == "person"
             else ""
         )
-        terminal.say(f"  {client.data.name}: {len(train):,} {kind}training records{whose}, {defenses}")
+        windows = f" in {len(train):,} windows" if records < len(train) else ""
+        terminal.say(f"  {client.data.name}: {records:,} {kind}training records{whose}{windows}, {defenses}")
     if len(plan.clients) > _CLIENTS_SHOWN:
         terminal.say(f"  and {len(plan.clients) - _CLIENTS_SHOWN} more clients")
     terminal.say(needs)

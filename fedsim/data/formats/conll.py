@@ -122,10 +122,10 @@ def find_layout(sample: list[GridRow], source: DataSource, notes: Notes) -> Layo
     if source.tag_names:
         tagged = tagged or [width - 1 - (person == width - 1)]
     token = _token_column(columns, labels, tagged, source.format == "conll")
-    if not tagged or token is None:
+    if not tagged or token is None or len(source.texts) == 2:
         return None
     if source.text:
-        token = _position(source.text, labels, notes)
+        token = _position(source.texts[0], labels, notes)
     if mean_word_count(columns[token]) > 1.5 and source.format != "conll":
         return None
     if source.entities:

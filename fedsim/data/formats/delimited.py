@@ -121,7 +121,7 @@ def _try(sample: str, delimiter: str, source: DataSource) -> _Trial:
 def _is_single_column(lines: list[str], source: DataSource) -> bool:
     if source.format == "table" or source.header:
         return True
-    headings = {*names.TEXT, *names.LABEL, names.simple(source.text or "text")}
+    headings = {*names.TEXT, *names.LABEL, *map(names.simple, source.texts)}
     if any(names.simple(line) in headings and not line.rstrip().endswith(".") for line in lines[:1]):
         return True
     if any(names.simple(line) in names.SURELY_TEXT for line in lines[1:4]):

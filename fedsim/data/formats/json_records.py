@@ -161,10 +161,12 @@ def _unwrap(document: Value, source: DataSource, notes: Notes) -> Sequence[Value
     if not isinstance(document, dict) or not document or document.keys() & {"paragraphs", "resourceType"}:
         return None
     named = {names.simple(key): value for key, value in document.items()}
-    given = names.simple(source.text or "text")
-    if any(isinstance(named.get(name), str) for name in (*names.SURELY_TEXT, given)):
+    given = list(map(names.simple, source.texts))
+    if any(isinstance(named.get(name), str) for name in (*names.SURELY_TEXT, *given)):
         return None
-    if named.keys() & {*names.TEXT, given} and (records := _from_columns(document)):
+    if named.keys() & {*names.TEXT, *given, *(first for first, _ in names.PAIRS)} and (
+        records := _from_columns(document)
+    ):
         return records
     match document:
         case {"columns": list() as columns, "data": [list(), *_] as data}:  # pandas' orient="split"

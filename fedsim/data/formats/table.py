@@ -15,6 +15,7 @@ from fedsim.data.values import is_categorical, is_number, mean_word_count, word_
 _SAMPLE_ROWS = 300
 _HEADER_DEPTH = 20
 _KNOWN_NAMES = frozenset(names.TEXT + names.LABEL + names.IDENTIFIER + names.ENTITIES + names.TOKENS)
+_KNOWN_NAMES |= frozenset(chain(*names.PAIRS))
 _SENTENCE_END = re.compile(r"[.!。！；，]$")
 _RULE = re.compile(r"[\s:+]*[-=][-=\s:+]*")
 _TOTALS = ("total", "totals", "grandtotal", "sum", "合计", "总计")

@@ -29,7 +29,11 @@ class Ner(Task):
 def _piece_tags(record: Record, pieces: Pieces) -> list[str | None]:
     """A tag on each word's first piece. A word that two entities share goes to the first."""
     words = pieces.words
-    firsts = [index for index, word in enumerate(words) if index == 0 or word != words[index - 1]]
+    firsts = [
+        index
+        for index, word in enumerate(words)
+        if word is not None and (index == 0 or word != words[index - 1])
+    ]
     word_spans: list[Span] = []
     for start, end, kind in pieces.ranges(outermost(record.entities)):
         first_free = word_spans[-1][1] if word_spans else 0

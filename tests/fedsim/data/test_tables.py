@@ -157,10 +157,10 @@ def test_excel_delimiter_hint(pairs):
 
 
 def test_two_columns_of_text_need_a_choice(pairs):
-    content = "premise,hypothesis,label\nA man walks home.,He is outside now.,1\n"
-    with pytest.raises(InputError, match=r"'premise', 'hypothesis'.*Set `text`"):
+    content = "premise,reading,label\nA man walks home.,He is outside now.,1\n"
+    with pytest.raises(InputError, match=r"'premise', 'reading'.*Set `text`"):
         pairs(content)
-    assert pairs(content, text="Hypothesis") == pairs(content, text=2) == [("He is outside now.", "1")]
+    assert pairs(content, text="Reading") == pairs(content, text=2) == [("He is outside now.", "1")]
     with pytest.raises(InputError, match="Did you mean 'premise'"):
         pairs(content, text="premis")
 

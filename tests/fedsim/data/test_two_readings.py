@@ -68,11 +68,7 @@ def test_single_words_are_text_when_a_key_says_so(pairs):
 @pytest.mark.parametrize(
     "names",
     [
-        ("premise", "hypothesis"),
-        ("sentence1", "sentence2"),
-        ("text", "text_pair"),
-        ("text", "hypothesis"),
-        ("context", "question"),
+        ("text", "reply"),
         ("body", "subject"),
         ("left", "right"),
     ],

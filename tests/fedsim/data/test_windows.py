@@ -9,7 +9,7 @@ from fedsim.base.errors import InputError
 from fedsim.data.encoding import as_given, encode
 from fedsim.data.people import count_people, privacy_unit
 from fedsim.data.records import PAIR_SEPARATOR, Entity, Record, with_ids
-from fedsim.data.windows import as_windows, fit_records
+from fedsim.data.windows import as_windows, check_lengths
 from fedsim.models.hub import load_tokenizer
 from fedsim.models.text import as_text, text_ids
 
@@ -111,10 +111,23 @@ def test_windows_change_neither_the_people_nor_the_unit(persons, people, unit):
 
 def test_losing_much_of_long_notes_needs_a_choice():
     tokenizer, short, long = load_tokenizer(BERT), [marked(note(30))], [marked(note(300))]
-    assert "may go up to 512" in fit_records("a", short, tokenizer, 8, None, 512)[1][0]
+    assert "may go up to 512" in check_lengths("a", short, tokenizer, 8, None, 512)[0]
     for length in (8, 512):
         with pytest.raises(InputError, match=r"long_text: truncate.*long_text: windows") as error:
-            fit_records("a", long, tokenizer, length, None, 512)
+            check_lengths("a", long, tokenizer, length, None, 512)
         assert ("max_length" in str(error.value)) == (length < 512)
-    assert fit_records("a", long, tokenizer, 512, "truncate", 512)[0] == long
-    assert fit_records("a", long, tokenizer, 512, "windows", 512)[1] == []
+    assert "are truncated" in check_lengths("a", long, tokenizer, 512, "truncate", 512)[0]
+    assert check_lengths("a", as_windows(long, tokenizer, 512), tokenizer, 512, "windows", 512) == []
+
+
+@pytest.mark.parametrize("length", [40, 64, 100])
+def test_windows_end_with_a_sentence_whether_or_not_names_are_marked(length):
+    tokenizer = load_tokenizer(BERT)
+    text = " ".join(
+        f"Dr. Anna Berg saw Zoë O'Neil {'very ' * (day % 5)}late on day {day} here." for day in range(40)
+    )
+    windows = as_windows([marked(text)], tokenizer, length)
+    assert [each.text for each in windows] == [
+        each.text for each in as_windows([Record(text)], tokenizer, length)
+    ]
+    assert all(each.text.endswith("here.") for each in windows)
