@@ -111,6 +111,9 @@ def _without_cycle_collection() -> Iterator[None]:
 @_without_cycle_collection()
 def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: bool) -> Corpus:
     rows = read_rows(source, notes)
+    source = source.model_copy(
+        update={key: value for key, value in rows.defaults.items() if getattr(source, key) is None}
+    )
     drop_withdrawn(rows, source)
     if not rows.items:
         raise _no_records(notes)

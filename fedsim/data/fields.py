@@ -186,11 +186,6 @@ class Fields:
         if named:
             roles.text = None if roles.tokens else named
             return
-        if any(found.key == "resourcetype" for found in self._samples):
-            raise self._notes.error(
-                "it is FHIR, whose notes are attachments that fedsim does not decode. Export the notes as "
-                "text, or set `text` to a field that holds one."
-            )
         strings = {
             found: values
             for found in self._samples

@@ -15,7 +15,7 @@ NO_LABEL = ("-1", "-100")
 
 
 def read_labels(value: Value, notes: Notes, multi_hot: bool = False) -> list[str]:
-    value = unpacked(value)
+    value = _coded(unpacked(value))
     if isinstance(value, dict):  # spaCy's `cats`
         if not all(isinstance(score, int | float) for score in value.values()):
             raise BadRecord(f"{excerpt(value)} is not a label.")
@@ -28,6 +28,14 @@ def read_labels(value: Value, notes: Notes, multi_hot: bool = False) -> list[str
     if multi_hot:
         return [str(place) for place, item in enumerate(value) if as_name(item) in ("1", "true")]
     return [name for item in value if (name := as_name(item))]
+
+
+def _coded(value: Value) -> Value:
+    """FHIR's CodeableConcept is known by its code, since the same one is displayed in many ways."""
+    match value:
+        case {"coding": [{"code": name}, *_]} | {"coding": [{"display": name}, *_]} | {"text": str(name)}:
+            return name
+    return list(map(_coded, value)) if isinstance(value, list) else value
 
 
 def is_multi_hot(values: Iterable[Value]) -> bool:

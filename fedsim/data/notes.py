@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from fedsim.base.errors import InputError
 
@@ -29,13 +30,16 @@ class Notes:
         self.name = name
         # What a place is counted in: lines of text, rows of a sheet, or records where there are neither.
         self.unit = "line"
+        # In a folder, the file at each place. A name may be a person's, so a warning shows it as an example.
+        self.files: list[str] = []
         # Information that `inspect` and `convert` show, and a run does not.
         self.remarks: list[str] = []
         self._skip_bad_records = skip_bad_records
         self._warnings: dict[str, _Warning] = {}
 
     def error(self, message: str, place: int | None = None) -> InputError:
-        return InputError(f"{self._where([] if place is None else [place])}: {message}")
+        where = Path(self.name, self.files[place - 1]) if place and self.files else None
+        return InputError(f"{where or self._where([] if place is None else [place])}: {message}")
 
     def reject(self, message: str, place: int) -> None:
         if not self._skip_bad_records:
@@ -44,6 +48,8 @@ class Notes:
 
     def warn(self, message: str, place: int | None = None, example: str = "") -> None:
         """Warnings with the same message become one, with the first example."""
+        if place and self.files:
+            example = f"{example} in {excerpt(self.files[place - 1], 200)}".lstrip()
         warning = self._warnings.setdefault(message, _Warning(example))
         warning.count += 1
         if place is not None and len(warning.places) < _PLACES_LISTED and place not in warning.places:

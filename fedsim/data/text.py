@@ -12,34 +12,41 @@ from charset_normalizer import from_bytes
 from fedsim.base import terminal
 from fedsim.base.errors import InputError, suggest
 from fedsim.data.limits import MAX_FILE_BYTES
+from fedsim.data.notes import Notes
 
 _SAMPLE_BYTES = 2**18
 _SAMPLE_LINES = 1000
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _GB_CHARACTER = re.compile(rb"[\xa1-\xf7][\xa1-\xfe]|[\x81-\x84]\d[\x81-\xfe]\d")
 _NON_ASCII = re.compile(r"[^\x00-\x7f]")
+_NOT_TEXT = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as a plain xlsx or as CSV",
+    b"%PDF-": "a PDF. Export its text",
+    b"{\\rtf": "rich text (RTF). Save it as plain text",
+    b"SQLite format 3": "a database. Export the table as CSV",
+}
 
 
 class Decoded(NamedTuple):
     text: str
     encoding: str
+    # Where a legacy encoding was detected, which may be the wrong one: some text that would show it.
+    doubtful: str
 
-    @property
-    def warning(self) -> str | None:
-        """For a legacy encoding that was detected, which may be the wrong one."""
-        if self.encoding in ("utf-8", "utf-16", "utf-32"):
-            return None
-        at = found.start() if (found := _NON_ASCII.search(self.text)) else 0
-        return (
-            f"it is not UTF-8 and was read as {self.encoding}, as in {self.text[max(at - 8, 0) : at + 12]!r}"
-        )
+    def noted(self, notes: Notes, place: int | None = None) -> str:
+        if self.doubtful:
+            message = f"it is not UTF-8 and was read as {self.encoding}; set `encoding` if that is wrong"
+            notes.warn(message, place, self.doubtful)
+        return self.text
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, without a byte-order mark and with LF for every line break."""
     decoded = decode(read_bytes(path), str(path), encoding)
-    if not encoding and decoded.warning:
-        terminal.warn(f"{path}: {decoded.warning}; save it as UTF-8 if that is wrong.")
+    if decoded.doubtful:
+        terminal.warn(
+            f"{path} was read as {decoded.encoding}, as in {decoded.doubtful}; if wrong, save it as UTF-8."
+        )
     return decoded.text
 
 
@@ -70,8 +77,11 @@ def _similar_file(path: Path) -> str:
     return f" {hint}" if hint.startswith("Did you mean") else ""
 
 
-def decode(raw: bytes, name: str, encoding: str | None = None) -> Decoded:
-    encoding = encoding or _detect(raw, name)
+def decode(raw: bytes, name: str, given: str | None = None) -> Decoded:
+    for signature, description in _NOT_TEXT.items():
+        if raw.startswith(signature):
+            raise InputError(f"{name}: it is {description}.")
+    encoding = given or _detect(raw, name)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -90,8 +100,11 @@ def decode(raw: bytes, name: str, encoding: str | None = None) -> Decoded:
     text = text.lstrip("\ufeff").removesuffix("\x1a")
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    is_sure = given or encoding in ("utf-8", "utf-16", "utf-32")
+    at = found.start() if not is_sure and (found := _NON_ASCII.search(text)) else 0
+    doubtful = "" if is_sure else repr(text[max(at - 8, 0) : at + 12])
     # Files joined end to end keep their marks at the start of a line.
-    return Decoded(text.replace("\n\ufeff", "\n"), encoding)
+    return Decoded(text.replace("\n\ufeff", "\n"), encoding, doubtful)
 
 
 def _unreadable(name: str) -> InputError:

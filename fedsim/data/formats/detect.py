@@ -6,20 +6,25 @@ import os
 import re
 import zlib
 
-from fedsim.data.formats import blocks, conll, delimited, json_records, lines, unsupported, workbook
+from fedsim.data.formats import (
+    blocks,
+    conll,
+    delimited,
+    fhir,
+    folder,
+    json_records,
+    lines,
+    standoff,
+    unsupported,
+    workbook,
+)
 from fedsim.data.formats.rows import Rows
 from fedsim.data.limits import MAX_FILE_BYTES
-from fedsim.data.notes import Notes
+from fedsim.data.notes import BadRecord, Notes
 from fedsim.data.source import DataSource, local_path
 from fedsim.data.text import decode, read_bytes
 from fedsim.data.values import is_labels_only
 
-_UNREADABLE = {
-    b"\xd0\xcf\x11\xe0": "an old or password-protected Office file. Save it as a plain xlsx or as CSV",
-    b"%PDF-": "a PDF. Export its text, one record a line",
-    b"{\\rtf": "rich text (RTF). Save it as plain text",
-    b"SQLite format 3": "a database. Export the table as CSV",
-}
 _SAVED_DATASET = ("dataset_dict.json", "state.json")
 _CODE_FENCE = re.compile(r"\s*```[\w-]*[ \t]*(?=\n)")
 _MARKUP = re.compile(r"\s*<(?:\?xml|!doctype|!--|html|([\w:.-]+)[\s>](?s:.*)</\1>\s*\Z)", re.IGNORECASE)
@@ -32,14 +37,17 @@ def read_rows(source: DataSource, notes: Notes) -> Rows:
         from fedsim.data.formats.arrow import read_dataset
 
         return read_dataset(source, notes)
+    if os.path.isdir(path):  # noqa: PTH112
+        if unusable := [
+            key for key in ("format", "delimiter", "header", "part") if getattr(source, key) is not None
+        ]:
+            raise notes.error(f"`{unusable[0]}` is for one file, and this is a folder.")
+        return folder.read(path, source, notes)
     raw = read_bytes(path)
     if raw.startswith(b"\x1f\x8b"):
         raw = _unpacked(raw, notes)
     if raw.startswith(b"PK\x03\x04"):
         return workbook.read(raw, source, notes)
-    for signature, description in _UNREADABLE.items():
-        if raw.startswith(signature):
-            raise notes.error(f"it is {description}.")
     if source.part:
         raise notes.error("`part` names a sheet or a split, and this file has neither.")
     if raw.startswith(b"PAR1\x15"):
@@ -48,9 +56,7 @@ def read_rows(source: DataSource, notes: Notes) -> Rows:
         return read_parquet(raw, source, notes)
     decoded, had_crlf = decode(raw, notes.name, source.encoding), b"\r" in raw
     del raw
-    if not source.encoding and decoded.warning:
-        notes.warn(f"{decoded.warning}; set `encoding` if that is wrong")
-    rows = _read_text(_without_code_fence(decoded.text, notes), source, notes)
+    rows = _read_text(_without_code_fence(decoded.noted(notes), notes), source, notes)
     rows.encoding, rows.had_crlf = decoded.encoding, had_crlf and not rows.is_verbatim
     return rows
 
@@ -78,11 +84,15 @@ def _read_text(text: str, source: DataSource, notes: Notes) -> Rows:
     if wanted == "lines":
         return lines.read(text, notes)
     if not wanted and _MARKUP.match(text):
-        raise notes.error("it is XML or HTML. Export it as a table or JSON, or set `format: lines`.")
+        return _read_xml(text, source, notes)
     if not wanted and blocks.has_markers(text):
         return blocks.read(text, notes)
     if wanted == "json" or (not wanted and not source.delimiter and json_records.is_json(text)):
-        return json_records.read(text, source, notes)
+        rows = json_records.read(text, source, notes)
+        # `text` may name a field that is no attachment.
+        return (
+            fhir.read(rows) if not source.text and any("resourceType" in row for row in rows.items) else rows
+        )
     if wanted != "table" and (tagged := conll.read_text(text, source, notes)):
         return tagged
     if wanted != "table":
@@ -97,6 +107,17 @@ def _read_text(text: str, source: DataSource, notes: Notes) -> Rows:
         raise notes.error(
             "it holds labels or numbers, and no text. If these are its texts, set `format: lines`."
         )
+    return rows
+
+
+def _read_xml(text: str, source: DataSource, notes: Notes) -> Rows:
+    notes.unit, rows = "record", Rows("i2b2", notes)
+    try:
+        for place, row in enumerate(standoff.i2b2_rows(text, source), 1):
+            rows.add(place, row)
+    except BadRecord as problem:
+        raise notes.error(str(problem)) from None
+    rows.defaults = {"text": "text", "label": "label" if any("label" in row for row in rows.items) else False}
     return rows
 
 

@@ -30,6 +30,8 @@ class Rows:
     has_token_per_line: bool = False
     # Whether line breaks in its texts may have been CRLF before they were read as LF.
     had_crlf: bool = False
+    # The options that the format settles, where the user has not.
+    defaults: dict[str, str | bool] = field(default_factory=dict)
 
     def add(self, place: int, row: Row) -> None:
         if len(self.items) == MAX_RECORDS:

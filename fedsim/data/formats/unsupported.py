@@ -12,7 +12,11 @@ Signatures = list[tuple[str, str, float]]
 
 # Checked before a file is tried as a table.
 LAYOUTS: Signatures = [
-    ("a brat .ann file", r"^T\d+\s\S+ \d+ \d+(?:;\d+ \d+)*\s", 0.1),
+    (
+        "a brat .ann file without its text (name the folder that holds both)",
+        r"^T\d+\s\S+ \d+ \d+(?:;\d+ \d+)*\s",
+        0.1,
+    ),
     ("WebAnno TSV", r"^#FORMAT=WebAnno|^#Text=", 0),
     ("CoNLL-U", r"^# global\.columns|^\d+\t[^\t]+\t[^\t]+\t(?:[A-Z]+|_)(?:\t[^\t]+){2}\t(?:\d+|_)\t", 0.3),
     ("PubTator", r"^\d+\|[ta]\|", 0),

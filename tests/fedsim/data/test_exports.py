@@ -20,7 +20,6 @@ UNSUPPORTED = [
     ("Python", 'TRAIN = [\n    ("Mira left", {"entities": [(0, 4, "PER")]}),\n]\n'),
     ("YAML", "- text: Mira left\n  label: a\n"),
     ("ARFF", "@relation notes\n@attribute text string\n@data\n'Mira left'\n"),
-    ("XML", '<deIdi2b2>\n<TEXT>Mira left</TEXT>\n<NAME start="0" end="4"/>\n</deIdi2b2>\n'),
     ("XML", '<doc id="1">\nMira left\n</doc>\n<doc id="2">\nShe came back\n</doc>\n'),
     ("inline tags", 'So <ENAMEX TYPE="PERSON">Mira</ENAMEX> left.\nNothing here.\n'),
     ("inline tags", "<START:person> Mira <END> left .\n"),

@@ -105,9 +105,6 @@ FHIR = document({"data": ENCODED}, resourceType="DocumentReference")
 @pytest.mark.parametrize(
     "record",
     [
-        FHIR,
-        document({"url": "Binary/1"}, resourceType="DocumentReference"),
-        {"resourceType": "Bundle", "entry": [{"resource": FHIR}]},
         {"resourceType": "Observation", "code": {"text": "Progress note"}, "note": [{"text": NOTE}]},
         document({"data": ENCODED}),
         {"text": "Progress note", "file": ENCODED},
