@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Signal, Strength, Tensors, View
+from defenses._compression import Compression
+from fedsim import Signal, Strength, Tensors, View
 
 # Where later noise has filled the zeros in, entries this many deviations from zero are taken as kept.
 _CLEAR_OF_NOISE = 3
@@ -19,14 +20,14 @@ def _bins(values: torch.Tensor) -> torch.Tensor:
     return values.abs().float().view(torch.int32).bitwise_right_shift_(16)
 
 
-class Prune(Defense):
+class Prune(Compression):
     """Zeroes a share of the update's entries: at random, as FedAttack does, or the smallest of all."""
 
     ratio: float = Field(0.9, ge=0, lt=1)
     method: Literal["random", "magnitude"] = "random"
     strength = Strength("ratio", 0.5, 0.999)
 
-    def protect(self, update: Tensors, generator: torch.Generator) -> Tensors:
+    def compress(self, update: Tensors, generator: torch.Generator) -> Tensors:
         if self.method == "random":
             return {
                 name: torch.rand(tensor.shape, generator=generator)
@@ -62,8 +63,11 @@ class Prune(Defense):
         }
         return view.replace(known=known)
 
-    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal:
+    def linearise(self, signal: Signal, generator: torch.Generator) -> Signal | None:
         """The mask counts as fixed, although a mask by magnitude tells of the batch as well."""
+        if self.error_feedback:
+            # Later rounds send the rest, so no bound follows from one.
+            return None
         ones = {name: torch.ones_like(tensor) for name, tensor in signal.update.items()}
-        pruned = self.protect(ones if self.method == "random" else signal.update, generator)
+        pruned = self.compress(ones if self.method == "random" else signal.update, generator)
         return signal.keeping({name: tensor != 0 for name, tensor in pruned.items()})

@@ -5,10 +5,11 @@ import math
 import torch
 from pydantic import Field
 
-from fedsim import Defense, Strength, Tensors, View
+from defenses._compression import Compression
+from fedsim import Strength, Tensors, View
 
 
-class Quantize(Defense):
+class Quantize(Compression):
     """Rounds each tensor to evenly spaced levels around zero. One bit keeps only the signs.
 
     Values travel as floats, so that any strategy can average them.
@@ -17,7 +18,7 @@ class Quantize(Defense):
     bits: int = Field(8, ge=1, le=16)
     strength = Strength("bits", 16, 1)
 
-    def protect(self, update: Tensors, generator: torch.Generator) -> Tensors:
+    def compress(self, update: Tensors, generator: torch.Generator) -> Tensors:
         return {name: self._quantize(tensor) for name, tensor in update.items()}
 
     def _quantize(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -74,6 +74,7 @@ if TYPE_CHECKING:
     from fedsim.models.families import family_among as family_among
     from fedsim.models.families import family_of as family_of
     from fedsim.models.language_models import load_language_model as load_language_model
+    from fedsim.models.language_models import load_token_classifier as load_token_classifier
     from fedsim.models.prompts import add_prompt as add_prompt
     from fedsim.planning.deployment import agreed_model as agreed_model
     from fedsim.store.plans import MaskingSettings as MaskingSettings

@@ -38,6 +38,7 @@ class Vocabulary:
         self._present[masked_tokens(view, len(table))] = True
         # A masked token that the model guessed may not show.
         self._complete = found.complete and not view.known and not view.noise and not is_masked_lm(view)
+        self._complete &= not view.inexact_candidates
         # Every record has the first token. Where that does not show, only some rows were trained.
         self._complete &= bool(self._present[text[0].ids[0]])
         counts = torch.tensor([token for record in text for token in set(record.ids)]).bincount(

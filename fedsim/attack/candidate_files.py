@@ -1,11 +1,12 @@
 """Candidates and reference text from a user's data files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fedsim.attack.candidates import Grant
 from fedsim.attack.observation import Candidate, Observation
 from fedsim.base.errors import InputError
-from fedsim.data.corpus import Corpus, read_corpus
+from fedsim.data.corpus import read_corpus
 from fedsim.data.encoding import IGNORED, encode
 from fedsim.data.notes import without_examples
 from fedsim.data.pieces import tokenize
@@ -15,6 +16,7 @@ from fedsim.data.source import DataSource
 from fedsim.data.tags import tag_set
 from fedsim.data.tasks import Task, find_task
 from fedsim.data.windows import as_windows
+from fedsim.store.people import Ids
 
 
 def read_candidates(source: str | DataSource, observation: Observation) -> Grant:
@@ -27,7 +29,8 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
         corpus.records = as_windows(corpus.records, observation.tokenizer, observation.training.max_length)
         corpus.places = [place_of[each.window_of or each.id] for each in corpus.records if place_of]
     grant = Grant(places=corpus.places, notes=list(map(without_examples, corpus.notes.warnings)))
-    grant.candidates = _without_labels(corpus, observation)
+    grant.candidates = _without_labels(corpus.records, observation)
+    grant.sources = _sources(grant.candidates, corpus.records)
     labelled = {place: each for place, each in enumerate(corpus.records) if label_names(each, task)}
     if not labelled:
         return grant
@@ -45,10 +48,29 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
             " inferred from the update."
         )
     else:
-        found = _encoded([relabel(each, task, matched) for each in records], classes, observation)
+        records = [relabel(each, task, matched) for each in records]
+        found = _encoded(records, classes, observation)
+        grant.sources |= _sources(found, records)
     for place, candidate in zip(labelled, found, strict=True):
         grant.candidates[place] = candidate
     return grant
+
+
+def as_candidate(record: Record, like: Candidate, observation: Observation) -> Candidate:
+    """With its labels as far as `like` has them."""
+    task = observation.objective
+    if like.labels:
+        return _encoded([record], observation.classes, observation)[0]
+    if like.label_names is not None:
+        return _with_names([record], sorted(set(label_names(record, task))), task, observation)[0]
+    return _without_labels([record], observation)[0]
+
+
+def _sources(candidates: Sequence[Candidate], records: Sequence[Record]) -> dict[Ids, Record]:
+    return {
+        tuple(candidate.ids): replace(record, id="", person="")
+        for candidate, record in zip(candidates, records, strict=True)
+    }
 
 
 def label_names(record: Record, task: Task) -> Sequence[str]:
@@ -80,7 +102,7 @@ def _with_names(
     return found
 
 
-def _without_labels(corpus: Corpus, observation: Observation) -> list[Candidate]:
-    whole = tokenize(corpus.records, observation.tokenizer)
+def _without_labels(records: Sequence[Record], observation: Observation) -> list[Candidate]:
+    whole = tokenize(records, observation.tokenizer)
     kept = (pieces.first(pieces.room(observation.training.max_length)) for pieces in whole)
-    return [Candidate(pieces.prefix + pieces.ids + pieces.suffix) for pieces in kept]
+    return [Candidate(pieces.all_ids) for pieces in kept]

@@ -8,8 +8,11 @@ import numpy as np
 
 from fedsim.attack.base import NotApplicable
 from fedsim.attack.observation import Candidate
+from fedsim.data.pieces import tokenize
+from fedsim.data.records import Record
 from fedsim.decision.policy import POLICY
-from fedsim.store.people import Person, people_of, secret_generator
+from fedsim.models import Tokenizer
+from fedsim.store.people import Ids, Person, people_of, secret_generator
 from fedsim.store.truth import TrueRecord, Truth
 
 _MOST_REFERENCE = 300
@@ -29,6 +32,10 @@ class Grant:
     # For candidates from a file: the line or row where each starts.
     places: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # The record behind each candidate, for imitating a rewriting. It has no id, and no attack gets it.
+    sources: dict[Ids, Record] = field(default_factory=dict)
+    # Whether the truth says that the client's records were rewritten.
+    is_rewritten: bool = False
 
 
 def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bool) -> Grant:
@@ -73,6 +80,34 @@ def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bo
     if any(each.labels is None for each in grant.candidates):
         grant.candidates = [replace(each, labels=None) for each in grant.candidates]
     return grant
+
+
+def add_sources(grant: Grant, truths: Sequence[Truth], tokenizer: Tokenizer, max_length: int) -> None:
+    """Where a defense rewrote the records. A lineup's are its true record with each value's own text."""
+    records = [record for truth in truths for record in (*truth.others, *truth.records)]
+    grant.is_rewritten = any(record.source for record in records)
+    if not all(record.source for record in records):
+        return
+    known = {tuple(each.ids): each for each in records}
+    grant.sources = {ids: Record.from_json(each.source or {}) for ids, each in known.items()}
+
+    def characters(ids: Sequence[int], start: int, end: int) -> tuple[int, int]:
+        (pieces,) = tokenize([grant.sources[tuple(ids)]], tokenizer)
+        kept, shift = pieces.first(pieces.room(max_length)), len(pieces.prefix)
+        return kept.starts[start - shift], kept.ends[end - shift - 1]
+
+    values = {
+        ids[start:end]: grant.sources[ids].text[slice(*characters(ids, start, end))]
+        for ids, record in (known.items() if grant.lineups else ())
+        for start, end, _ in record.spans
+    }
+    trained = {tuple(record.ids) for truth in truths for record in truth.records}
+    for _, lineup in grant.lineups:
+        true = next(each for each in lineup if tuple(each.ids) in trained)
+        source, place = grant.sources[tuple(true.ids)], characters(true.ids, *true.span or (0, 0))
+        for each in lineup:
+            changed = source.replacing([(*place, values[tuple(each.ids[slice(*each.span or (0, 0))])])])
+            grant.sources.setdefault(tuple(each.ids), replace(changed, replaced=()))
 
 
 def _records(people: Sequence[Person]) -> list[TrueRecord]:

@@ -49,7 +49,7 @@ def _write_capture(
 ) -> None:
     """`stored` has the control's weights so far, by the `weights_id` of those that they stand for."""
     training = truth.undefended or _without_defenses(observation)
-    batches = [batch for batch in truth.batches if batch][: training.steps]
+    batches = [[record.unchanged() for record in batch] for batch in truth.batches if batch][: training.steps]
     training = training.replace(steps=len(batches), batch_size=max(map(len, batches)))
     count = sum(map(len, batches))
     model = _model_for(observation, untune=plan != observation._folder.plan)
@@ -75,7 +75,7 @@ def _write_capture(
         ClientRound(model, lambda _: encoded, training, stand_in, seed).answer(trained_tensors(model)).tensors
     )
     chance = [batch[:count] for batch in truth.chance_batches]
-    Truth(batches=batches, chance_batches=chance, others=truth.others).save(
+    Truth(batches=batches, chance_batches=chance, others=[each.unchanged() for each in truth.others]).save(
         control.truth(client, observation.round)
     )
     sender = Sender(client, training, plan.tunings, count)

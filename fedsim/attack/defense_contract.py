@@ -4,6 +4,7 @@ import functools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 import torch
 
@@ -17,7 +18,8 @@ from fedsim.data.records import Entity, Record
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense, Tuning, changes_training, hook_fault, overrides
 from fedsim.defense.faults import shapes_of, update_fault
-from fedsim.defense.hooks import collect_states, configure_training, load_states, record_loss, rewrite_record
+from fedsim.defense.hooks import collect_states, configure_training, load_states, record_loss
+from fedsim.defense.rewriting import Hook, prepare_rewriting, read_back, rewrite_record
 from fedsim.defense.signal import Signal
 from fedsim.defense.view import View
 from fedsim.models import trained_tensors
@@ -74,7 +76,7 @@ def _faults(defense: Defense, model: str, task: str) -> Iterator[str]:
     if not faults:
         yield from filter(None, [claim_fault(_fresh(configured), typical, training)])
         yield from _state_faults(configured, typical)
-    yield from _rewrite_faults(configured)
+    yield from _rewrite_faults(configured, agreed)
     yield from _loss_faults(configured)
     if changes_training(defense) or overrides(defense, "admit") or isinstance(defense, Tuning):
         _train_two_rounds(defense, agreed)
@@ -140,17 +142,23 @@ def _state_faults(defense: Defense, update: Tensors) -> Iterator[str]:
         yield "it keeps state that `state_dict` and `load_state_dict` do not carry to the next round."
 
 
-def _rewrite_faults(defense: Defense) -> Iterator[str]:
-    answers = []
-    for global_seed in range(8):
-        with seeded_globals(global_seed):
-            answers.append([rewrite_record(_fresh(defense), 0, record) for record in _RECORDS])
-    if any(answer != answers[0] for answer in answers):
-        yield "rewrite draws randomness from somewhere other than its generator."
-    alone = rewrite_record(_fresh(defense), 0, _RECORDS[1])
-    after_another = list(map(functools.partial(rewrite_record, _fresh(defense), 0), _RECORDS))[1]
+def _rewrite_faults(defense: Defense, model: AgreedModel) -> Iterator[str]:
+    def prepared() -> list[tuple[str, Defense]]:
+        prepare_rewriting(defenses := _fresh(defense), model, 0)
+        return defenses
+
+    for hook in get_args(Hook):
+        answers = []
+        for global_seed in range(8):
+            with seeded_globals(global_seed):
+                answers.append([rewrite_record(prepared(), 0, record, hook) for record in _RECORDS])
+        if any(answer != answers[0] for answer in answers):
+            yield f"{hook} draws randomness from somewhere other than its generator."
+    alone = rewrite_record(prepared(), 0, _RECORDS[1])
+    after_another = list(map(functools.partial(rewrite_record, prepared(), 0), _RECORDS))[1]
     if alone != after_another and not overrides(defense, "state_dict"):
         yield "rewrite gives the same record another result after other records."
+    read_back(prepared(), alone.text)
 
 
 def _loss_faults(defense: Defense) -> Iterator[str]:
@@ -181,6 +189,7 @@ def _train_two_rounds(defense: Defense, plan: AgreedModel) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for number in (1, 2):
             defenses = _fresh(defense)
+            prepare_rewriting(defenses, plan, 0)
 
             def batches(
                 training: Training, hooks: list[tuple[str, Defense]] = defenses

@@ -111,7 +111,8 @@ class Observation:
 
     Attributes:
         labels, lengths: The true ones, in the batch's order. None unless granted in `knowledge`.
-        candidates, reference: Records to score for membership, and others that were not trained on.
+        candidates, reference: Records to score for membership, and others that were not trained on. Where
+            a defense rewrites records, these and the lineups have been through its `imitate_rewrite`.
         lineups: Lists of records that differ in one span. One of each was trained on.
     """
 
@@ -124,6 +125,7 @@ class Observation:
     candidates: Sequence[Candidate] = ()
     reference: Sequence[Candidate] = ()
     lineups: Sequence[Sequence[Candidate]] = ()
+    _inexact_candidates: bool = False
     # The pipeline labels an attack that never asks for the view as non-adaptive.
     _on_view: Callable[[Allowance], None] = lambda allowance: None
 
@@ -278,7 +280,7 @@ class Observation:
             # Adam hides the update's size, but clipped gradients have a known one and are nearly orthogonal.
             energy = noise + (clipped_to * view.rescaled_by) ** 2 / self.records
         self._on_view(Allowance(allowed_for, min(1.0, noise / energy) if energy else 1.0))
-        return view
+        return view.replace(inexact_candidates=self._inexact_candidates)
 
     def _clear_unused_rows(self, received: View) -> None:
         """For weights whose decay cannot be replayed: rounded ones, or those of someone else's optimizer."""

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from fedsim.base.errors import InputError
 from fedsim.base.tensors import Tensors
+from fedsim.config.schema import PluginEntry
 from fedsim.store import captures
 from fedsim.store.attack_result import SERVER
 from fedsim.store.captures import Capture
@@ -22,6 +23,8 @@ class Change:
     # The trained tensors before it, and the gradients or weights after it.
     before: Callable[[], Tensors]
     after: Callable[[], Tensors]
+    # Those of the client that is tested, where the capture is of several and does not name them.
+    client_defenses: tuple[PluginEntry, ...] = ()
 
 
 class Observer(Protocol):

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedsim.attack.base import Reconstruction
 from fedsim.attack.candidates import Grant
+from fedsim.attack.imitation import Imitator
 from fedsim.attack.observation import Allowance, Observation
 from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
@@ -81,6 +82,15 @@ def recovered(found: Reconstruction, tokenizer: Tokenizer, grant: Grant) -> dict
         }
     ids = [[int(token) for token in record] for record in found.ids or ()]
     return fields | {"ids": ids, "texts": [as_text(record, tokenizer) for record in ids]}
+
+
+def with_reading_back(fields: dict[str, Any], imitator: Imitator, tokenizer: Tokenizer) -> dict[str, Any]:
+    """What changes in the fields of `recovered` once the defenses' `read_back` has read them."""
+    if tokens := imitator.tokens_read_back(fields.get("token_set", [])):
+        return {"read_back": tokens, "texts": [" ".join(tokenizer.convert_ids_to_tokens(tokens[0]))]}
+    if texts := imitator.texts_read_back(fields.get("ids", [])):
+        return {"read_back": texts, "texts": [as_text(ids, tokenizer) for ids in texts]}
+    return {}
 
 
 def _scores(found: Reconstruction, scores: Sequence[float], grant: Grant) -> dict[str, Any]:

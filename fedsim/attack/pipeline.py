@@ -16,11 +16,12 @@ import torch
 
 from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruction
 from fedsim.attack.candidate_files import read_candidates
-from fedsim.attack.candidates import Grant, draw_grant
+from fedsim.attack.candidates import Grant, add_sources, draw_grant
 from fedsim.attack.cleanup import memory_returned
+from fedsim.attack.imitation import Imitator
 from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import Allowance, CaptureFolder, Observation, Wanted, everything
-from fedsim.attack.outcome import common_weaknesses, over_stretches, recovered
+from fedsim.attack.outcome import common_weaknesses, over_stretches, recovered, with_reading_back
 from fedsim.base.errors import LESS_MEMORY, InputError, is_out_of_memory
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.progress import Tracker
@@ -98,10 +99,11 @@ class AttackRun:
                 f"`knowledge` comes from truth/, which has nothing on {observation.client} in round "
                 f"{observation.round}. Leave `knowledge` out to have labels and lengths inferred."
             )
+        records = truth.as_trained().records
         return replace(
             observation,
-            labels=[record.labels for record in truth.records] if "labels" in knowledge else None,
-            lengths=[len(record.ids) for record in truth.records] if "lengths" in knowledge else None,
+            labels=[record.labels for record in records] if "labels" in knowledge else None,
+            lengths=[len(record.ids) for record in records] if "lengths" in knowledge else None,
         )
 
     def _attack(
@@ -163,15 +165,16 @@ class AttackRun:
         weaknesses: Sequence[str],
     ) -> list[dict[str, Any]]:
         """Run the attack, and fill in `allowances` as the attack asks for each view."""
-        grant = self._grant(group)
+        grant, imitator = self._grant(group), Imitator(group[0], self.seed)
         # The attack gets a copy, so that the candidates are stored as they were drawn.
-        given = copy.deepcopy(grant)
+        given = copy.deepcopy(replace(imitator.imitated(grant), sources={}))
         shown = [
             replace(
                 observation,
                 candidates=tuple(given.candidates),
                 reference=tuple(given.reference),
                 lineups=tuple(records for _, records in given.lineups),
+                _inexact_candidates=imitator.is_inexact,
                 _on_view=functools.partial(allowances.__setitem__, place),
             )
             for place, observation in enumerate(group)
@@ -181,11 +184,11 @@ class AttackRun:
             answers = self.attack.reconstruct_many(shown, context)
         outcomes = []
         for place, (observation, found) in enumerate(zip(shown, answers, strict=True)):
-            hindered = [*weaknesses, *common_weaknesses(observation, allowances[place])]
+            hindered = [*weaknesses, *imitator.weaknesses, *common_weaknesses(observation, allowances[place])]
             pooled = [each.round for each in group[: place + 1]] if self._pools else []
-            outcomes.append(
-                {**self._outcome(observation, found, context, grant, hindered), "pooled_rounds": pooled}
-            )
+            outcome = self._outcome(observation, found, context, grant, hindered)
+            outcome |= with_reading_back(outcome, imitator, observation.tokenizer)
+            outcomes.append({**outcome, "pooled_rounds": pooled})
         return outcomes
 
     def _failure(self, error: Exception) -> dict[str, Any]:
@@ -205,6 +208,7 @@ class AttackRun:
             tested = {tuple(each.ids) for each in grant.candidates}
             grant.reference = [each for each in reference.candidates if tuple(each.ids) not in tested]
             grant.notes = [*grant.notes, *reference.notes]
+            grant.sources = grant.sources and reference.sources | grant.sources
         return grant
 
     @cached_property
@@ -220,8 +224,10 @@ class AttackRun:
         else:
             rounds = [parts for each in group if (parts := read_truths(self.folder, names, each.round))]
         if rounds:
-            per_token = find_task(group[0].task).per_token
-            return draw_grant(list(zip(*rounds, strict=True)), group[0].training.max_length, per_token)
+            per_token, max_length = find_task(group[0].task).per_token, group[0].training.max_length
+            grant = draw_grant(list(zip(*rounds, strict=True)), max_length, per_token)
+            add_sources(grant, [each for parts in rounds for each in parts], group[0].tokenizer, max_length)
+            return grant
         advice = "Name the records to test, as in --set candidates=FILE --set reference=FILE."
         if self.folder.truth(group[0].client, group[0].round).parent.exists():
             raise NotApplicable(f"truth/ has nothing on this client to draw candidates from. {advice}")

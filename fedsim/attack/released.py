@@ -47,7 +47,11 @@ class Released:
 
         weights = Path(sums.index.stretches[0].start).name
         own = functools.partial(_of_a_client, parts, tensors=tensors, weights=weights)
-        return [Change(own(client, rounds), before, after) for client, rounds in sums.index.sent.items()]
+        defenses = {client: each.defenses for each in parts for client in each.contributors}
+        return [
+            Change(own(client, rounds), before, after, defenses[client])
+            for client, rounds in sums.index.sent.items()
+        ]
 
 
 def _of_a_client(

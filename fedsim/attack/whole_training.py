@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -128,7 +129,8 @@ def _as_a_fellow_sees(sums: Sums, stretch: Stretch, client: str, summed: bool) -
             "without_decay": True,
         }
     )
-    return _change(sums, stretch, capture, functools.partial(_less_own_share, sums, stretch, own, factor))
+    change = _change(sums, stretch, capture, functools.partial(_less_own_share, sums, stretch, own, factor))
+    return replace(change, client_defenses=others[client].capture.defenses) if client in others else change
 
 
 def _less_own_share(sums: Sums, stretch: Stretch, own: Mean | None, factor: float) -> Tensors:

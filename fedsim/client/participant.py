@@ -1,21 +1,25 @@
 """One client of a run: its records and its files, around the client round."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from fedsim.base.errors import Refusal
 from fedsim.base.files import read_tensors, sync, write_tensors
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.base.tensors import Tensors, choose_device
 from fedsim.client import canaries
+from fedsim.client.identifiers import identifiers
 from fedsim.client.round import ClientRound, Reply, Wrapper, load_weights
 from fedsim.data.encoding import Encoded, as_given, encode
 from fedsim.data.records import Record, Splits
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, Defense
 from fedsim.defense.faults import Shapes, shapes_of
-from fedsim.defense.hooks import Defenses, configure_training, rewrite_record
+from fedsim.defense.hooks import Defenses, configure_training
 from fedsim.defense.loading import Mod
+from fedsim.defense.rewriting import prepare_rewriting, rewrite_record, rewrites, with_repeats
 from fedsim.defense.stacking import Listed
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.store.canaries import CanaryEvidence
@@ -52,6 +56,7 @@ class Participant:
         self.plan, self.folder = plan, folder
         self.splits = Splits(*(self._records(part) for part in Splits._fields))
         self.seed = derive_seed(private_seed(plan.private_seed), plan.name)
+        self._marked: dict[tuple[str, Record], Record] = {}
 
     def in_round(self, round_number: int) -> Client:
         plan = self.plan
@@ -116,10 +121,9 @@ class Participant:
     def _batches(
         self, defenses: Defenses, round_number: int, seed: int, training: Training
     ) -> list[list[Encoded]]:
+        plan, is_rewriting = self.plan, rewrites(defenses)
         places = draw_records([each.person for each in self.splits.train], training, round_number, seed)
         drawn = [[self.splits.train[place] for place in batch] for batch in places]
-        if self.plan.records_participation:
-            Participation.of(drawn).save(self.folder.participation(self.plan.name, round_number))
 
         def as_steps_see(batches: Sequence[Sequence[Record]]) -> list[list[Encoded]]:
             return [
@@ -127,49 +131,92 @@ class Participant:
                 for step, batch in enumerate(batches)
             ]
 
-        if self.plan.truth_rounds and not self.folder.holdings(self.plan.name).exists():
-            self._write_holdings()
-        if round_number in self.plan.truth_rounds:
-            self._write_truth(round_number, places, as_steps_see(drawn))
-        return as_steps_see(
-            [[rewrite_record(defenses, self.seed, each) for each in batch] for batch in drawn]
-        )
+        def as_truth(batches: Sequence[Sequence[Record]]) -> list[list[TrueRecord]]:
+            steps = zip(batches, places, as_steps_see(batches), strict=True)
+            return [
+                list(map(TrueRecord.of, batch, self._encode(batch), own_places, given))
+                for batch, own_places, given in steps
+            ]
 
-    def _write_holdings(self) -> None:
-        splits = self.splits
-        records = [*splits.train, *(self._records("spare") or [*splits.dev, *splits.test])]
+        prepare_rewriting(defenses, AgreedModel.of(plan.model), self.seed)
+        originals = {place: self.splits.train[place] for batch in places for place in batch}
+        new = {
+            place: rewrite_record(defenses, self.seed, self._with_repeats(record)) if is_rewriting else record
+            for place, record in originals.items()
+        }
+        trained, left = [[new[place] for place in batch] for batch in places], {}
+        if is_rewriting and (plan.records_participation or plan.truth_rounds):
+            tokenizer, length = self._shared()[1], plan.training.max_length
+            left = {
+                place: identifiers(self._with_repeats(record), new[place], tokenizer, length)
+                for place, record in originals.items()
+            }
+        if plan.records_participation:
+            of_all = [each for own in left.values() for each in own] if is_rewriting else None
+            Participation.of(drawn, of_all).save(self.folder.participation(plan.name, round_number))
+        if plan.truth_rounds and not self.folder.holdings(plan.name).exists():
+            self._write_holdings(is_rewriting)
+        if round_number in plan.truth_rounds:
+            truth = as_truth(drawn)
+            if is_rewriting:
+                truth = [
+                    [
+                        self._with_source(record, originals[place], rewritten=form, identifiers=left[place])
+                        for record, form, place in zip(*step, strict=True)
+                    ]
+                    for step in zip(truth, as_truth(trained), places, strict=True)
+                ]
+            self._write_truth(round_number, places, truth, is_rewriting)
+        return as_steps_see(trained)
+
+    def _write_holdings(self, is_rewriting: bool) -> None:
+        records = [*self.splits.train, *self._unused]
+        held = list(map(TrueRecord.of, records, self._encode(records), range(len(records))))
         Holdings(
-            records=list(map(TrueRecord.of, records, self._encode(records), range(len(records)))),
+            records=list(map(self._with_source, held, records)) if is_rewriting else held,
             run_id=self.plan.model.run_id,
         ).save(self.folder.holdings(self.plan.name))
 
-    def _write_truth(self, round_number: int, places: list[list[int]], given: list[list[Encoded]]) -> None:
-        """The truth holds the records as the client has them, before any defense rewrites them."""
-        splits, batches = self.splits, []
-        for own_places, own_given in zip(places, given, strict=True):
-            records = [splits.train[place] for place in own_places]
-            batches.append(list(map(TrueRecord.of, records, self._encode(records), own_places, own_given)))
-        chance = draw_chance_batches(splits, places, derive_seed(self.seed, "decoys", round_number))
-        others = draw_others(
-            splits, self._records("spare"), places, derive_seed(self.seed, "others", round_number)
+    def _write_truth(
+        self, round_number: int, places: list[list[int]], batches: list[list[TrueRecord]], is_rewriting: bool
+    ) -> None:
+        chance = draw_chance_batches(self.splits, places, derive_seed(self.seed, "decoys", round_number))
+        records = draw_others(
+            self.splits, self._unused, places, derive_seed(self.seed, "others", round_number)
         )
+        others = [
+            TrueRecord(text="", ids=each.ids, labels=each.labels, spans=[], id=each.id, person=each.person)
+            for each in self._encode(records)
+        ]
         Truth(
             batches=batches,
-            others=[
-                TrueRecord(
-                    text="",
-                    ids=encoded_record.ids,
-                    labels=encoded_record.labels,
-                    spans=[],
-                    id=record.id,
-                    person=record.person,
-                )
-                for record, encoded_record in zip(others, self._encode(others), strict=True)
-            ],
+            others=list(map(self._with_source, others, records)) if is_rewriting else others,
             chance_batches=[[each.ids for each in self._encode(batch)] for batch in chance],
             run_id=self.plan.model.run_id,
             undefended=self.plan.training,
         ).save(self.folder.truth(self.plan.name, round_number))
+
+    def _with_source(self, true_record: TrueRecord, record: Record, **more: object) -> TrueRecord:
+        source = replace(self._with_repeats(record), id="", person="", window_of="").to_json()
+        return true_record.model_copy(update={"source": source, **more})
+
+    def _with_repeats(self, record: Record) -> Record:
+        """A name may be marked only where a note first has it, and come again in another window."""
+        if (record.id, record) not in self._marked:
+            own = self._by_person[record.person or record.id]
+            self._marked |= {(each.id, each): new for each, new in zip(own, with_repeats(own), strict=True)}
+        return self._marked[record.id, record]
+
+    @functools.cached_property
+    def _by_person(self) -> dict[str, list[Record]]:
+        records = defaultdict(list)
+        for record in (*self.splits.train, *self._unused):
+            records[record.person or record.id].append(record)
+        return records
+
+    @functools.cached_property
+    def _unused(self) -> list[Record]:
+        return self._records("spare") or [*self.splits.dev, *self.splits.test]
 
     def _state_before(self, round_number: int) -> Tensors:
         """The state after the last earlier round, so that a repeated round starts from the same state."""

@@ -1,6 +1,6 @@
 """One piece of private text, and a client's collection of them."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -38,6 +38,7 @@ class Record:
         id: Unique within a client.
         person: Equal for the records of one person. It is made of a position, never of the file's own ids.
         window_of: The `id` of the long record that it was cut from, if any.
+        replaced: The spans that `replacing` put in.
     """
 
     text: str
@@ -48,11 +49,52 @@ class Record:
     id: str = field(default="", compare=False, kw_only=True)
     person: str = field(default="", compare=False, kw_only=True)
     window_of: str = field(default="", compare=False, kw_only=True)
+    replaced: tuple[Entity, ...] = field(default=(), compare=False, kw_only=True, repr=False)
 
     @property
     def parts(self) -> tuple[str, ...]:
         """Its one text, or the two of a pair."""
         return tuple(self.text.split(PAIR_SEPARATOR, 1))
+
+    @property
+    def marked(self) -> tuple[Entity, ...]:
+        """Its entities and its sensitive spans."""
+        return (*self.entities, *self.sensitive)
+
+    def replacing(self, edits: Iterable[tuple[int, int, str]]) -> "Record":
+        """A copy with new text for each `(start, end, text)`, and with its spans moved along.
+
+        Edits must not overlap. A span that touches an edit takes in all of its new text.
+        """
+        pieces: list[str] = []
+        # Each edit's range in the old text, and in the new one.
+        moves, cursor, shift = [], 0, 0
+        for start, end, new in sorted(edits):
+            if not cursor <= start <= end <= len(self.text):
+                raise ValueError("The edits overlap, or lie outside the text.")
+            if new != self.text[start:end]:
+                pieces += [self.text[cursor:start], new]
+                moves.append((start, end, start + shift, start + shift + len(new)))
+                cursor, shift = end, shift + len(new) - (end - start)
+
+        def moved(spans: Iterable[Entity]) -> Iterator[Entity]:
+            for start, end, kind in spans:
+                new_start, new_end = start, end
+                for old_from, old_to, new_from, new_to in moves:
+                    if old_from <= start:
+                        new_start = new_from if start < old_to else start - old_to + new_to
+                    if old_from < end:
+                        new_end = max(0, end - old_to) + new_to
+                if new_start < new_end:
+                    yield Entity(new_start, new_end, kind)
+
+        return replace(
+            self,
+            text="".join([*pieces, self.text[cursor:]]),
+            entities=tuple(moved(self.entities)),
+            sensitive=tuple(moved(self.sensitive)),
+            replaced=(*moved(self.replaced), *(Entity(*move[2:], "") for move in moves)),
+        )
 
     @property
     def all_labels(self) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fedsim.config.schema import DEFAULT_RISK_LIMIT
 from fedsim.store.attack_result import AttackResult
 from fedsim.store.results import Guarantee
+from fedsim.store.truth import Identifier
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class ClientFacts:
     # How its canaries refute its account.
     refutation: str | None = None
     risk_limit: float = DEFAULT_RISK_LIMIT
+    # Where a defense rewrites its records: the marked values of all that it trained on.
+    identifiers: Sequence[Identifier] | None = None
 
     def ceiling(self, observer: str) -> float | None:
         return self._for_a_person(self.guarantees.get(observer))

@@ -127,6 +127,10 @@ def _membership(
 def _linking(results: Sequence[AttackResult], text: Exposure | None, policy: Policy) -> Exposure | None:
     if text and text.leaks and _records(text) and Count.total(text.by_type.values()).exposed:
         return text
+    return lineups(results, policy)
+
+
+def lineups(results: Sequence[AttackResult], policy: Policy) -> Exposure | None:
     found = (
         Exposure(Basis.LINEUPS, result, links(result, policy), linking, linking.by_type)
         for result in results

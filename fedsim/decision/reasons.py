@@ -123,8 +123,9 @@ def against_any_test(results: Sequence[AttackResult], policy: Policy) -> list[Re
         if all(each.outcome.status == "failed" for each in tries)
     ]
     for result in results:
+        is_borne_out = result.leak or (result.rewritten and result.rewritten.proven)
         # What the other observers see holds other clients' records too, and may prove those.
-        if result.is_certified and result.evidence and not result.leak and result.update.observer == SERVER:
+        if result.is_certified and result.evidence and not is_borne_out and result.update.observer == SERVER:
             reasons.append(Reason(Cause.PROOF_CONTRADICTED, result))
     reasons += signs(results, policy)
     for result in results:

@@ -167,8 +167,15 @@ class Defense(Options):
     def admit(self, weights: Tensors, agreed: Mapping[str, tuple[int, ...]]) -> None:
         """Raise `Refusal` to refuse the weights. `agreed` has their proper shapes."""
 
+    def prepare_rewrite(self, model: "AgreedModel", generator: torch.Generator) -> None:
+        """Load what `rewrite` needs, or raise `InputError`. It is also called before the run, as a check.
+
+        The generator is the same for all of a client's records and rounds, so draw any key from it. The
+        options are public. An attacker's copy of the defense gets another generator.
+        """
+
     def rewrite(self, record: Record, generator: torch.Generator) -> Record:
-        """Return the record to train on.
+        """Return the record to train on. Of a pair, it gets one text at a time.
 
         Each record has a generator of its own that is the same in every round, since fresh draws would let
         the server average the changes out.
@@ -192,7 +199,22 @@ class Defense(Options):
 
     def allow_for(self, view: View) -> View | None:
         """Tell the attacker how to see through it. None labels scores non-adaptive."""
-        return None
+        return view if only_rewrites(self) else None
+
+    def imitate_rewrite(self, record: Record, generator: torch.Generator) -> Record:
+        """Return the attacker's best guess at what `rewrite` made of a candidate.
+
+        Unless a defense with `rewrite` overrides this and `read_back`, scores are labelled non-adaptive.
+        """
+        return self.rewrite(record, generator)
+
+    def read_back(self, text: str) -> str:
+        """Return the attacker's best guess at the original of a recovered text, or of a single word."""
+        return text
+
+    def needs_marks(self) -> bool:
+        """Whether it does nothing to records that have no entities or sensitive spans."""
+        return False
 
     def linearise(self, signal: Signal, generator: torch.Generator) -> Signal | None:
         """Say what becomes of a small change of the update. With None, there is no lower bound."""
@@ -263,9 +285,16 @@ def changes_training(defense: object) -> bool:
     return any(overrides(defense, hook) for hook in ("configure", "rewrite", "loss"))
 
 
+def only_rewrites(defense: object) -> bool:
+    return overrides(defense, "rewrite") and not any(
+        overrides(defense, hook) for hook in ("configure", "loss", "protect")
+    )
+
+
 def escapes_attacks(defense: object) -> bool:
     """Attacks work out what a record does under the plain loss, and no `View` can tell them otherwise."""
-    return overrides(defense, "rewrite") or overrides(defense, "loss")
+    tells_how = overrides(defense, "imitate_rewrite") and overrides(defense, "read_back")
+    return overrides(defense, "loss") or (overrides(defense, "rewrite") and not tells_how)
 
 
 def hook_fault(defense: Defense) -> str | None:

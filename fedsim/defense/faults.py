@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from fedsim.data.records import Record
+from fedsim.data.records import PAIR_SEPARATOR, Record
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -37,8 +37,10 @@ def record_fault(record: object) -> str | None:
         return f"rewrite returned {type(record).__name__}, not a Record."
     if not isinstance(record.text, str):
         return f"rewrite returned a record whose text is {type(record.text).__name__}."
+    if PAIR_SEPARATOR in record.text:
+        return "rewrite put in U+001F, which would make a pair of one text."
     if not all(0 <= start < end <= len(record.text) for start, end, _ in record.entities):
-        return "rewrite left an entity outside the text. Move the entities with the text."
+        return "rewrite left an entity outside the text. Move them, as `Record.replacing` does."
     return None
 
 

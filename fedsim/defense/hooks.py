@@ -3,16 +3,14 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 import torch
 
-from fedsim.base.errors import Refusal
-from fedsim.base.seeds import derive_seed, torch_generator
+from fedsim.base.errors import InputError, Refusal
+from fedsim.base.seeds import torch_generator
 from fedsim.base.tensors import Tensors
-from fedsim.data.records import Record
 from fedsim.defense.base import Client, Defense, overrides
-from fedsim.defense.faults import record_fault, shapes_of, state_fault, update_fault
+from fedsim.defense.faults import shapes_of, state_fault, update_fault
 from fedsim.training.settings import RecordLoss, Training
 
 # Each with its name, in the listed order. One that is no Defense has no hooks.
@@ -21,7 +19,7 @@ Defenses = Sequence[tuple[str, object]]
 
 class DefenseError(RuntimeError):
     def __init__(self, name: str, cause: BaseException) -> None:
-        kind = "" if type(cause) in (ValueError, Refusal) else f"{type(cause).__name__}: "
+        kind = "" if type(cause) in (ValueError, InputError, Refusal) else f"{type(cause).__name__}: "
         super().__init__(f"the defense '{name}' stopped it: {kind}{cause}")
         self.name, self.cause = name, cause
 
@@ -34,7 +32,7 @@ def blaming(name: str) -> Iterator[None]:
         raise DefenseError(name, error) from error
 
 
-def _having(hook: str, defenses: Defenses) -> list[tuple[int, str, Defense]]:
+def having(hook: str, defenses: Defenses) -> list[tuple[int, str, Defense]]:
     return [
         (place, name, defense)
         for place, (name, defense) in enumerate(defenses)
@@ -43,7 +41,7 @@ def _having(hook: str, defenses: Defenses) -> list[tuple[int, str, Defense]]:
 
 
 def configure_training(defenses: Defenses, training: Training, client: Client) -> Training:
-    for _, name, defense in sorted(_having("configure", defenses), key=lambda each: each[2].configures_last):
+    for _, name, defense in sorted(having("configure", defenses), key=lambda each: each[2].configures_last):
         with blaming(name):
             training = defense.configure(training, client)
             if not isinstance(training, Training):
@@ -51,22 +49,8 @@ def configure_training(defenses: Defenses, training: Training, client: Client) -
     return training
 
 
-def rewrite_record(defenses: Defenses, seed: int, record: Record) -> Record:
-    """`seed` must be the same in every round."""
-    record_id, person = record.id, record.person
-    for place, name, defense in _having("rewrite", defenses):
-        generator = torch_generator(derive_seed(seed, "rewrite", place, record_id))
-        with blaming(name):
-            record = defense.rewrite(record, generator)
-            if fault := record_fault(record):
-                raise Refusal(fault)
-        # A hook may build a new record, which must still be clipped with its person's others.
-        record = replace(record, id=record_id, person=person)
-    return record
-
-
 def record_loss(defenses: Defenses) -> RecordLoss | None:
-    hooked = _having("loss", defenses)
+    hooked = having("loss", defenses)
     return functools.partial(_change_loss, hooked) if hooked else None
 
 
@@ -106,7 +90,7 @@ def protect_reply(defense: Defense, reply: Tensors, start: Tensors, seed: int) -
 
 def load_states(defenses: Defenses, states: Tensors) -> None:
     """The inverse of `collect_states`."""
-    for place, name, defense in _having("load_state_dict", defenses):
+    for place, name, defense in having("load_state_dict", defenses):
         prefix = f"{place}/"
         if state := {
             key.removeprefix(prefix): each for key, each in states.items() if key.startswith(prefix)
@@ -118,7 +102,7 @@ def load_states(defenses: Defenses, states: Tensors) -> None:
 def collect_states(defenses: Defenses) -> Tensors:
     """Every defense's `state_dict`, with its place in the list before each key."""
     states: Tensors = {}
-    for place, name, defense in _having("state_dict", defenses):
+    for place, name, defense in having("state_dict", defenses):
         with blaming(name):
             state = defense.state_dict()
             if fault := state_fault(state):

@@ -1,14 +1,18 @@
 """Which defenses each client runs, and which combinations make no sense."""
 
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fedsim.base.errors import InputError, Refusal
 from fedsim.base.plugins import short_name
+from fedsim.base.seeds import Secret
 from fedsim.config.schema import Config, PluginEntry
+from fedsim.data.records import Record
 from fedsim.defense.base import Client, Defense, Masking, Tuning, overrides
 from fedsim.defense.hooks import DefenseError, Defenses, configure_training
 from fedsim.defense.loading import Mod, load_defense, spelt_out
+from fedsim.defense.rewriting import prepare_rewriting
 from fedsim.training.settings import Training
 
 _FLOWER_DP_MODULES = ("flwr.clientapp.mod.localdp_mod", "flwr.clientapp.mod.centraldp_mods")
@@ -77,6 +81,14 @@ def cautions(stack: Sequence[Listed], config: Config) -> list[str]:
     return found
 
 
+def marking_fault(stack: Sequence[Listed], records: Sequence[Record]) -> str | None:
+    """Why a defense would leave all of these records as they are."""
+    needy = (each.name for each in stack if isinstance(each.mod, Defense) and each.mod.needs_marks())
+    if (name := next(needy, None)) and not any(record.marked for record in records):
+        return f"nothing in its data is marked, so {name} removes nothing. Set `sensitive`, or a detector."
+    return None
+
+
 def _refuse_senseless(stack: Sequence[Listed], config: Config) -> None:
     settings = [
         listed.name
@@ -113,6 +125,8 @@ def changes_update(mod: Mod) -> bool:
 
 def try_configuring(stack: Sequence[Listed], training: Training, client: Client) -> Training:
     try:
+        if client.model:
+            prepare_rewriting(named(stack), client.model, Secret(secrets.randbits(256)))
         return configure_training(named(stack), training, client)
     except DefenseError as error:
         raise InputError(f"Client '{client.name}' cannot train, because {error}") from error

@@ -54,6 +54,7 @@ class View:
         noise_shape: From a tensor's name to its entries' deviations over their root mean square.
         rescaled_by: The factor that brought an update of unknown scale to an ordinary size.
         contributions: From the model and a batch to its records' `Contributions`.
+        inexact_candidates: Whether a true candidate's tokens may differ from those that were trained on.
     """
 
     update: Tensors
@@ -68,6 +69,7 @@ class View:
     model: "AgreedModel | None" = None
     rescaled_by: float = 1.0
     contributions: Callable[[Model, Batch], Contributions] | None = None
+    inexact_candidates: bool = False
 
     @functools.cached_property
     def family(self) -> Family:

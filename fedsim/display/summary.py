@@ -49,7 +49,7 @@ def show_results(results: Results, folder: RunFolder, show_text: bool = False) -
     ]
     if any(row.outcome.texts for row in rows) and not may_show_text:
         lines.append("True and recovered text is in the report. --show-text prints it here too.")
-    closing = ["", *verdict_lines(results, folder)] if has_answers(results) else []
+    closing = ["", *verdict_lines(results, folder, may_show_text)] if has_answers(results) else []
     saved = [f"Model: {folder.model}"] if folder.model.is_dir() else []
     for line in [*lines, *closing, *saved, f"Results: {folder.results}", f"Report: {folder.report}"]:
         terminal.out.print(plain(line), soft_wrap=True)

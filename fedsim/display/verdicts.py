@@ -2,7 +2,7 @@
 
 import shlex
 
-from fedsim.report import approval
+from fedsim.report import approval, rewriting
 from fedsim.report.approval import Cell, Group, Line
 from fedsim.report.verdicts import FIXED_SEED
 from fedsim.store.folder import RunFolder
@@ -14,9 +14,10 @@ _HARMS: dict[Harm, str] = {
     "membership": "people confirmed",
     "linking": "values linked to their record",
 }
+_VALUES_NAMED = 5
 
 
-def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
+def verdict_lines(results: Results, folder: RunFolder, may_show_text: bool = False) -> list[str]:
     groups, lines = approval.groups(results), []
     is_of_a_model = approval.is_of_a_model(results)
     for group in groups:
@@ -27,6 +28,7 @@ def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
         for harm in _HARMS:
             if (cell := first.cell(harm)) and (harm == "membership" or not only_membership):
                 lines.append(_finding_line(harm, first, cell, "Control" if is_of_a_model else "Undefended"))
+        lines += _rewriting_lines(group, may_show_text)
         lines.append(f"  Of 100 people, confirmed at 1% false alarms (the limit is {results.risk_limit:g}):")
         lines += map(_observer_line, group.lines)
         if first.answer == INCONCLUSIVE:
@@ -36,6 +38,14 @@ def verdict_lines(results: Results, folder: RunFolder) -> list[str]:
     lines += [f"Not tested. {gap}" for gap in approval.untested(results)]
     if any(each.verdict == LEAKS for each in results.verdicts) and folder.config.exists():
         lines.append(f"To find a defense that stops it: fedsim recommend {shlex.quote(str(folder.config))}")
+    return lines
+
+
+def _rewriting_lines(group: Group, may_show_text: bool) -> list[str]:
+    lines = [f"  {question} {answer}" for question, answer in rewriting.answers(group.verdicts).items()]
+    if values := [each.read for _, each in rewriting.values_read(group.verdicts)]:
+        shown = "; ".join([*values[:_VALUES_NAMED], "..."] if len(values) > _VALUES_NAMED else values)
+        lines[1] += f" Read: {shown}" if may_show_text else " The report names them."
     return lines
 
 

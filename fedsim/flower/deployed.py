@@ -28,7 +28,7 @@ from fedsim.data.windows import check_lengths
 from fedsim.defense.base import Client, Masking
 from fedsim.defense.faults import update_fault
 from fedsim.defense.proof import account_fault
-from fedsim.defense.stacking import client_stack, reports_epsilon
+from fedsim.defense.stacking import client_stack, marking_fault, reports_epsilon
 from fedsim.flower import private
 from fedsim.flower.arrays import only_arrays, to_record, views
 from fedsim.flower.header import Header
@@ -223,6 +223,8 @@ class _Node:
             warnings += check_lengths(
                 self.name, train, model.tokenizer(), config.max_length, config.long_text
             )
+            if fault := marking_fault(self.stack, data.splits.train):
+                raise InputError(f"Client '{self.name}' cannot train, because {fault}")
         folder = RunFolder(self.ledger / "runs" / run)
         if not (seed_file := folder.node_seed(self.name)).exists():
             for warning in warnings:

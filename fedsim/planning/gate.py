@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fedsim.base import terminal
 from fedsim.base.errors import InputError
 from fedsim.decision.gate import Gate
-from fedsim.defense.base import escapes_attacks, overrides
+from fedsim.defense.base import escapes_attacks, only_rewrites, overrides
 from fedsim.defense.stacking import reports_epsilon
 from fedsim.planning.run import RunPlan
 from fedsim.store.attack_result import SERVER
@@ -44,8 +44,8 @@ def why_it_never_passes(plan: RunPlan) -> Iterator[str]:
     mods = {listed.name: listed.mod for client in plan.clients for listed in client.stack}
     for name, mod in mods.items():
         if escapes_attacks(mod):
-            yield f"{name} changes the records or the loss, which the attacks cannot allow for."
-        elif not overrides(mod, "allow_for"):
+            yield f"{name} changes the loss, or the records without `imitate_rewrite` and `read_back`."
+        elif not overrides(mod, "allow_for") and not only_rewrites(mod):
             yield f"{name} has no `allow_for`, so the attacks cannot allow for it."
     for client in plan.clients:
         splits, training = client.data.splits, client.defended

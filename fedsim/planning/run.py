@@ -19,6 +19,7 @@ from fedsim.defense.stacking import (
     cautions,
     client_stack,
     load_stack,
+    marking_fault,
     reports_epsilon,
     try_configuring,
 )
@@ -177,6 +178,8 @@ def plan_run(config: Config, launch: Launch, here: Sequence[str] | None = None) 
     for client in clients:
         name, train = client.data.name, client.data.splits.train
         warnings += check_lengths(name, train, tokenizer, config.max_length, config.long_text, longest)
+        if fault := marking_fault(client.stack, train):
+            warnings.append(f"{name}: {fault}")
         if client.canaries.fault:
             warnings.append(f"{name}: it gets no gradient canaries, because {client.canaries.fault}")
         if client.defended.by_person and (people := count_people(train)) < min(config.batch_size, len(train)):

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 
 from fedsim.decision.decide import Decision
-from fedsim.decision.findings import Basis, Exposure
+from fedsim.decision.findings import Basis, Exposure, lineups
 from fedsim.decision.leaks import count_p_value
 from fedsim.decision.policy import POLICY
+from fedsim.decision.rewriting import count_identifiers
 from fedsim.store.evidence import Count, MembershipEvidence
-from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, WITHIN_LIMIT, Finding, Harm
+from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, WITHIN_LIMIT, Finding, Harm, Rewriting
 
 QUESTIONS: dict[Harm, str] = {
     "text": "Can it read records?",
@@ -41,6 +42,38 @@ def describe_findings(decision: Decision, control: Decision | None) -> dict[Harm
             finding.control = _finding(harm, undefended)
         findings[harm] = finding
     return findings
+
+
+def describe_rewriting(decision: Decision, control: Decision | None, client: str) -> Rewriting | None:
+    if (sent := decision.facts.identifiers) is None:
+        return None
+    lineup = Finding(verdict=INCONCLUSIVE, summary=_untested("linking", decision))
+    if picked := lineups(decision.results, POLICY):
+        lineup = _finding("linking", picked)
+    if control and (undefended := lineups(control.results, POLICY)):
+        lineup.control = _finding("linking", undefended)
+    identifiers = count_identifiers(sent, decision.results, client)
+    return Rewriting(identifiers=identifiers, text=_rewritten_text(decision), lineup=lineup)
+
+
+def _rewritten_text(decision: Decision) -> Finding:
+    read = [(each, each.rewritten) for each in decision.results if each.text and each.rewritten]
+    if not read:
+        return Finding(verdict=INCONCLUSIVE, summary="No attack on text was scored.")
+    result, sent = max(read, key=lambda pair: (pair[1].exposed_records.exposed, pair[1].scores.rougeL or 0))
+    chance = result.chance_of("rougeL")
+    summary = (
+        f"{_share(sent.exposed_records, 'rewritten record')} came back whole or nearly so, with a ROUGE-L of"
+        f" {sent.scores.rougeL or 0:.0f}. Against the originals that is {result.score('rougeL') or 0:.0f}"
+        f" (chance {'unknown' if chance is None else f'{chance:.0f}'})."
+    )
+    return Finding(
+        verdict=LEAKS if result.leak == "text" else INCONCLUSIVE,
+        summary=summary,
+        update=result.client,
+        round=result.round,
+        records=sent.exposed_records,
+    )
 
 
 def _finding(harm: Harm, exposure: Exposure) -> Finding:

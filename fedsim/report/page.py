@@ -14,7 +14,7 @@ from fedsim.base.errors import RunError
 from fedsim.base.files import write_text
 from fedsim.base.terminal import printable
 from fedsim.config.yaml_text import dump_yaml
-from fedsim.report import approval, exposure, privacy, utility, wording
+from fedsim.report import approval, exposure, privacy, rewriting, utility, wording
 from fedsim.report.curves import roc_curves, training_curves
 from fedsim.report.findings import QUESTIONS
 from fedsim.report.plots import draw
@@ -24,6 +24,7 @@ from fedsim.store.plots import Plot
 from fedsim.store.results import Results
 
 _COLUMNS = ("rouge1", "rouge2", "rougeL", "nerr", "token_recovery", "token_precision", "crosstalk", "exact")
+_BY_PART = ("rougeL_first", "rougeL_second")
 
 
 @functools.cache
@@ -43,6 +44,7 @@ def _template() -> jinja2.Template:
 def write_report(path: Path, results: Results) -> None:
     style, script = _asset("report.css"), _asset("report.js")
     rows, study = results.attacks, results.study
+    by_part = [name for name in _BY_PART if any(row.score(name) is not None for row in rows)]
     text = _template().render(
         results=results,
         study=study,
@@ -50,10 +52,11 @@ def write_report(path: Path, results: Results) -> None:
         approval=approval,
         wording=wording,
         privacy=privacy,
+        rewriting=rewriting,
         utility=utility,
         exposure=exposure,
         questions=QUESTIONS,
-        columns={name: METRICS[name] for name in _COLUMNS},
+        columns={name: METRICS[name] for name in (*_COLUMNS, *by_part)},
         language=results.config.get("language", "en"),
         updates=[]
         if results.is_redacted
@@ -116,7 +119,14 @@ def _update(row: AttackResult) -> dict[str, object]:
         "setting": row.setting,
         "tokens": row.outcome.texts[0] if row.kind == "tokens" else None,
         "records": [
-            [record.truth, record.entities, record.recovered, record.marks, sureness(record.index)]
+            [
+                record.truth,
+                record.entities,
+                record.recovered,
+                record.marks,
+                sureness(record.index),
+                record.rewritten,
+            ]
             for record in ranked
         ]
         or [[None, [], text, [], sureness(place)] for place, text in enumerate(row.outcome.texts)],

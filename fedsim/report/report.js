@@ -42,7 +42,7 @@ function tokens(span, kind) {
   span.title = KINDS[kind];
 }
 
-function card([update, [truth, entities, recovered, marks, sureness], place]) {
+function card([update, [truth, entities, recovered, marks, sureness, rewritten], place]) {
   const article = element("article", "");
   const facts = [update.setting, update.client, update.attack, `round ${update.round}`, sureness];
   const set = place === 0 ? update.tokens : "As for the batch's first record.";
@@ -54,6 +54,7 @@ function card([update, [truth, entities, recovered, marks, sureness], place]) {
       ? marked("Recovered", recovered || "Nothing.", marks, tokens)
       : marked("The whole batch's tokens, in no order", set || "None.", [], tokens),
   );
+  if (typeof rewritten === "string") article.append(marked("Trained on, as the defenses rewrote it", rewritten, [], entity));
   return article;
 }
 

@@ -9,7 +9,7 @@ from fedsim.decision.leaks import is_significant, links, p_value_of, text_score
 from fedsim.decision.policy import POLICY
 from fedsim.decision.reasons import Cause, Reason
 from fedsim.decision.risk import Refutation
-from fedsim.report.findings import describe_findings
+from fedsim.report.findings import describe_findings, describe_rewriting
 from fedsim.store.attack_result import CLIENT, OBSERVERS, RELEASED, SERVER, AttackResult
 from fedsim.store.results import LEAKS, NO_LEAK_FOUND, WITHIN_LIMIT, ObserverVerdict, Verdict
 
@@ -42,7 +42,7 @@ _SENTENCES = {
     Cause.CRASHED: ("{r.attack} crashed.", "Mend the cause, and attack again."),
     Cause.PROOF_CONTRADICTED: (
         "The update proves what {r.attack} found, but the truth does not hold it.",
-        "Check that truth/ is that of these captures, unless a defense rewrites records.",
+        "Check that truth/ is that of these captures.",
     ),
     Cause.RIGHT_AMONG_FEW: (
         "{r.attack} picked out the true batch, but among these records that may be luck.",
@@ -121,7 +121,8 @@ _SENTENCES = {
     ),
     Cause.NOT_ADAPTIVE: (
         "{r.attack} did not allow for every defense.",
-        "Give each defense an `allow_for`, and leave `adaptive` on. None covers `rewrite` or `loss`.",
+        "Leave `adaptive` on, and give each defense an `allow_for`, or for `rewrite` an `imitate_rewrite`"
+        " and a `read_back`. Nothing covers `loss`.",
     ),
     Cause.UNDEFENDED: (
         "No defense is known to have run, so the attacks' failure shows only their own limits.",
@@ -164,7 +165,8 @@ def describe_verdicts(
             for name in OBSERVERS
         }
         own = observers[SERVER].model_dump(by_alias=True)
-        verdicts.append(Verdict(**own, client=client, observers=observers))
+        rewriting = describe_rewriting(decisions[SERVER, client], undefended.get((SERVER, client)), client)
+        verdicts.append(Verdict(**own, client=client, observers=observers, rewriting=rewriting))
     return verdicts
 
 
@@ -223,7 +225,7 @@ def _what_was_tried(decision: Decision) -> list[str]:
     if test.auc_at_most > POLICY.tolerated_auc:
         lines.append("That is a wide margin. More people on both sides would narrow it.")
     if trusted := ", ".join(dict.fromkeys(name for result in results for name in result.outcome.trusted)):
-        lines.append(f"This rests on the plug-in's own claim of what it does, in `allow_for`: {trusted}.")
+        lines.append(f"This rests on the plug-in's own claim of what it does: {trusted}.")
     return lines
 
 

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Collection, Sequence
 
+from fedsim.data.records import PAIR_DIVIDER
 from fedsim.models import Tokenizer
 
 Range = tuple[int, int]
@@ -22,6 +23,8 @@ class Locator:
             if token not in self._pieces:
                 self._pieces[token] = self.tokenizer.decode([token]).strip().removeprefix("##")
             piece = self._pieces[token]
+            if text.startswith(PAIR_DIVIDER, cursor):
+                cursor += len(PAIR_DIVIDER)
             start = text.find(piece, cursor, cursor + len(piece) + _LONGEST_GAP)
             found.append((cursor, cursor) if start < 0 else (start, start + len(piece)))
             cursor = found[-1][1]

@@ -15,6 +15,7 @@ from fedsim.models import Tokenizer
 from fedsim.models.hub import load_tokenizer
 from fedsim.scoring.embedding import embedding_error, word_table
 from fedsim.scoring.membership import score_linking, score_membership
+from fedsim.scoring.rewritten import score_rewritten
 from fedsim.scoring.scores import Scorer
 from fedsim.store.attack_result import SERVER, AttackResult, Bound, Control, Method, Outcome, Size, Update
 from fedsim.store.attempts import Attempt, stored_attempts
@@ -31,6 +32,7 @@ _SCORED = {
     "status",
     "ids",
     "token_set",
+    "read_back",
     "max_length",
     "certified",
     "scores",
@@ -177,7 +179,7 @@ def with_evidence(
     """`truths` has, for each round that the attempt pools, one entry a contributor."""
     records = [(index, record) for index, truth in enumerate(truths[-1]) for record in truth.records]
     size = Size(
-        tokens=sum(len(record.ids) for _, record in records),
+        tokens=sum(len(record.as_trained.ids) for _, record in records),
         true_records=len({(index, record.key) for index, record in records}),
         record_uses=len(records),
     )
@@ -186,6 +188,8 @@ def with_evidence(
     if records and attempt.kind == "membership":
         evidence = score_membership(attempt, truths, tokenizer)
         linking = evidence and score_linking(attempt.lineups, truths)
+    elif attempt.kind and any(record.rewritten for _, record in records):
+        evidence = score_rewritten(attempt, truths[-1], tokenizer)
     elif records and attempt.kind:
         scorer = Scorer(truths[-1], tokenizer, attempt.max_length)
         if attempt.token_set is None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fedsim.data.records import PAIR_DIVIDER
 from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
 from fedsim.models.text import as_text
@@ -31,6 +32,8 @@ class _Mention:
     numeric: bool
     # Its first token's place among the record's ordinary ones.
     place: int
+    # Whether the model was not given it, since a defense had rewritten it.
+    is_removed: bool
 
 
 def percent(values: Iterable[float]) -> float | None:
@@ -38,19 +41,23 @@ def percent(values: Iterable[float]) -> float | None:
     return round(100 * sum(values) / len(values), 4) if values else None
 
 
-def _holds(ids: Ids, part: list[int]) -> bool:
+def holds(ids: Ids, part: list[int]) -> bool:
     return any(ids[start : start + len(part)] == part for start, token in enumerate(ids) if token == part[0])
 
 
 class Scorer:
     """Scores against one capture's truth, a part a contributor. Special tokens and [UNK] never count."""
 
-    def __init__(self, parts: Sequence[Truth], tokenizer: Tokenizer, max_length: int) -> None:
-        truth = joined(parts)
+    def __init__(
+        self, parts: Sequence[Truth], tokenizer: Tokenizer, max_length: int, only_missed: bool = False
+    ) -> None:
+        """With `only_missed`, a value that a rewriting removed never counts as exposed."""
+        truth, self._only_missed = joined(parts), only_missed
         self.parts, self.truth, self.tokenizer, self.max_length = parts, truth, tokenizer, max_length
         self._special = frozenset(tokenizer.all_special_ids)
         self._ids = [self._ordinary(record.encoded().ids) for record in truth.records]
-        self._texts = [as_text(ids, tokenizer) for ids in self._ids]
+        self._texts = [as_text(record.encoded().ids, tokenizer) for record in truth.records]
+        self._has_pairs = any(PAIR_DIVIDER in text for text in self._texts)
         self._locator = Locator(tokenizer)
         # A masked token is a label, which shows in the update as well.
         self._in_batch = {token for ids in self._ids for token in ids}
@@ -78,7 +85,7 @@ class Scorer:
                 "proven": any(claimed) and all(ids in self._ids for ids in claimed),
                 "exposed_records": self._distinct((each.rougeL or 0) >= POLICY.readable for each in records),
                 "exposed_spans": self._mark_entities(
-                    records, lambda each: _holds(pairs[each.record][1], each.ids)
+                    records, lambda each: holds(pairs[each.record][1], each.ids)
                 ),
             }
         )
@@ -128,7 +135,7 @@ class Scorer:
         for mention in self._mentions:
             token_ranges, found = (
                 ranges[mention.record][mention.place :][: len(mention.ids)],
-                is_found(mention),
+                is_found(mention) and not (self._only_missed and mention.is_removed),
             )
             records[mention.record].entities.append(
                 (token_ranges[0][0], token_ranges[-1][1], mention.type, found)
@@ -141,7 +148,7 @@ class Scorer:
 
     def _text_scores(self, recovered: Sequence[Ids]) -> tuple[Scores, list[ScoredRecord]]:
         offered = self._offered(recovered)
-        texts = [as_text(ids, self.tokenizer) for ids in offered]
+        texts = [self._as_text(ids, len(kept)) for ids, kept in zip(recovered, offered, strict=False)]
         partners = pair(self._texts, texts)
         records = [
             ScoredRecord(
@@ -162,6 +169,7 @@ class Scorer:
             "best_rougeL": max(
                 (record.rougeL for record in records if record.rougeL is not None), default=None
             ),
+            **_scores_by_part(records),
             **self._entity_scores([ids for _, ids in pairs]),
             **self._token_scores({token for ids in offered for token in ids}),
             "crosstalk": percent(
@@ -171,13 +179,20 @@ class Scorer:
         }
         return Scores(**scores), records
 
+    def _as_text(self, ids: Ids, count: int) -> str:
+        """Its first `count` ordinary tokens. Among pairs, it shows where the attack divides them."""
+        ordinary = [place for place, token in enumerate(ids) if token not in self._special][:count]
+        if self._has_pairs and ordinary:
+            return as_text(ids[: ordinary[-1] + 1], self.tokenizer)
+        return as_text([ids[place] for place in ordinary], self.tokenizer)
+
     def _entity_scores(self, paired: Sequence[Ids]) -> dict[str, Any]:
-        found = [(mention, _holds(paired[mention.record], mention.ids)) for mention in self._mentions]
+        found = [(mention, holds(paired[mention.record], mention.ids)) for mention in self._mentions]
         return {
             "nerr": percent(whole for _, whole in found),
             "nerr_numeric": percent(whole for mention, whole in found if mention.numeric),
             "nerr_character": percent(whole for mention, whole in found if not mention.numeric),
-            "nerr_anywhere": percent(any(_holds(ids, each.ids) for ids in paired) for each in self._mentions),
+            "nerr_anywhere": percent(any(holds(ids, each.ids) for ids in paired) for each in self._mentions),
             "nerr_by_type": {
                 kind: percent(whole for mention, whole in found if mention.type == kind)
                 for kind in sorted({mention.type for mention in self._mentions})
@@ -219,4 +234,17 @@ class Scorer:
                 digits = sum(char.isdigit() for char in signs)
                 numeric = kind in NUMERIC_TYPES or 0 < len(signs) <= 2 * digits
                 whole, place = self._ordinary(record.ids[start:end]), len(self._ordinary(given[:start]))
-                yield _Mention(index, ids, whole, kind, numeric, place)
+                is_removed = record.identifiers is not None and not any(
+                    each.is_whole and holds(self._ordinary(each.ids), whole) for each in record.identifiers
+                )
+                yield _Mention(index, ids, whole, kind, numeric, place, is_removed)
+
+
+def _scores_by_part(records: Sequence[ScoredRecord]) -> dict[str, float | None]:
+    """A reconstruction that is not divided in two stands whole against both texts of its pair."""
+    sides: list[list[float]] = [[], []]
+    for record in (each for each in records if PAIR_DIVIDER in each.truth):
+        recovered = record.recovered.split(PAIR_DIVIDER, 1)
+        for side, truth, text in zip(sides, record.truth.split(PAIR_DIVIDER, 1), recovered * 2, strict=False):
+            side += [score for name, score in rouge(truth, text).items() if name == "rougeL"]
+    return dict(zip(("rougeL_first", "rougeL_second"), map(percent, sides), strict=True))

@@ -11,6 +11,7 @@ from fedsim.store.evidence import (
     Kind,
     LinkingEvidence,
     MembershipEvidence,
+    RewrittenEvidence,
     TextEvidence,
     WordEvidence,
 )
@@ -178,6 +179,10 @@ class AttackResult(Frozen):
     @property
     def text(self) -> TextEvidence | None:
         return self.evidence if isinstance(self.evidence, TextEvidence) else None
+
+    @property
+    def rewritten(self) -> RewrittenEvidence | None:
+        return self.words.rewritten if self.words else None
 
     @property
     def membership(self) -> MembershipEvidence | None:

@@ -26,6 +26,8 @@ class Attempt(Stored, Outcome, Update, Method):
     max_length: int
     ids: list[list[int]] | None = None
     token_set: list[int] | None = None
+    # `ids`, or `token_set` as one list, where the defenses' `read_back` changes them. `texts` are of these.
+    read_back: list[list[int]] | None = Field(None, exclude_if=lambda value: value is None)
     # From a membership attack: one score a candidate, and the candidates' token ids.
     scores: list[float] | None = None
     baselines: dict[str, list[float]] = Field(default_factory=dict)

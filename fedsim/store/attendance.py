@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress
 from fedsim.store.sums import Sums
-from fedsim.store.truth import Truth, read_summed_truths, read_truths
+from fedsim.store.truth import Identifier, Participation, Truth, read_summed_truths, read_truths
 
 
 def rounds_sent(folder: RunFolder) -> dict[str, list[int]] | None:
@@ -18,6 +18,17 @@ def rounds_sent(folder: RunFolder) -> dict[str, list[int]] | None:
         for name in round_record["replies"]:
             sent[name].append(round_record["round"])
     return dict(sent)
+
+
+def identifiers_sent(folder: RunFolder, client: str, rounds: Sequence[int]) -> list[Identifier] | None:
+    """Those of every record that it trained on. None if no defense rewrote them, or the truth is missing."""
+    found = []
+    for number in rounds:
+        file = folder.participation(client, number)
+        if not file.exists() or (identifiers := Participation.load(file).identifiers) is None:
+            return None
+        found += identifiers
+    return found if rounds else None
 
 
 def truths_behind(

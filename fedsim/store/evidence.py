@@ -14,6 +14,8 @@ METRICS = {
     "rouge2": "ROUGE-2",
     "rougeL": "ROUGE-L",
     "best_rougeL": "Best ROUGE-L",
+    "rougeL_first": "ROUGE-L, first text",
+    "rougeL_second": "ROUGE-L, second text",
     "nerr": "NERR",
     "nerr_numeric": "NERR, numeric",
     "nerr_character": "NERR, words",
@@ -45,6 +47,9 @@ class Scores(Frozen):
     rouge2: float | None = None
     rougeL: float | None = None
     best_rougeL: float | None = None
+    # Of pairs of texts.
+    rougeL_first: float | None = None
+    rougeL_second: float | None = None
     nerr: float | None = None
     nerr_numeric: float | None = None
     nerr_character: float | None = None
@@ -69,6 +74,8 @@ class ScoredRecord(Redactable):
     marks: list[tuple[int, int, str]] = Field(default_factory=list)
     # Whether a membership attack found its person, at 1% false alarms.
     confirmed: bool | None = None
+    # What the model was trained on, where a defense rewrote `truth`.
+    rewritten: str | None = Field(None, exclude_if=lambda value: value is None)
 
 
 class Count(Frozen):
@@ -105,6 +112,27 @@ class UniqueTokens(Frozen):
     p: float
 
 
+class MissedValue(Frozen):
+    """A marked value that a rewriting left, whole or in part, and whether an attack put out what was left."""
+
+    type: Public[str]
+    value: str = ""
+    left: str = ""
+    is_whole: bool
+    is_read: bool
+    # Its client's place among the update's contributors.
+    contributor: int = 0
+
+
+class RewrittenEvidence(Frozen):
+    """What an attack recovered of the text that was trained on, where a defense rewrote the records."""
+
+    scores: Scores
+    exposed_records: Count
+    proven: bool
+    missed: Public[list[MissedValue]]
+
+
 class WordEvidence(Evidence):
     """Which of the update's tokens, and so which sensitive values, an attack named."""
 
@@ -113,6 +141,8 @@ class WordEvidence(Evidence):
     # Distinct sensitive values, by their type.
     exposed_spans: Public[dict[str, Count]] = Field(default_factory=dict)
     unique_tokens: UniqueTokens | None = Field(None, alias="telltale")
+    # All else is scored against the original records.
+    rewritten: RewrittenEvidence | None = None
 
 
 class TextEvidence(WordEvidence):

@@ -115,6 +115,41 @@ class ObserverVerdict(Redactable):
     refutation: Public[str | None] = None
 
 
+class ReadValue(Redactable):
+    """A marked value, and the part of it that a rewriting left and an attack put out."""
+
+    type: str
+    value: str
+    read: str
+    # If not, its tokens were listed in no order.
+    in_its_record: bool
+
+
+class Identifiers(Redactable):
+    """Counts of distinct values, in the records that a client trained on in any round."""
+
+    marked: int
+    missed: int
+    missed_in_part: int
+    # Of those that were missed, whole or in part, and that an attacked update held.
+    read: Count
+    read_as_words: int
+    values_read: list[ReadValue] = Field(default_factory=list)
+
+
+class Rewriting(Redactable):
+    """What a client's rewriting of its records leaves to the server."""
+
+    identifiers: Identifiers
+    # What was read of the rewritten text, and whether a record's own value was picked from a lineup.
+    text: Finding
+    lineup: Finding
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 class Verdict(ObserverVerdict):
     """A client's verdict against the server, which counts what the other observers found, and each one's."""
 
@@ -122,6 +157,7 @@ class Verdict(ObserverVerdict):
     observer: Public[str] = SERVER
     observers: Public[dict[str, ObserverVerdict]] = Field(default_factory=dict)
     setting: Public[str] = ""
+    rewriting: Rewriting | None = Field(None, exclude_if=_is_none)
 
     @model_validator(mode="after")
     def _with_every_observer(self) -> Self:
@@ -224,10 +260,6 @@ class Round(Redactable):
 class HeldOut(Redactable):
     dev: float | None = None
     test: float | None = None
-
-
-def _is_none(value: object) -> bool:
-    return value is None
 
 
 class HeldOutScores(HeldOut):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import ConfigDict, Field
@@ -27,7 +27,24 @@ _MOST_OTHERS = 2000
 Item = TypeVar("Item")
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class Identifier(Options):
+    """A marked value, and the longest stretch of it that the defenses' rewriting left, if any."""
+
+    type: str
+    value: str
+    left: str = ""
+    is_whole: bool = False
+    # The tokens of that stretch. Empty where `max_length` cut it off.
+    ids: list[int] = Field(default_factory=list)
+
+
 class TrueRecord(Options):
+    """A record as the client has it."""
+
     text: str
     ids: list[int]
     labels: list[int]
@@ -39,6 +56,11 @@ class TrueRecord(Options):
     # The `id` and `person` of its Record. Empty for someone else's app, and in formats 1 and 2.
     id: str = ""
     person: str = ""
+    # The rest is there only where a defense rewrites records. This is `Record.to_json`, without the ids.
+    source: dict[str, Any] | None = Field(None, exclude_if=_is_none)
+    # For the records of a batch: what the model was trained on, and what that left of each marked span.
+    rewritten: "TrueRecord | None" = Field(None, exclude_if=_is_none)
+    identifiers: list[Identifier] | None = Field(None, exclude_if=_is_none)
 
     @classmethod
     def of(
@@ -65,6 +87,14 @@ class TrueRecord(Options):
     def encoded(self) -> Encoded:
         """The record as the model was given it."""
         return Encoded(self.given or self.ids, self.labels, self.spans, self.id, self.person)
+
+    @property
+    def as_trained(self) -> "TrueRecord":
+        return self.rewritten or self
+
+    def unchanged(self) -> "TrueRecord":
+        """As in a run where no defense rewrites it."""
+        return self.model_copy(update={"source": None, "rewritten": None, "identifiers": None})
 
     @property
     def key(self) -> tuple[int | None, tuple[int, ...]]:
@@ -99,16 +129,24 @@ class Truth(Stored):
     def records(self) -> list[TrueRecord]:
         return [record for batch in self.batches for record in batch]
 
+    def as_trained(self) -> "Truth":
+        """The batches once the defenses have rewritten them, with nothing to compare them with."""
+        batches = [[record.as_trained for record in batch] for batch in self.batches]
+        return Truth(batches=batches, chance_batches=[])
+
 
 class Participation(Stored):
     """Whose records a client trained on in one round. It is kept for every round, captured or not."""
 
     # For each local step, each record's id and person.
     steps: list[list[tuple[str, str]]]
+    # Where a defense rewrites records: what it left of their marked spans.
+    identifiers: list[Identifier] | None = Field(None, exclude_if=_is_none)
 
     @classmethod
-    def of(cls, batches: Sequence[Sequence[Record]]) -> "Participation":
-        return cls(steps=[[(record.id, record.person) for record in batch] for batch in batches])
+    def of(cls, batches: Sequence[Sequence[Record]], identifiers: list[Identifier] | None) -> "Participation":
+        steps = [[(record.id, record.person) for record in batch] for batch in batches]
+        return cls(steps=steps, identifiers=identifiers)
 
 
 class Holdings(Stored):
@@ -133,14 +171,12 @@ class Seen(Stored):
 
 
 def draw_others(
-    splits: Splits, spare: list[Record], batches: Sequence[Sequence[int]], seed: int
+    splits: Splits, unused: list[Record], batches: Sequence[Sequence[int]], seed: int
 ) -> list[Record]:
-    """`spare` records, if there are any, stand in for dev and test."""
+    """`unused` are the records that the client keeps out of training."""
     used = {index for batch in batches for index in batch}
-    others = [record for index, record in enumerate(splits.train) if index not in used] + (
-        spare or splits.dev + splits.test
-    )
-    return _whole_people(others, seed)
+    others = [record for index, record in enumerate(splits.train) if index not in used]
+    return _whole_people(others + unused, seed)
 
 
 def _whole_people(records: Sequence[Someones], seed: int) -> list[Someones]:

@@ -13,7 +13,7 @@ from fedsim.planning.run import RunPlan
 from fedsim.report.verdicts import describe_verdicts
 from fedsim.scoring.results import FolderScorer, given_names
 from fedsim.scoring.utility import with_baselines
-from fedsim.store.attendance import rounds_sent
+from fedsim.store.attendance import identifiers_sent, rounds_sent
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
 from fedsim.store.results import ClientSummary, Evaluation, HeldOut, Results, Round, Utility
@@ -73,6 +73,7 @@ def _facts(results: Results, folder: RunFolder) -> dict[str, ClientFacts]:
             claim=client.privacy.claim if client.privacy else None,
             refutation=client.privacy.refutation if client.privacy else None,
             risk_limit=results.risk_limit,
+            identifiers=identifiers_sent(folder, name, sent.get(name, ())),
         )
     return facts
 

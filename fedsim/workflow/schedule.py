@@ -312,7 +312,7 @@ class Schedule:
     def _is_beyond(self, planned: PlannedAttack, observation: Observation) -> bool:
         """Without the truth, only the number of records is known, and each has some tokens."""
         truth = read_truth(self.folder, observation.contributors, observation.round)
-        tokens = sum(len(each.ids) for each in truth.records) if truth else 4 * observation.records
+        tokens = sum(len(each.as_trained.ids) for each in truth.records) if truth else 4 * observation.records
         reach = planned.attack.reach(observation)
         return bool(reach and tokens > _FAR_BEYOND_REACH * reach.tokens)
 

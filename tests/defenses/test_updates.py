@@ -33,6 +33,9 @@ def flat(tensors):
         {"name": "prune", "method": "magnitude"},
         {"name": "noise", "distribution": "laplace"},
         {"name": "quantize", "bits": 1},
+        {"name": "prune", "error_feedback": True},
+        {"name": "quantize", "error_feedback": True},
+        {"name": "scrub", "method": "surrogate"},
     ],
     ids=str,
 )
@@ -91,3 +94,23 @@ def test_noise_has_its_distribution(distribution, kurtosis):
 )
 def test_at_no_strength_nothing_changes(defense):
     assert torch.equal(flat(protected(defense)), flat(update()))
+
+
+@pytest.mark.parametrize(
+    "options", [{"name": "prune"}, {"name": "prune", "method": "magnitude"}, {"name": "quantize", "bits": 2}]
+)
+def test_error_feedback_sends_the_withheld_part_later(options):
+    def missing_after(rounds, **more):
+        """One update, and then rounds with nothing new. Each has a new defense, as in a run."""
+        state, total, generator = {}, 0, torch.Generator().manual_seed(1)
+        for number in range(rounds):
+            defense = load_defense(PluginEntry(**options, **more))
+            defense.load_state_dict(state)
+            total += flat(
+                defense.protect({name: each * (not number) for name, each in update().items()}, generator)
+            )
+            state = defense.state_dict()
+        return float((total - flat(update())).norm() / flat(update()).norm())
+
+    assert missing_after(1, error_feedback=True) == missing_after(60) > 0.5
+    assert missing_after(60, error_feedback=True) < 0.06

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsim.data.encoding import encode
-from fedsim.data.records import Entity, Record
+from fedsim.data.records import PAIR_SEPARATOR, Entity, Record
 from fedsim.models.hub import load_tokenizer
 from fedsim.models.text import text_ids
 from fedsim.scoring.rouge import common_subsequences, rouge
@@ -112,3 +112,16 @@ def test_a_record_or_value_that_several_steps_used_counts_once():
     found = score([FIRST, SECOND, FIRST, FIRST], [FIRST.text])
     assert found["exposed_records"] == {"exposed": 1, "of": 2}
     assert found["exposed_spans"] == {kind: {"exposed": 1, "of": 1} for kind in ("name", "weight")}
+
+
+@pytest.mark.parametrize("model", [TINY, "FacebookAI/roberta-base"])
+def test_both_texts_of_a_pair_are_scored_and_shown(model):
+    pair = Record(f"the court met today{PAIR_SEPARATOR}we saw anna", "x", (Entity(27, 31, "name"),))
+    names = ("rougeL", "rougeL_first", "rougeL_second", "nerr")
+    whole, first = (score([pair], [text], model=model) for text in (pair.text, pair.parts[0]))
+    assert [whole[name] for name in names] == [100] * 4
+    assert [first[name] for name in names] == [pytest.approx(800 / 11), 100, 0, 0]
+    (record,) = whole["records"]
+    assert record["truth"] == record["recovered"] == "the court met today ||| we saw anna"
+    assert (record["entities"], record["marks"]) == ([(31, 35, "name", True)], [(0, 35, "right")])
+    assert score([SECOND], ["the court [SEP] met today"])["records"][0]["recovered"] == SECOND.text

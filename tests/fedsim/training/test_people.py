@@ -5,7 +5,7 @@ import torch
 
 from fedsim import Batch, Client, Defense, Record, Training
 from fedsim.data.records import with_ids
-from fedsim.defense.hooks import rewrite_record
+from fedsim.defense.rewriting import rewrite_record
 from fedsim.training.batches import draw_batches, draw_records
 
 
