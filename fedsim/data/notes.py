@@ -7,7 +7,7 @@ from pathlib import Path
 from fedsim.base.errors import InputError
 
 _PLACES_LISTED = 5
-_EXAMPLE = re.compile(r""" \((?=[^)]*['"]).*\)(?=\.$)|, as in (['"]).*\1""", re.DOTALL)
+_EXAMPLE = re.compile(r""" \((?=[^)]*['"]).*\)(?=\.$)""", re.DOTALL)
 
 
 class BadRecord(Exception):
@@ -49,7 +49,7 @@ class Notes:
     def warn(self, message: str, place: int | None = None, example: str = "") -> None:
         """Warnings with the same message become one, with the first example."""
         if place and self.files:
-            example = f"{example} in {excerpt(self.files[place - 1], 200)}".lstrip()
+            example = f"in {excerpt(self.files[place - 1], 200)}, {example}".removesuffix(", ")
         warning = self._warnings.setdefault(message, _Warning(example))
         warning.count += 1
         if place is not None and len(warning.places) < _PLACES_LISTED and place not in warning.places:
@@ -78,7 +78,7 @@ class Notes:
 
 
 def without_examples(warning: str) -> str:
-    """For logs. An example quotes the data, and stands in brackets at the end or follows "as in"."""
+    """For logs. An example quotes the data, and stands in brackets at the end."""
     return _EXAMPLE.sub("", warning)
 
 

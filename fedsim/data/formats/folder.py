@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedsim.base.errors import InputError
 from fedsim.data.formats import standoff
 from fedsim.data.formats.rows import Row, Rows
 from fedsim.data.limits import MAX_RECORD_CHARACTERS
@@ -74,7 +75,11 @@ def _rows_of(
     path: Path, annotations: dict[Path, Path], source: DataSource, notes: Notes, place: int
 ) -> Iterator[Row]:
     def text_of(file: Path) -> str:
-        return decode(read_bytes(file), str(file), source.encoding).noted(notes, place)
+        try:
+            name = "its text" if file == path else "its .ann file"
+            return decode(read_bytes(file), name, source.encoding).noted(notes, place)
+        except InputError as error:
+            raise BadRecord(str(error)) from None
 
     if path.suffix.lower() == ".ann":
         raise BadRecord("it has no .txt file of the same name beside it.")

@@ -87,7 +87,7 @@ def test_links_and_pipes_are_pointed_out(folder, tmp_path):
     [
         ({"notes.csv": "text\nWell."}, "Name one of its files"),
         ({"train.txt": "Tom B-PER\n", "test.txt": "Anna B-PER\n"}, "Name one of its files"),
-        ({"1.txt": b"{\\rtf1 Well.}"}, r"1\.txt: it is rich text"),
+        ({"1.txt": b"{\\rtf1 Well.}"}, r"1\.txt: .*rich text"),
         ({"1.txt": "a " * 2_000_001}, r"1\.txt: it is over the limit"),
         ({"1.txt": OTHER, "2.ann": ""}, r"2\.ann: it has no \.txt"),
         ({"1.txt": OTHER, "1.ann": "T1\tPER 0 3\tTom\nT2\tPER 4\tBerg\n"}, r"1\.txt: line 2 of its \.ann"),
@@ -97,6 +97,15 @@ def test_links_and_pipes_are_pointed_out(folder, tmp_path):
 def test_a_bad_folder_is_refused_with_the_file(folder, files, message):
     with pytest.raises(InputError, match=message):
         folder(files)
+
+
+def test_bad_files_can_be_skipped_and_no_log_names_them(folder):
+    files = {"1.txt": OTHER, "Holt (1).xml": "<r><TEXT>Tom & I</TEXT></r>", "Ward.txt": b"%PDF-"}
+    corpus = folder(files, skip_bad_records=True)
+    assert labelled(corpus) == [(OTHER, None)]
+    (warning,) = corpus.notes.warnings
+    assert "Holt (1).xml" in warning
+    assert without_examples(warning).endswith("files 2, 3: a bad record was left out.")
 
 
 def test_an_oversize_folder_is_refused_unread(folder, tmp_path):

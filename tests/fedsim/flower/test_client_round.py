@@ -106,6 +106,19 @@ def test_flowers_own_fedavg_trains_privately_and_the_model_is_saved(tmp_path, st
     assert not list(tmp_path.rglob("truth")) + list(tmp_path.rglob("canaries"))
 
 
+def test_a_node_trains_on_every_window_of_its_pairs(ask):
+    config = {**CONFIG, "defenses": [], "upload": "gradients", "training": {}, "dropout": False}
+    model, tokenizer = fedsim.agreed_model(config).build().eval(), fedsim.agreed_model(config).tokenizer()
+    batch = tokenizer(["why"] * 2, ["she took it.", "he left home."], return_tensors="pt")
+    model(**batch, labels=torch.tensor([0, 0])).loss.backward()
+    weights = fedsim.trained_tensors(model)
+    sent = {name: each.detach() for name, each in weights.items()}
+    data = [fedsim.Record("why\x1fshe took it. he left home.", "legal")]
+    reply = ask(weights=sent, config={**config, "long_text": "windows"}, data=data)
+    wanted = torch.cat([each.grad.flatten() for each in weights.values()])
+    torch.testing.assert_close(update(reply), wanted, atol=1e-5, rtol=1e-3)
+
+
 def test_a_defense_keeps_its_state_within_a_run(ask, tmp_path):
     (tmp_path / "counting.py").write_text(COUNTING)
     config = {**CONFIG, "upload": "gradients", "training": {}}

@@ -11,9 +11,13 @@ import transformers
 import fedsim
 from fedsim import InputError, Record
 from fedsim.attack.candidate_files import read_candidates
+from fedsim.config.loading import load_config
 from fedsim.data.windows import as_windows
 from fedsim.defense.agreed import AgreedModel
 from fedsim.models import trained_tensors
+from fedsim.planning.hosts import prepare_node
+from fedsim.planning.launch import Launch
+from fedsim.planning.run import plan_run
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
 from fedsim.store.truth import Truth
@@ -47,6 +51,20 @@ def test_a_pair_from_a_file_gives_the_gradient_that_transformers_gives(tmp_path)
         torch.testing.assert_close(tensor, model.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
     candidates = read_candidates(config["clients"]["a"]["path"], seen).candidates
     assert [each.ids for each in candidates] == seen.tokenizer(*zip(*pairs, strict=True)).input_ids
+
+
+def test_a_server_that_sees_no_data_must_be_told_of_pairs(tmp_path):
+    rows = [{"premise": note(seed, 1), "hypothesis": note(-seed, 1)} for seed in range(1, 7)]
+
+    def join(**entry):
+        config = {**settings(tmp_path, rows, **entry), "model": TINY, "labels": ["a", "b"], "attacks": []}
+        (tmp_path / "a.yaml").write_text(json.dumps(config))
+        offered = plan_run(load_config(config), Launch(), here=[]).server.model
+        return prepare_node(tmp_path / "a.yaml", "a", tmp_path, offered)
+
+    with pytest.raises(fedsim.Refusal, match=r"clients\.a\.text"):
+        join()
+    assert ClientPlan.load(join(text=["premise", "hypothesis"]).client_plan(0)).model.pairs
 
 
 def test_windows_of_a_note_stay_one_person_under_dp(tmp_path):
