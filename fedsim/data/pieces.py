@@ -27,8 +27,8 @@ class Pieces:
     suffix: list[int]
     starts: list[int]
     ends: list[int]
-    # None for what divides a pair.
-    words: list[int | None]
+    # Each piece's word by its number, or None for what divides a pair.
+    words: list[Any]
     # The places in `ids` of each text. The special tokens that divide a pair lie between them.
     texts: list[range]
 

@@ -48,19 +48,12 @@ def check_lengths(
 
 def as_windows(records: Sequence[Record], tokenizer: "Tokenizer", max_length: int) -> list[Record]:
     """Each long record gives way to its windows, in order. They keep its labels and its person."""
-    found = []
-    for place, (record, cut) in enumerate(
-        zip(records, cut_up(records, tokenizer, max_length), strict=True), 1
-    ):
+    found, cuts = [], cut_up(records, tokenizer, max_length)
+    for place, (record, cut) in enumerate(zip(records, cuts, strict=True), 1):
         whole = record.id or str(place)
-        found += (
-            [record]
-            if len(cut) == 1 and cut[0][1] == record
-            else [
-                replace(window, id=f"{whole}.{number}", person=record.person or whole, window_of=whole)
-                for number, (_, window) in enumerate(cut, 1)
-            ]
-        )
+        for number, (_, window) in enumerate(cut, 1):
+            own = replace(window, id=f"{whole}.{number}", person=record.person or whole, window_of=whole)
+            found.append(record if window == record else own)
     return found
 
 
@@ -111,7 +104,8 @@ def _cuts(record: Record, pieces: Pieces, places: range, room: int) -> Iterator[
     start = places.start
     while (left := places.stop - start) > room:
         even = start + left / math.ceil(left / room)
-        start = max(range(start + 1, start + room + 1), key=lambda place: (merit(place), -abs(place - even)))
+        nearest = sorted(range(start + 1, start + room + 1), key=lambda place: abs(place - even))
+        start = next((place for place in nearest if all(merit(place))), None) or max(nearest, key=merit)
         yield pieces.ends[start - 1]
 
 
