@@ -36,9 +36,10 @@ def read(folder: Path, source: DataSource, notes: Notes) -> Rows:
     if all(path.stem.lower() in _SPLITS for path in files):
         raise notes.error("it is a folder without a .txt or .xml file for each note. Name one of its files.")
     notes.files = [str(path.relative_to(folder)) for path in files]
+    # A data set's own splits are joined, and divided anew by person. Among other names, they are classes.
+    is_split = all(Path(name).parts[0].lower() in _SPLITS for name in notes.files if Path(name).parent.name)
     for place, path in enumerate(files, 1):
-        # A data set's own splits are joined, and divided anew by person.
-        above = [name for name in path.relative_to(folder).parts[:-1] if name.lower() not in _SPLITS]
+        above = path.relative_to(folder).parts[is_split:-1]
         columns = {"file": path.stem, **dict(zip(("folder", "subfolder"), above, strict=False))}
         if named := _PATIENT_AND_NOTE.fullmatch(path.name):
             columns["patient"] = named[1]

@@ -56,8 +56,11 @@ def test_subfolders_are_labels(folder, save):
     assert "4.txt" not in " ".join(map(without_examples, corpus.notes.warnings))
 
 
-def test_a_class_may_be_named_like_a_file_about_the_folder(folder):
-    assert labelled(folder({"license/license.txt": OTHER})) == [(OTHER, "license")]
+def test_a_class_may_be_named_like_a_licence_or_a_split(folder):
+    assert labelled(folder({"license/license.txt": OTHER, "training/1.txt": NOTE})) == [
+        (OTHER, "license"),
+        (NOTE, "training"),
+    ]
 
 
 def test_subfolders_may_be_people(folder):
