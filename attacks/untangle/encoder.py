@@ -42,6 +42,7 @@ class Encoder:
         # The last layer is skipped: only labelled tokens have a gradient there.
         depth = max(1, min(depth, config.num_hidden_layers - 1, family.plain_layers(model)))
         self.layers: list[Block] = [family.block(family, model, index) for index in range(depth)]
+        outputs = outputs and config.num_hidden_layers > 1
         # For each layer, the linear layers whose gradients span its activations.
         self.span_layers: list[list[nn.Module]] = [
             family.block(family, model, index + 1).readers if outputs else [layer.contract]

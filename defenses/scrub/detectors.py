@@ -1,6 +1,7 @@
 """What finds the identifiers in a record. None of it sends text anywhere."""
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
 
 from fedsim import Entity, InputError, Language, Record, load_token_classifier
@@ -78,6 +79,8 @@ def _presidio(language: Language, spacy_model: str) -> _Finder:
     ]
     engine = SpacyNlpEngine(ner_model_configuration=settings)
     engine.nlp = {language: pipeline}
+    # It warns of each of its recognizers that is for another language.
+    logging.getLogger("presidio-analyzer").setLevel(logging.ERROR)
     analyzer = AnalyzerEngine(nlp_engine=engine, supported_languages=[language])
     for recognizer in analyzer.registry.recognizers:
         if isinstance(recognizer, EmailRecognizer):

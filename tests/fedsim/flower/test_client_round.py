@@ -269,3 +269,19 @@ def test_a_failure_is_explained_on_the_node_alone(ask, tmp_path, defense, record
 )
 def test_a_faulty_node_config_is_named(ask, keys, reason):
     assert reason in ask(**keys).error.reason
+
+
+def test_a_node_scrubs_its_records_and_sends_nothing_if_none_is_marked(ask, tmp_path):
+    config = {**CONFIG, "defenses": ["scrub"]}
+    weights = fedsim.trained_tensors(fedsim.agreed_model(config).build())
+    model = {"config": config, "weights": {name: each.detach() for name, each in weights.items()}}
+    assert ask(**model).has_error()
+    assert "nothing in its data is marked" in (tmp_path / "ledger/logs/clients.log").read_text()
+    marked = [fedsim.Record("anna coughs", "medical", sensitive=(fedsim.Entity(0, 4, "name"),))]
+    table, vocabulary = (
+        "bert.embeddings.word_embeddings.weight",
+        fedsim.agreed_model(config).tokenizer().vocab,
+    )
+    sent = ask(data=marked, **model).content["arrays"].to_torch_state_dict()[table]
+    changed = (sent != weights[table]).any(1)
+    assert [bool(changed[vocabulary[word]]) for word in ("anna", "name", "cough")] == [False, True, True]
