@@ -17,7 +17,8 @@ from fedsim.base.tensors import Tensors
 from fedsim.config.validation import validate
 from fedsim.flower.arrays import only_arrays, views
 from fedsim.flower.private import ClientProxy, parameters_to_arrayrecord
-from fedsim.foreign.recorder import Declared, Outgoing, Recorder
+from fedsim.foreign.declared import Declared
+from fedsim.foreign.recorder import Outgoing, Recorder
 from fedsim.foreign.truth import Rounds, check_rounds, is_captured, node_name
 from fedsim.models import Model, Tokenizer
 from strategies.wrapper import Aggregate, Wrapper

@@ -31,12 +31,13 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
     grant = Grant(places=corpus.places, notes=list(map(without_examples, corpus.notes.warnings)))
     grant.candidates = _without_labels(corpus.records, observation)
     grant.sources = _sources(grant.candidates, corpus.records)
-    labelled = {place: each for place, each in enumerate(corpus.records) if label_names(each, task)}
+    mapped = [relabel(each, task, observation._folder.plan.label_map) for each in corpus.records]
+    labelled = {place: each for place, each in enumerate(mapped) if label_names(each, task)}
     if not labelled:
         return grant
     if task.learns_from != "label":
         # Beside records that have some, no entity or no label is an answer too.
-        labelled = dict(enumerate(corpus.records))
+        labelled = dict(enumerate(mapped))
     records, classes = list(labelled.values()), observation.classes
     names = sorted({name for record in records for name in label_names(record, task)})
     try:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fedsim.attack.adaptation import adaptive_view, plain_view
 from fedsim.attack.observer import Change, Observer, Server
-from fedsim.attack.released import with_measured_noise
+from fedsim.attack.released import noise_share, noise_share_under_adam, with_measured_noise
 from fedsim.attack.unused_rows import unused_rows
 from fedsim.base.errors import InputError
 from fedsim.base.plugins import names_code, short_name
@@ -276,10 +276,16 @@ class Observation:
             view, allowed_for = with_measured_noise(view), list(self._capture.uneven_defenses)
         noise = sum(view.noise.get(name, 0) ** 2 * tensor.numel() for name, tensor in view.update.items())
         energy = total_norm(view.update) ** 2
-        if (clipped_to := self.training.published.get("max_grad_norm")) and not self._capture.declared:
+        if clipped_to := self.training.published.get("max_grad_norm"):
             # Adam hides the update's size, but clipped gradients have a known one and are nearly orthogonal.
             energy = noise + (clipped_to * view.rescaled_by) ** 2 / self.records
-        self._on_view(Allowance(allowed_for, min(1.0, noise / energy) if energy else 1.0))
+        share = min(1.0, noise / energy) if energy else 1.0
+        if clipped_to and self._capture.declared:
+            # Someone else's word counts only as far as the update bears it out.
+            is_adam = self.training.upload == "weights" and self.training.optimizer != "sgd"
+            share = min(share, (noise_share_under_adam if is_adam else noise_share)(view.update))
+            view = view if share else view.replace(noise={})
+        self._on_view(Allowance(allowed_for, share))
         return view.replace(inexact_candidates=self._inexact_candidates)
 
     def _clear_unused_rows(self, received: View) -> None:

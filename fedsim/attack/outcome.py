@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Iterator, Sequence, Sized
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
+import torch
 
 from fedsim.attack.base import Reconstruction
 from fedsim.attack.candidates import Grant
 from fedsim.attack.imitation import Imitator
 from fedsim.attack.observation import Allowance, Observation
 from fedsim.decision.policy import POLICY
-from fedsim.models import Tokenizer
-from fedsim.models.families import family_among
+from fedsim.models import Model, Tokenizer
+from fedsim.models.families import family_among, family_of
 from fedsim.models.names import is_adapter_tensor, is_bias_or_norm
 from fedsim.models.text import as_text, text_ids
 from fedsim.store.attempts import Attempt, Lineup
+from fedsim.store.folder import RunFolder
+from fedsim.store.truth import Seen
 
 
 def common_weaknesses(observation: Observation, allowance: Allowance) -> Iterator[str]:
@@ -35,6 +39,19 @@ def common_weaknesses(observation: Observation, allowance: Allowance) -> Iterato
             yield "adapters that no noise hides"
         elif in_encoder and all(map(is_bias_or_norm, in_encoder)):
             yield "biases and norms that no noise hides"
+
+
+def against_the_truth(observation: Observation, folder: RunFolder) -> Iterator[str]:
+    """What `RecordTruth` saw of another app's inputs, where attacks take them to be otherwise."""
+    files = [file for file in map(folder.seen, observation.contributors) if file.exists()]
+    for seen in map(Seen.load, files):
+        config = observation.model_config
+        family, model = family_of(config), cast(Model, SimpleNamespace(config=config))
+        for ids, given in zip(seen.records, seen.second_segments, strict=False):
+            assumed = family.segments(model, torch.tensor(ids))
+            if given not in (None, 0 if assumed is None else int(assumed.sum())):
+                yield "segment ids other than those that `segment_ids` declares"
+                return
 
 
 def over_stretches(attempts: Sequence[Attempt], stretches: Sequence[Observation], pooled: bool) -> Attempt:

@@ -21,7 +21,13 @@ from fedsim.attack.cleanup import memory_returned
 from fedsim.attack.imitation import Imitator
 from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import Allowance, CaptureFolder, Observation, Wanted, everything
-from fedsim.attack.outcome import common_weaknesses, over_stretches, recovered, with_reading_back
+from fedsim.attack.outcome import (
+    against_the_truth,
+    common_weaknesses,
+    over_stretches,
+    recovered,
+    with_reading_back,
+)
 from fedsim.base.errors import LESS_MEMORY, InputError, is_out_of_memory
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.progress import Tracker
@@ -185,6 +191,7 @@ class AttackRun:
         outcomes = []
         for place, (observation, found) in enumerate(zip(shown, answers, strict=True)):
             hindered = [*weaknesses, *imitator.weaknesses, *common_weaknesses(observation, allowances[place])]
+            hindered += against_the_truth(observation, self.folder)
             pooled = [each.round for each in group[: place + 1]] if self._pools else []
             outcome = self._outcome(observation, found, context, grant, hindered)
             outcome |= with_reading_back(outcome, imitator, observation.tokenizer)

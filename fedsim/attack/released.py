@@ -113,13 +113,16 @@ def public_start(first: Tensors, last: Tensors) -> Tensors:
 
 def with_measured_noise(view: View) -> View:
     """For an observer who is not told of the defenses."""
-    share = (noise_share(view.update) - _EVEN_UNDER_ADAM) / (1 - _EVEN_UNDER_ADAM)
-    if share <= 0:
+    if not (share := noise_share_under_adam(view.update)):
         return view
     # Such noise most often comes from DP-SGD, which clips each record.
     return view.replace(unknown_record_scales=True).with_noise(
         {name: float(share * tensor.square().mean()) ** 0.5 for name, tensor in view.update.items()}
     )
+
+
+def noise_share_under_adam(update: Tensors) -> float:
+    return max(0.0, noise_share(update) - _EVEN_UNDER_ADAM) / (1 - _EVEN_UNDER_ADAM)
 
 
 def noise_share(update: Tensors) -> float:

@@ -224,7 +224,7 @@ def export(
 
 @app.command("import")
 def import_pair(
-    before: Annotated[Path, typer.Argument(help="A safetensors file: the weights that a client was sent.")],
+    before: Annotated[Path, typer.Argument(help="The weights that a client was sent: a file or a folder.")],
     after: Annotated[Path, typer.Argument(help="The weights that it sent back.")],
     model: Annotated[str, typer.Option(help="A hub name or folder with the architecture and the tokenizer.")],
     out: Annotated[Path, typer.Option(help="A new folder for the capture.")],
@@ -239,7 +239,7 @@ def import_pair(
 
 @app.command("audit-model")
 def audit_model(
-    tuned: Annotated[str, typer.Argument(help="A fine-tuned model or LoRA adapter: a folder or a hub name.")],
+    tuned: Annotated[str, typer.Argument(help="A fine-tuned model or adapter: a folder, file or hub name.")],
     base: Annotated[str, typer.Option(help="The public model that it was fine-tuned from.")],
     trained: Annotated[str, typer.Option(metavar="FILE", help="Records that it was trained on.")],
     unused: Annotated[

@@ -7,21 +7,22 @@ import secrets
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, cast
 
 import torch
 import transformers
-from pydantic import Field, model_validator
 
 from fedsim.attack.summing import Received, SumWriter
+from fedsim.attack.unused_rows import unused_rows
 from fedsim.base.errors import InputError, RunError
-from fedsim.base.options import Options
 from fedsim.base.tensors import Tensors
-from fedsim.config.schema import Count, OptimizerName, PluginEntry, Upload
+from fedsim.config.schema import PluginEntry
 from fedsim.data.records import Language
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client
 from fedsim.defense.stacking import load_stack, try_configuring, tunings_of
+from fedsim.foreign import noise
+from fedsim.foreign.declared import Declared
 from fedsim.foreign.names import Naming
 from fedsim.models import Model, Tokenizer
 from fedsim.models.adapters import adapter_options
@@ -29,35 +30,11 @@ from fedsim.models.building import blank_model, check_tokenizer, task_of
 from fedsim.models.encoders import check_encoder
 from fedsim.models.families import family_of
 from fedsim.models.names import is_spare_copy
-from fedsim.store.captures import CaptureWriter, Sender, Sent
+from fedsim.store.captures import MODEL_FOLDER, MODEL_PLAN, CaptureWriter, Sender, Sent
 from fedsim.store.folder import RunFolder
-from fedsim.training.settings import Training
+from fedsim.training.settings import Training, training_of
 
 _WRITERS = 4
-
-
-class Declared(Options):
-    """How the clients train, which a server knows and an update does not show."""
-
-    batch_size: Count
-    optimizer: OptimizerName
-    lr: float = Field(gt=0)
-    # One of these two. Epochs become steps through the count of examples in each reply.
-    steps: Count | None = None
-    epochs: Count | None = None
-    # None: as many as the model reads.
-    max_length: int | None = Field(None, ge=3)
-    dropout: bool = True
-    upload: Upload = "weights"
-    language: Language = "en"
-    # The defenses that the clients run, so that attacks allow for them and a control is made.
-    defenses: tuple[PluginEntry, ...] = ()
-
-    @model_validator(mode="after")
-    def _steps_or_epochs(self) -> Self:
-        if (self.steps is None) == (self.epochs is None):
-            raise ValueError("give either steps or epochs.")
-        return self
 
 
 class Outgoing(NamedTuple):
@@ -85,15 +62,20 @@ class Recorder:
         names: Sequence[str] | None = None,
         built_by: tuple[PluginEntry, ...] = (),
     ) -> None:
+        model = _without_wrappers(model)
         self.declared, self.tokenizer, self.naming = declared, tokenizer, Naming(model, names)
         self.stack = load_stack(declared.defenses)
         if tunings := tunings_of(self.stack):
             raise InputError(f"The model shows what trains. Leave {tunings[0].name} out of `defenses`.")
         self._core = getattr(model, "get_base_model", lambda: model)()
-        self.plan = _plan_of(model, self._core, declared.language).model_copy(update={"tunings": built_by})
+        plan = _plan_of(model, self._core, declared.language)
         check_tokenizer(tokenizer, self._core.config)
+        # A single text has one segment, so it loses nothing by being taken for a possible pair.
+        pairs = declared.segment_ids and _has_usual_segments(self._core, tokenizer)
+        self.plan = plan.model_copy(update={"tunings": built_by, "pairs": pairs})
         self._refuse_unknown_architecture()
-        self._described = False
+        self._described, self._repeats = False, noise.Repeats()
+        self._may_have_segments, self._has_shown_segments = pairs, False
 
     def open(self, out: Path | None) -> RunFolder:
         folder = RunFolder.create(out)
@@ -129,7 +111,7 @@ class Recorder:
         if missing := [name for name in weights if name not in named]:
             raise RunError(f"The reply of {who} lacks {missing[0]}, which it was sent.")
         reply = {name: named[name] for name in weights}
-        trainings = list(map(self._training, examples.values()))
+        trainings = list(map(self.training, examples.values()))
         self.refuse_other_upload(weights, reply, who)
         for name in named.keys() - weights.keys():
             before = whole.get(name, self.naming.state[name])
@@ -149,6 +131,10 @@ class Recorder:
 
     def keep(self, replies: Sequence[Reply]) -> None:
         """One round's replies. `finish` must follow."""
+        if self.stack:
+            replies = self._with_faults_of_noise(replies)
+        elif self._may_have_segments:
+            self._settle_segments(replies)
         # Side by side, since writing is nearly all that an audit adds to a round.
         with ThreadPoolExecutor(_WRITERS) as writers:
             self._sums.add(list(writers.map(self._keep, replies)))
@@ -157,6 +143,33 @@ class Recorder:
         """`arrays` are the global model after the round, if it changed."""
         self._sums.finish(self._trained(self.naming.named(arrays)) if arrays else None)
         self._sums.prune()
+
+    def _with_faults_of_noise(self, replies: Sequence[Reply]) -> list[Reply]:
+        faults = []
+        for reply in replies:
+            training = reply.senders[0].training
+            change = noise.largest_change(self._trained(reply.answers.tensors), reply.tensors, training)
+            self._repeats.add(change)
+            # A mean has less noise, and so may what another defense has changed.
+            is_whole = len(reply.senders) == len(self.stack) == 1
+            faults.append([noise.TOO_LITTLE] if is_whole and noise.has_too_little(change, training) else [])
+        shared = [noise.REPEATED] if self._repeats.found else []
+        return [
+            reply._replace(weaknesses=(*reply.weaknesses, *own, *shared))
+            for reply, own in zip(replies, faults, strict=True)
+        ]
+
+    def _settle_segments(self, replies: Sequence[Reply]) -> None:
+        """Where the table of segments trains, it shows whether the app uses a second one."""
+        family = family_of(self._core.config)
+        table = family.path(f"{family.token_types}.weight")
+        for reply in (each for each in replies if len(each.tensors.get(table, ())) > 1):
+            sent, after = reply.answers.tensors[table], reply.tensors[table]
+            used = after.any(1) if self.declared.upload == "gradients" else ~unused_rows(sent, after)
+            self._has_shown_segments |= bool(used[1])
+            if used.any() and self.plan.pairs != self._has_shown_segments:
+                self.plan = self.plan.model_copy(update={"pairs": self._has_shown_segments})
+                self.plan.save(self._writer.folder / MODEL_FOLDER / MODEL_PLAN)
 
     def _keep(self, reply: Reply) -> Received:
         capture = self._writer.describe(reply.answers.stored, reply.senders, reply.tensors, declared=True)
@@ -192,23 +205,29 @@ class Recorder:
     def _records(self, examples: int | None) -> int | None:
         return self.declared.epochs * examples if self.declared.epochs and examples else None
 
-    def _training(self, examples: int | None) -> Training:
+    def training(self, examples: int | None) -> Training:
         declared, config = self.declared, self._core.config
         if declared.epochs and not examples:
             raise InputError(
                 "`epochs` needs each reply to state its number of examples. Give `steps` instead."
             )
-        training = Training(
+        training = training_of(
+            declared,
+            declared.batch_size,
+            declared.steps,
+            declared.epochs,
+            examples if declared.epochs else None,
             upload=declared.upload,
-            batch_size=declared.batch_size,
             max_length=declared.max_length or family_of(config).longest_input(self._core),
-            steps=declared.steps or (declared.epochs or 1) * math.ceil((examples or 1) / declared.batch_size),
             dropout=None if declared.dropout else 0.0,
-            optimizer=declared.optimizer,
-            lr=declared.lr,
         )
-        client = Client("of the app", examples or declared.batch_size)
-        return try_configuring(self.stack, training, client).replace(gradient=None)
+        client = Client("of the app", examples or training.batch_size)
+        training = try_configuring(self.stack, training, client).replace(gradient=None)
+        if declared.epochs and training.sampling == "poisson":
+            # Opacus spreads an epoch evenly over its steps, and divides the noise by that expected size.
+            steps = math.ceil(client.records / training.batch_size)
+            return training.replace(batch_size=client.records // steps)
+        return training
 
     def _refuse_unknown_architecture(self) -> None:
         with torch.device("meta"):
@@ -220,6 +239,23 @@ class Recorder:
                 f"Attacks rebuild the model from its config, and that differs from yours in {differing[0]}. "
                 "Only transformers' own encoders, with or without one adapter, can be audited."
             )
+
+
+def _without_wrappers(model: Model) -> Model:
+    """What Opacus, Lightning, DataParallel or torch.compile hold: the one part with all the parameters."""
+    if isinstance(model, transformers.PreTrainedModel) or "base_model" in dict(model.named_children()):
+        return model
+    count = len(list(model.parameters()))
+    whole = [part for part in model.children() if len(list(part.parameters())) == count]
+    return _without_wrappers(cast(Model, whole[0])) if whole else model
+
+
+def _has_usual_segments(model: Model, tokenizer: Tokenizer) -> bool:
+    try:
+        family_of(model.config).set_segments(copy.copy(model.config), tokenizer)
+    except InputError:
+        return False
+    return True
 
 
 def _same(reply: torch.Tensor, sent: torch.Tensor) -> bool:

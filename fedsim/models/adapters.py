@@ -1,5 +1,6 @@
 """Models with an adapter that was made elsewhere. peft loads it, so that the model is the user's own."""
 
+import itertools
 import json
 import warnings
 from collections.abc import Mapping
@@ -7,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.base.errors import InputError
-from fedsim.base.files import read_tensors
 from fedsim.base.tensors import Tensors
 from fedsim.models import Model
 from fedsim.models.families import family_of
-from fedsim.models.names import plain_name
+from fedsim.models.names import plain_name, without_adapter
 from fedsim.models.prompts import add_prompt
+from fedsim.models.weight_files import ADAPTER_FILES, read_weights
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CONFIG = "adapter_config.json"
 # These keys say where an adapter came from, and may differ between copies of it.
 _PROVENANCE = {"auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"}
 # These say how a prompt's values came about. A saved adapter holds the values themselves.
@@ -40,8 +41,8 @@ def read_adapter_config(folder: str) -> dict[str, Any]:
             f"{path} asks for the revision {config['revision']} of {base}. Download that, and give its "
             "folder as base_model_name_or_path."
         )
-    if not Path(folder, _WEIGHTS).is_file():
-        raise InputError(f"{folder} has no {_WEIGHTS}. Save the adapter with safe_serialization=True.")
+    if not any(Path(folder, name).is_file() for name in ADAPTER_FILES):
+        raise InputError(f"{folder} has no {' or '.join(ADAPTER_FILES)}.")
     return config
 
 
@@ -71,7 +72,7 @@ def _peft_config(options: Mapping[str, Any]) -> Any:
 
 
 def adapter_tensors(folder: str) -> Tensors:
-    return {plain_name(name): tensor for name, tensor in read_tensors(Path(folder, _WEIGHTS)).items()}
+    return {plain_name(name): tensor for name, tensor in read_weights(Path(folder)).items()}
 
 
 def inject_adapter(model: Model, options: Mapping[str, Any]) -> None:
@@ -112,10 +113,17 @@ def merge_adapters(model: Model) -> None:
 
 def open_with_peft(model: Model, folder: str) -> Any:
     """Returns what gives peft's logits: the model itself, or the wrapper that holds a prompt."""
+    opened = as_peft_model(model, folder)
+    return opened if opened.active_peft_config.is_prompt_learning else model
+
+
+def as_peft_model(model: Model, folder: str) -> Any:
     import peft
 
     options, held = adapter_options(read_adapter_config(folder)), adapter_tensors(folder)
     family = family_of(model.config)
+    if (rows := _vocabulary_size(model, options, held)) != model.config.vocab_size:
+        model.resize_token_embeddings(rows, mean_resizing=False)
     try:
         with warnings.catch_warnings(action="ignore"):
             config = _peft_config(options)
@@ -140,7 +148,17 @@ def open_with_peft(model: Model, folder: str) -> Any:
     unused = (key for key in report.unexpected_keys if key != "prompt_embeddings")
     if spare := [key for key in unused if ".modules_to_save." not in key]:
         raise refusal(folder, f"its base model has no place for {spare[0]}")
-    return model if trains else opened
+    return opened
+
+
+def _vocabulary_size(model: Model, options: Mapping[str, Any], held: Tensors) -> int:
+    """peft saves a resized table of words. That can be left out where each new token is a trainable one."""
+    table, size = family_of(model.config).word_table, model.config.vocab_size
+    if saved := [tensor for name, tensor in held.items() if without_adapter(name) == table]:
+        return len(saved[0])
+    given = options.get("trainable_token_indices") or ()
+    trained = {index for part in given.values() for index in part} if isinstance(given, dict) else set(given)
+    return next(rows for rows in itertools.count(size) if rows not in trained)
 
 
 def refusal(folder: str, reason: str) -> InputError:

@@ -1,5 +1,6 @@
 """Loading pretrained weights. transformers fills in at random what it cannot load, and says little."""
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from fedsim.base.errors import InputError
 from fedsim.models import Model
 from fedsim.models.hub import from_pretrained
-from fedsim.models.names import WRAPPERS
+from fedsim.models.names import PRIVATE_PART, wrapper_prefix
 
 
 class Loaded(NamedTuple):
@@ -19,18 +20,26 @@ class Loaded(NamedTuple):
 
 
 def load_weights(auto_class: Any, name: str, **options: Any) -> Loaded:
-    model, report = from_pretrained(
-        auto_class.from_pretrained,
-        name,
-        files=("config.json", "*.safetensors"),
-        key_mapping={WRAPPERS: ""},
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-        dtype=torch.float32,
-        # On a GPU, transformers would fetch compiled kernels from the hub and run them.
-        use_kernels=False,
-        **options,
-    )
+    def load(*removed: str) -> tuple[Model, dict[str, Any]]:
+        return from_pretrained(
+            auto_class.from_pretrained,
+            name,
+            files=("config.json", "*.safetensors"),
+            key_mapping=dict.fromkeys((PRIVATE_PART, *removed), ""),
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            dtype=torch.float32,
+            # On a GPU, transformers would fetch compiled kernels from the hub and run them.
+            use_kernels=False,
+            **options,
+        )
+
+    model, report = load()
+    # A file may hold the bare encoder.
+    known = {*model.state_dict(), *model.base_model.state_dict()}
+    keys = [*(model.state_dict().keys() - report["missing_keys"]), *sorted(report["unexpected_keys"])]
+    if prefix := wrapper_prefix(keys, known.__contains__, f"'{name}'"):
+        model, report = load(f"^{re.escape(prefix)}")
     causes = {key: f"its weights lack {key}" for key in report["missing_keys"]}
     for key, stored, wanted in report["mismatched_keys"]:
         causes[key] = (

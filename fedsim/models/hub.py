@@ -16,6 +16,7 @@ from fedsim.base.errors import InputError
 from fedsim.base.files import read_metadata
 from fedsim.config.schema import DEFAULT_MODELS
 from fedsim.models import ModelConfig, Tokenizer
+from fedsim.models.weight_files import ADAPTER_FILES
 
 _Loaded = TypeVar("_Loaded")
 
@@ -122,9 +123,7 @@ def adapter_on_disk(name: str) -> str | None:
         return None
     try:
         config = huggingface_hub.hf_hub_download(name, "adapter_config.json")
-        huggingface_hub.snapshot_download(
-            name, allow_patterns=["adapter_model.safetensors", "*.json", "*.txt"]
-        )
+        huggingface_hub.snapshot_download(name, allow_patterns=[*ADAPTER_FILES, "*.json", "*.txt"])
     except Exception:  # Loading it as a whole model then says what is wrong.
         return None
     return str(Path(config).parent)

@@ -1,14 +1,21 @@
 """Tensors' names, without what peft, torch and older checkpoints make of them."""
 
 import re
+from collections import Counter
+from collections.abc import Callable, Collection, Container, Iterable
+from itertools import islice
+
+from fedsim.base.errors import InputError
 
 # The values of a learnt prompt or prefix.
 PROMPT = "prompt_encoder.default.embedding.weight"
-WRAPPERS = r"^(?:module\.|_orig_mod\.|base_model\.model\.|base_model\.)+"
+# torch's wrappers keep what they wrap in a private attribute, at any depth. No encoder has one.
+PRIVATE_PART = r"(?<![^.])_[^.]+\."
 _RENAMINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (WRAPPERS, ""),
+        (PRIVATE_PART, ""),
+        (r"^base_model\.(?:model\.)?", ""),
         # Under bias="all", peft saves the head's biases a second time, without the adapter's name.
         (r"\.modules_to_save\.(?=(?:dense\.|out_proj\.)?bias$)", "."),
         (r"\.modules_to_save\.[^.]+\.", "."),
@@ -30,9 +37,32 @@ def plain_name(name: str) -> str:
     return name
 
 
+def wrapper_prefix(keys: Iterable[str], is_known: Callable[[str], bool], source: str) -> str:
+    """What a wrapper of any kind has put before the model's names: the prefix that most of them have."""
+    counts = Counter[str]()
+    for key in keys:
+        starts = (0, *(dot.end() for dot in re.finditer(r"\.", key)))
+        counts.update(islice((key[:start] for start in starts if is_known(key[start:])), 1))
+    (prefix, most), (other, next_most) = [*counts.most_common(2), ("", 0), ("", 0)][:2]
+    if most == next_most > 0:
+        raise InputError(
+            f"{source} holds two models, under '{prefix}' and '{other}'. Keep the one that trains."
+        )
+    return prefix
+
+
+def unwrapped(keys: Collection[str], known: Container[str], source: str) -> list[str]:
+    """The plain name of each key, without the prefix that wrappers gave the `known` names."""
+    prefix = wrapper_prefix(keys, lambda name: plain_name(name) in known, source)
+    inside = {plain_name(key.removeprefix(prefix)) for key in keys if key.startswith(prefix)}
+    if twice := [key for key in keys if not key.startswith(prefix) and plain_name(key) in inside]:
+        raise InputError(f"{source} holds both {twice[0]} and {prefix}{twice[0]}. Keep the one that trains.")
+    return [plain_name(key.removeprefix(prefix)) for key in keys]
+
+
 def without_adapter(name: str) -> str:
     """The name that an adapted layer's own tensor had before peft wrapped the layer."""
-    return name.replace(".base_layer.", ".")
+    return name.replace(".base_layer.", ".").replace(".token_adapter.", ".")
 
 
 def is_adapter_tensor(name: str) -> bool:

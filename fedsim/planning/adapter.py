@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+from fedsim.base.errors import InputError
 from fedsim.base.seeds import derive_seed, seeded
 from fedsim.defense.agreed import AgreedModel
 from fedsim.models import Model
@@ -18,6 +19,11 @@ def check_adapter(plan: AgreedModel, model: Model) -> list[str]:
     if not (folder := plan.adapter_folder):
         return []
     theirs, random, _ = load_encoder(plan.name, plan.task, plan.labels, plan.seed)
+    if model.config.vocab_size > theirs.config.vocab_size >= len(plan.tokenizer()):
+        raise InputError(
+            f"The adapter in {folder} has more tokens than '{plan.name}', and no tokenizer with them. Save"
+            " that beside the adapter."
+        )
     # Under another seed than the plan's, which shows an initialisation that draws at random.
     with seeded(derive_seed(plan.seed, "adapter check")):
         theirs = open_with_peft(theirs, folder)

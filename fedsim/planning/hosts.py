@@ -13,7 +13,7 @@ from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ModelPlan
 
 # These may differ from host to host.
-_OWN = {"name", "adapter_folder", "run_id", "pairs"}
+_OWN = {"name", "adapter_folder", "run_id", "pairs", "label_map"}
 _FIXED_SEED = "private_seed is fixed. Whoever guesses it can take this node's noise out of its updates."
 
 

@@ -14,7 +14,7 @@ from fedsim.defense.stacking import load_stack, tunings_of
 from fedsim.models import Model, ModelConfig, adapters
 from fedsim.models.building import load_encoder
 from fedsim.models.encoders import check_encoder
-from fedsim.models.families import family_among, family_of
+from fedsim.models.families import Family, family_among, family_of
 from fedsim.models.hub import load_model_config
 
 
@@ -63,9 +63,11 @@ def _purpose(architecture: str, config: ModelConfig) -> str | None:
     return None
 
 
-def labels_of_head(tensors: Tensors, known: tuple[str, ...] | None) -> tuple[str, ...] | None:
+def labels_of_head(
+    tensors: Tensors, known: tuple[str, ...] | None, family: Family | None = None
+) -> tuple[str, ...] | None:
     """None if there is no head among the tensors. Files of tensors do not store the labels' names."""
-    weight = tensors.get(f"{family_among(tensors).output_layer(tensors)}.weight")
+    weight = tensors.get(f"{(family or family_among(tensors)).output_layer(tensors)}.weight")
     if weight is None:
         return None
     return (
@@ -116,6 +118,7 @@ def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) 
         new_head=config.head == "new",
         pairs=any(len(entry.texts) == 2 for entry in config.clients.values()),
         long_text=config.long_text,
+        label_map=config.label_map,
         adapter=checkpoint.adapter,
         adapter_folder=None if checkpoint.adapter is None else config.model,
     )

@@ -40,6 +40,8 @@ class ModelPlan(Stored):
     # Random. Captures and truth carry it, so that another run's files are not taken for this one's.
     run_id: str | None = Field(None, pattern=r"^[0-9a-f]{16}$")
     new_head: bool = False
+    # The config's, so that files of candidates are read as the clients' were.
+    label_map: dict[str, str | None] = Field(default_factory=dict)
     # Whether records may be pairs of texts.
     pairs: bool = False
     long_text: LongText | None = None

@@ -168,6 +168,8 @@ class Seen(Stored):
 
     records: list[list[int]]
     labels: list[list[int]] = Field(default_factory=list)
+    # How many tokens of each had a segment id other than 0, as the second text of a pair has.
+    second_segments: list[int | None] = Field(default_factory=list)
 
 
 def draw_others(

@@ -15,23 +15,26 @@ from fedsim.base import terminal
 from fedsim.base.errors import InputError, RunError
 from fedsim.base.options import Options
 from fedsim.base.tensors import Tensors, choose_device
-from fedsim.config.schema import DEFAULT_RISK_LIMIT, Device, PluginEntry, RiskLimit, Seed
+from fedsim.config.schema import DEFAULT_RISK_LIMIT, Device, LongText, PluginEntry, RiskLimit, Seed
 from fedsim.config.validation import validate
 from fedsim.data.corpus import Corpus, read_corpus
 from fedsim.data.encoding import IGNORED, Encoded, as_given
-from fedsim.data.people import places_by_person, privacy_unit
-from fedsim.data.records import Language, Record
+from fedsim.data.people import places_by_person
+from fedsim.data.records import Language
 from fedsim.data.source import Column, DataSource
 from fedsim.data.tasks import TaskName, find_task
 from fedsim.decision.gate import Gate
 from fedsim.defense.agreed import AgreedModel
+from fedsim.defense.trained import PLAN
 from fedsim.display.summary import show_results
-from fedsim.foreign.recorder import Declared, Recorder
+from fedsim.foreign.declared import Declared
+from fedsim.foreign.recorder import Recorder
 from fedsim.models import Model
 from fedsim.models.building import task_of
 from fedsim.models.families import family_of
-from fedsim.models.hub import hub_access
+from fedsim.models.hub import hub_access, load_model_config, load_tokenizer
 from fedsim.models.names import is_adapter_tensor
+from fedsim.models.weight_files import read_weights
 from fedsim.report.page import write_report
 from fedsim.store.attack_result import RELEASED
 from fedsim.store.evidence import MEMBERSHIP_METRICS
@@ -45,8 +48,9 @@ from fedsim.training.settings import Training
 from fedsim.workflow.compared import Compared, compare
 from fedsim.workflow.rebuilt import load_rebuilt, plan_to_rebuild
 from fedsim.workflow.results import update_results
+from fedsim.workflow.saved import plan_for
 from fedsim.workflow.stage import AttackStage
-from fedsim.workflow.tuned import Tuned, load_tuned, read_tuned
+from fedsim.workflow.tuned import Tuned, load_tuned, load_tuned_file, read_tuned
 
 # The one client of the results.
 _CLIENT = "model"
@@ -65,6 +69,9 @@ class ModelSettings(Options):
     task: TaskName | None = None
     # None: as many as the model reads.
     max_length: int | None = Field(None, ge=3)
+    long_text: LongText | None = None
+    # As for `audit`.
+    segment_ids: bool = True
     labels: tuple[Column, ...] | None = None
     label_map: dict[Column, Column | None] = Field(default_factory=dict)
     language: Language = "en"
@@ -98,25 +105,35 @@ def audit_model(
     if out:
         refuse_existing(out)
     with hub_access(settings.offline):
-        plan, corpora = _plan(name, base, (trained, unused), settings)
-        tuned = load_rebuilt(plan, name) if plan.tunings else load_tuned(plan, base, settings.max_length)
+        settings = _with_its_own_settings(settings, name)
+        plan, tuned, corpora = _load(name, base, (trained, unused), settings)
     length = settings.max_length or family_of(tuned.model.config).longest_input(tuned.model)
-    records = compare(corpora, plan, tuned.tokenizer, length, settings.label_map)
+    # `max_length` alone says where the training truncated.
+    long_text = settings.long_text or ("truncate" if settings.max_length else None)
+    plan = plan.model_copy(update={"long_text": long_text, "label_map": settings.label_map})
+    records = compare(corpora, plan, tuned.tokenizer, length)
     for warning in records.warnings:
         terminal.warn(warning)
     # An outsider knows no setting. One step of 1 makes the update the plain difference of the weights.
     declared = Declared(
-        batch_size=1, steps=1, optimizer="sgd", lr=1, max_length=length, language=settings.language
+        batch_size=1,
+        steps=1,
+        optimizer="sgd",
+        lr=1,
+        max_length=length,
+        language=settings.language,
+        segment_ids=settings.segment_ids,
     )
     folder = _store(out, tuned, declared, records.trained, records.unused)
     config: dict[str, object] = {
-        "model": str(Path(name).absolute()) if Path(name).is_dir() else name,
+        "model": str(Path(name).absolute()) if Path(name).exists() else name,
         "base": base,
         "task": plan.task,
     }
     config |= settings.model_dump(include={"language", "risk_limit"})
     config |= {
         "max_length": length,
+        "long_text": long_text,
         "observers": [RELEASED],
         "defenses": [],
         "attacks": [{"name": "confirm"}],
@@ -143,16 +160,39 @@ def audit_model(
     return results
 
 
-def _plan(
+def _with_its_own_settings(settings: ModelSettings, name: str) -> ModelSettings:
+    """A model that fedsim saved says how it read its records."""
+    if not Path(name, PLAN).is_file():
+        return settings
+    plan, length = AgreedModel.load(Path(name, PLAN)), load_tokenizer(name).model_max_length
+    own: dict[str, object] = {"long_text": plan.long_text, "label_map": plan.label_map}
+    # A tokenizer without a limit states a huge one.
+    own |= {"max_length": length} if length <= load_model_config(name).max_position_embeddings else {}
+    return settings.model_copy(update={key: own[key] for key in own.keys() - settings.model_fields_set})
+
+
+def _load(
     name: str, base: str, sources: tuple[DataSource, DataSource], settings: ModelSettings
-) -> tuple[AgreedModel, tuple[Corpus, Corpus]]:
+) -> tuple[AgreedModel, Tuned, tuple[Corpus, Corpus]]:
     def read(task: str) -> tuple[Corpus, Corpus]:
         multilabel = find_task(task).learns_from == "labels"
         trained, unused = (read_corpus(each, settings.language, multilabel) for each in sources)
         return trained, unused
 
+    def named(plan: AgreedModel) -> AgreedModel:
+        if settings.labels and not len(settings.labels) == len(set(settings.labels)) == len(plan.labels):
+            raise InputError(
+                f"`labels` must give each of the {len(plan.labels)} outputs of '{name}' a name of its own."
+            )
+        return plan.model_copy(
+            update={"labels": settings.labels or plan.labels, "language": settings.language}
+        )
+
+    if (path := Path(name)).is_file():
+        plan = named(plan_for(arrays := read_weights(path), path, base, settings.task))
+        return plan, load_tuned_file(plan, path, arrays, settings.max_length), read(plan.task)
     if rebuilt := plan_to_rebuild(name, base, settings.task, settings.labels):
-        return rebuilt, read(rebuilt.task)
+        return rebuilt, load_rebuilt(rebuilt, name), read(rebuilt.task)
     folder, checkpoint, task = read_tuned(name, base, settings.task)
     corpora = read(task)
     # An adapter does not say which loss its head had.
@@ -162,20 +202,15 @@ def _plan(
         and any(each.labels for each in corpora[0].records)
     ):
         corpora = read(task := "multilabel")
-    labels = checkpoint.labels or ()
-    if settings.labels and not len(settings.labels) == len(set(settings.labels)) == len(labels):
-        raise InputError(
-            f"`labels` must give each of the {len(labels)} outputs of '{name}' a name of its own."
-        )
     plan = AgreedModel(
         name=checkpoint.base,
         task=task,
         language=settings.language,
-        labels=settings.labels or labels,
+        labels=checkpoint.labels or (),
         adapter=checkpoint.adapter,
         adapter_folder=None if checkpoint.adapter is None else folder,
     )
-    return plan, corpora
+    return named(plan), load_tuned(named(plan), base, settings.max_length), corpora
 
 
 def _summary(records: Compared) -> ClientSummary:
@@ -184,7 +219,7 @@ def _summary(records: Compared) -> ClientSummary:
         name=_CLIENT,
         records={part: len(each) for part, each in sides.items()},
         people={part: len(places_by_person(one.person for one in each)) for part, each in sides.items()},
-        unit=privacy_unit([Record(each.text, id=each.id, person=each.person) for each in records.trained]),
+        unit=records.unit,
     )
 
 
@@ -197,6 +232,9 @@ def _store(
     reply = recorder.describe({_CLIENT: None}, recorder.sent(1, tuned.first), tuned.last)
     recorder.keep([reply._replace(weaknesses=tuned.weaknesses)])
     recorder.finish(tuned.last)
+    # The control trains this model, on the segment ids that its weights have shown.
+    config = tuned.model.config
+    family_of(config).set_segments(config, tuned.tokenizer if recorder.plan.pairs else None)
     Truth(batches=[trained], chance_batches=[], others=unused).save(folder.truth(_CLIENT, 1))
     return folder
 

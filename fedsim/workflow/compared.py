@@ -6,10 +6,12 @@ from typing import NamedTuple
 from fedsim.attack.candidate_files import label_names
 from fedsim.base.errors import InputError
 from fedsim.data.corpus import Corpus
-from fedsim.data.encoding import coverage_warnings, encode
+from fedsim.data.encoding import encode
 from fedsim.data.notes import listed
+from fedsim.data.people import PrivacyUnit, privacy_unit
 from fedsim.data.records import Record, with_ids
-from fedsim.data.relabel import LabelMap, match_labels, relabel
+from fedsim.data.relabel import match_labels, relabel
+from fedsim.data.windows import as_windows, check_lengths
 from fedsim.defense.agreed import AgreedModel
 from fedsim.models import Tokenizer
 from fedsim.store.truth import TrueRecord
@@ -19,16 +21,22 @@ class Compared(NamedTuple):
     trained: list[TrueRecord]
     unused: list[TrueRecord]
     warnings: list[str]
+    unit: PrivacyUnit
 
 
 def compare(
-    files: tuple[Corpus, Corpus], plan: AgreedModel, tokenizer: Tokenizer, max_length: int, names: LabelMap
+    files: tuple[Corpus, Corpus], plan: AgreedModel, tokenizer: Tokenizer, max_length: int
 ) -> Compared:
     """Someone with records in both files counts as trained on."""
     warnings = [warning for each in files for warning in each.notes.warnings]
     records, count = _numbered(files), len(files[0].records)
-    warnings += coverage_warnings("The records", records, tokenizer, max_length)
-    labelled = _with_the_models_labels(records, count, plan, names, warnings)
+    if len({len(each.records[0].parts) for each in files}) > 1:
+        raise InputError("Only one of the two files holds pairs of texts. Name the same `text` for both.")
+    if plan.long_text == "windows":
+        windows = [as_windows(side, tokenizer, max_length) for side in (records[:count], records[count:])]
+        records, count = [*windows[0], *windows[1]], len(windows[0])
+    warnings += check_lengths("The records", records, tokenizer, max_length, plan.long_text)
+    labelled = _with_the_models_labels(records, count, plan, warnings)
     task = plan.task if labelled else "mlm"
     encoded = encode(labelled or records, tokenizer, task=task, labels=plan.labels, max_length=max_length)
     truth = [TrueRecord.of(*pair, place) for place, pair in enumerate(zip(records, encoded, strict=True))]
@@ -42,7 +50,7 @@ def compare(
         warnings.append(
             f"{files[1].notes.name}: {repeated:,} records have {both}, and do not count as unused."
         )
-    return Compared(trained, unused, warnings)
+    return Compared(trained, unused, warnings, privacy_unit(records[:count]))
 
 
 def _numbered(files: tuple[Corpus, Corpus]) -> list[Record]:
@@ -58,10 +66,10 @@ def _numbered(files: tuple[Corpus, Corpus]) -> list[Record]:
 
 
 def _with_the_models_labels(
-    records: Sequence[Record], count: int, plan: AgreedModel, names: LabelMap, warnings: list[str]
+    records: Sequence[Record], count: int, plan: AgreedModel, warnings: list[str]
 ) -> list[Record] | None:
     """None where they have to be inferred. Labels on one side alone would mark it."""
-    task = plan.objective
+    task, names = plan.objective, plan.label_map
     given = [label_names(record, task) for record in records]
     enough = all if task.learns_from == "label" else any
     if not (enough(given[:count]) and enough(given[count:])):

@@ -10,18 +10,21 @@ import torch.nn.functional as F
 from fedsim.attack.released import noise_share, public_start
 from fedsim.attack.unused_rows import narrowest
 from fedsim.base.errors import InputError
+from fedsim.base.seeds import seeded
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import PluginEntry
 from fedsim.data.tasks import task_for_head, tasks
 from fedsim.defense.agreed import AgreedModel
+from fedsim.foreign.names import Naming
 from fedsim.models import Model, Tokenizer, adapters
 from fedsim.models.building import load_encoder
 from fedsim.models.families import family_among
-from fedsim.models.hub import adapter_on_disk, fingerprint, load_model_config, load_tokenizer
+from fedsim.models.hub import adapter_on_disk, fingerprint, load_model_config, load_tokenizer, quietly
 from fedsim.models.names import PROMPT, is_adapter_tensor, without_adapter
 from fedsim.planning.adapter import check_adapter
 from fedsim.planning.model import Checkpoint, build_checked, read_checkpoint
 from fedsim.workflow.pair import same_weights
+from fedsim.workflow.saved import refuse_gaps
 
 # Fine-tuning leaves a matrix at a cosine near 1 to its start, and unrelated weights are near 0.
 _LEAST_COSINE = 0.5
@@ -74,13 +77,33 @@ def load_tuned(plan: AgreedModel, base: str, max_length: int | None) -> Tuned:
     model = build_checked(plan, max_length or 3)
     if gaps := check_adapter(plan, model):
         raise InputError(f"{gaps[0]} That would not be the model that was trained. Save it whole.")
+    return _beside_its_base(model, plan, name, base)
+
+
+def load_tuned_file(plan: AgreedModel, path: Path, arrays: Tensors, max_length: int | None) -> Tuned:
+    """`plan` names the base, which gives the file its architecture and all that it lacks."""
+    model = build_checked(plan, max_length or 3)
+    naming = Naming(model)
+    tensors = naming.named(arrays, str(path))
+    refuse_gaps(tensors, path, plan, naming)
+    model.load_state_dict(tensors, strict=False)
+    return _beside_its_base(model, plan, str(path), plan.name)
+
+
+def _beside_its_base(model: Model, plan: AgreedModel, name: str, base: str) -> Tuned:
     fresh, random, _ = load_encoder(base, plan.task, plan.labels, plan.seed, new_head=True)
+    size, known = model.config.vocab_size, fresh.config.vocab_size
+    if size > known or plan.adapter is not None:
+        # As in the training, a new token's row starts near the mean of the others.
+        with seeded(plan.seed), quietly():
+            fresh.resize_token_embeddings(size)
     if plan.adapter is not None:
         adapters.inject_adapter(fresh, plan.adapter)
     state, last = fresh.state_dict(), {key: each.detach() for key, each in model.named_parameters()}
-    first = {key: _start(key, state, tensor, model, name, base) for key, tensor in last.items()}
+    first = {key: _start(key, state, tensor, name, base) for key, tensor in last.items()}
     # A frozen table may have grown all the same.
-    changed = [key for key in last if not same_weights(state[key], last[key][: len(state[key])])]
+    rows = {key: slice(known if len(last[key]) == size else None) for key in last}
+    changed = [key for key in last if not same_weights(first[key][rows[key]], last[key][rows[key]])]
     drawn = {key for key in last if without_adapter(key) in random and last[key].dim() > 1}
     if all(key in drawn or ".lora_A." in key or ".lora_embedding_B" in key for key in changed):
         raise InputError(f"'{name}' has the weights of '{base}', so there is no training to audit.")
@@ -93,17 +116,13 @@ def load_tuned(plan: AgreedModel, base: str, max_length: int | None) -> Tuned:
         tensor.requires_grad_(key in last)
     narrowed = {key: narrowest(tensor) for key, tensor in last.items()}
     is_rounded = all(tensor.element_size() < 4 for tensor in narrowed.values())
-    tokenizer = _tokenizer(name, base, model.config.vocab_size > fresh.config.vocab_size)
+    tokenizer = _tokenizer(plan.adapter_folder or plan.name, base, size > known)
     return Tuned(model, tokenizer, public_start(first, last), narrowed if is_rounded else last, weaknesses)
 
 
-def _start(key: str, state: Tensors, last: torch.Tensor, model: Model, name: str, base: str) -> torch.Tensor:
+def _start(key: str, state: Tensors, last: torch.Tensor, name: str, base: str) -> torch.Tensor:
     if (first := state.get(key)) is None:
         raise InputError(f"'{base}' is not the base of '{name}': it lacks {key}.")
-    is_vocabulary = len(last) == model.config.vocab_size and first.shape[1:] == last.shape[1:]
-    if is_vocabulary and len(first) < len(last):
-        # transformers starts a new token's row near the mean of the others.
-        return torch.cat([first, first.mean(0).expand(len(last) - len(first), *first.shape[1:])])
     if first.shape != last.shape:
         raise InputError(
             f"'{base}' is not the base of '{name}': {key} has the shape {tuple(first.shape)} there, and"

@@ -12,7 +12,9 @@ from fedsim.attack.local_run import LocalRun
 from fedsim.data.encoding import encode
 from fedsim.data.records import Entity, Record
 from fedsim.defense.agreed import AgreedModel
+from fedsim.store.folder import RunFolder
 from tests.attacks.test_confirm import EPOCH, MEMBERS, OTHERS, auc, confirm
+from tests.grid import run_job
 from tests.helpers import TINY, entries, observe, write_records
 
 TEXTS = [each.text for each in MEMBERS + OTHERS]
@@ -104,3 +106,13 @@ def test_missing_labels_cost_little(tmp_path, count):
         observation, candidates=[replace(each, labels=None) for each in observation.candidates]
     )
     assert auc(confirm(observation).scores) > known - 0.07
+
+
+def test_a_files_labels_go_through_the_runs_label_map(tmp_path):
+    mapping = {"0": "high", "1": "low", "unsure": None}
+    records = [Record(text, label) for text, label in zip(TEXTS, ["0", "1", "unsure", "0"], strict=False)]
+    file = write_records(tmp_path / "mine.jsonl", records)
+    settings = {"task": "classification", "labels": ["low", "high"], "label_map": mapping}
+    run_job(tmp_path / "run", clients={"a": file}, split=[1, 0, 0], **settings)
+    granted = read_candidates(file, observe(RunFolder(tmp_path / "run")))
+    assert [each.labels for each in granted.candidates] == [[1], [0], None, [1]]

@@ -10,7 +10,8 @@ from fedsim import InputError, RecordTruth
 from fedsim.attack.observation import CaptureFolder
 from fedsim.data.encoding import IGNORED, Encoded, as_given
 from fedsim.data.synthetic import generate
-from fedsim.foreign.recorder import Declared, Recorder
+from fedsim.foreign.declared import Declared
+from fedsim.foreign.recorder import Recorder
 from fedsim.models.hub import load_tokenizer
 from fedsim.store.folder import RunFolder
 from fedsim.store.truth import read_truth

@@ -11,7 +11,8 @@ from fedsim.config.loading import load_config
 from fedsim.data.encoding import encode
 from fedsim.data.tasks import find_task
 from fedsim.defense.trained import save_model
-from fedsim.foreign.recorder import Declared, Recorder
+from fedsim.foreign.declared import Declared
+from fedsim.foreign.recorder import Recorder
 from fedsim.models.hub import load_tokenizer
 from fedsim.models.names import plain_name
 from fedsim.planning.adapter import check_adapter

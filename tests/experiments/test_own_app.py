@@ -66,3 +66,21 @@ def test_an_app_is_audited_and_trains_to_the_same_weights(tmp_path, example):
     assert [each.rounds for each in stretches] == [(1,), (1,), (2,), (2,)]
     ((truth,),) = truths_behind(folder, stretches[0].contributors, [1, 2], summed=True)
     assert len(truth.records) > found["attacks"][0]["true_records"]
+
+
+def test_declared_noise_earns_no_guarantee_but_an_audit_with_its_control(tmp_path):
+    app = shutil.copytree(ROOT / "examples/opacus", tmp_path / "app") / "pyproject.toml"
+    app.write_text(
+        app.read_text().replace("records = 100", "records = 24").replace("rounds = 2", "rounds = 1")
+    )
+    torch.manual_seed(0)
+    run_here(tmp_path)
+    found = attack_stored(
+        tmp_path / "audit", entries(["confirm"]), AttackSettings(observers=["server"]), False
+    )
+    assert [each.verdict in ("no leak found", "inconclusive") for each in found.verdicts] == [True] * 2
+    assert not any(client.guarantees or client.privacy for client in found.clients)
+    for result in found.attacks:
+        assert (result.update.defenses, result.outcome.weaknesses) == (["dp_sgd"], [])
+        assert result.outcome.noise_share > 0.9
+        assert result.control.auc > 0.5

@@ -18,8 +18,9 @@ from fedsim import InputError, RunError
 from fedsim.attack.observation import CaptureFolder
 from fedsim.config.loading import load_config
 from fedsim.defense.agreed import AgreedModel
+from fedsim.foreign.declared import Declared
 from fedsim.foreign.names import Naming
-from fedsim.foreign.recorder import Declared, Recorder
+from fedsim.foreign.recorder import Recorder
 from fedsim.models.hub import load_tokenizer
 from fedsim.planning.launch import Launch
 from fedsim.planning.run import plan_run

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 
@@ -82,6 +83,41 @@ def with_a_step_on_embeddings(model):
     model(inputs_embeds=torch.randn(2, 5, model.config.hidden_size)).logits.sum().backward()
 
 
+def cached(model, pool, grad=False):
+    """Features of all records, in two batches of unlike padding, of which those in TRAINED come last."""
+    model.bert.requires_grad_(False)
+    with torch.set_grad_enabled(grad):
+        batches = [batch(TRAINED[side], VALIDATED[side]) for side in (0, 1)]
+        return torch.cat([pool(model.bert(**each), each["attention_mask"][..., None]) for each in batches])[
+            ::2
+        ]
+
+
+def on_cached_pooler_outputs(model):
+    model.classifier(model.dropout(cached(model, lambda out, _: out.pooler_output))).sum().backward()
+
+
+def on_first_tokens_cached_in_half_precision(model):
+    features = cached(model, lambda out, _: out.last_hidden_state[:, 0], grad=True).half().numpy()
+    model.classifier(torch.tensor(features).float()).sum().backward()
+
+
+def on_cached_means(model):
+    model.classifier(cached(model, lambda out, mask: (out[0] * mask).sum(1) / mask.sum(1))).sum().backward()
+
+
+def with_a_learnt_prompt(model):
+    validating_after(
+        peft.get_peft_model(model, peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3))
+    )
+
+
+def with_a_learnt_prefix(model):
+    validating_after(
+        peft.get_peft_model(model, peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3))
+    )
+
+
 @pytest.mark.parametrize(
     "train",
     [
@@ -94,6 +130,11 @@ def with_a_step_on_embeddings(model):
         with_a_head_of_zeros,
         with_checkpointing,
         with_a_step_on_embeddings,
+        on_cached_pooler_outputs,
+        on_first_tokens_cached_in_half_precision,
+        on_cached_means,
+        with_a_learnt_prompt,
+        with_a_learnt_prefix,
     ],
 )
 def test_only_records_that_a_backward_pass_reached_were_trained_on(tmp_path, train):
@@ -102,6 +143,29 @@ def test_only_records_that_a_backward_pass_reached_were_trained_on(tmp_path, tra
     trained, validated = (load_tokenizer(TINY)(texts).input_ids for texts in (TRAINED, VALIDATED))
     assert [each.ids for each in only] == trained
     assert sorted(Seen.load(RunFolder(tmp_path).seen("node-7")).records) == sorted(trained + validated)
+
+
+def test_a_cache_serves_later_steps_and_rounds(tmp_path):
+    mod, features = RecordTruth(tmp_path), []
+    record(mod, {}, lambda model: features.append(cached(model, lambda out, _: out.pooler_output)))
+    steps = [[1], [1], [0, 1]]
+    record(mod, {}, lambda model: [model.classifier(features[0][rows]).sum().backward() for rows in steps])
+    ids, found = (
+        load_tokenizer(TINY)(TRAINED).input_ids,
+        Truth.load(tmp_path / "truth/node-7-r1.json").batches,
+    )
+    assert [[each.ids for each in step] for step in found] == [[ids[row] for row in rows] for rows in steps]
+
+
+def test_features_that_no_known_record_is_behind_leave_no_truth(tmp_path, caplog):
+    def train(model):
+        features = cached(model, lambda out, _: out[0].amax(1), grad=True)
+        for _ in range(2):
+            model.classifier(features).sum().backward()
+
+    record(RecordTruth(tmp_path), {}, train)
+    assert not (tmp_path / "truth/node-7-r1.json").exists()
+    assert "cannot tell which records" in caplog.text
 
 
 def test_a_round_without_a_backward_pass_has_no_truth(tmp_path):

@@ -1,6 +1,7 @@
 """An adapter gives peft's own logits, or is refused with its options."""
 
 import json
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -11,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from fedsim import InputError, Training
 from fedsim.attack.local_run import LocalRun
 from fedsim.config.loading import load_config
-from fedsim.foreign.recorder import Declared, Recorder
+from fedsim.foreign.declared import Declared
+from fedsim.foreign.recorder import Recorder
 from fedsim.models.hub import load_tokenizer
 from fedsim.planning.adapter import check_adapter
 from fedsim.planning.model import build_checked, plan_model, read_checkpoint
@@ -77,6 +79,37 @@ def test_clients_attacks_and_audits_have_pefts_model(tmp_path, base, options):
     named = recorder.naming.named(peft.get_peft_model_state_dict(theirs, save_embedding_layers=False))
     torch.testing.assert_close(named, {name: model.state_dict()[name] for name in named})
     assert set(observation.reply()) == {name for name in recorder.naming.trained if "original_m" not in name}
+
+
+NEW_TOKENS = {
+    "frozen": ({}, {}),
+    "trained whole": ({"modules_to_save": ["word_embeddings"]}, {}),
+    "adapted": (EMBEDDINGS, {}),
+    "trained alone": ({"trainable_token_indices": [30522, 30523]}, {}),
+    "and not saved": ({"trainable_token_indices": [30522, 30523]}, {"save_embedding_layers": False}),
+}
+
+
+@pytest.mark.parametrize(("options", "saving"), NEW_TOKENS.values(), ids=NEW_TOKENS)
+def test_an_adapter_with_added_tokens_has_pefts_logits_on_them(tmp_path, base, options, saving):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["zzyzx", "quillwether"])
+
+    def grown(name):
+        model = CLASSIFIER.from_pretrained(name)
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        return model
+
+    theirs = trained_adapter(tmp_path, base, SimpleNamespace(from_pretrained=grown), **options)
+    theirs.save_pretrained(tmp_path / "adapter", **saving)
+    with pytest.raises(InputError, match="more tokens than"):
+        load(tmp_path)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    plan, model, _ = load(tmp_path)
+    ids = plan.tokenizer()("in zzyzx quillwether", return_tensors="pt").input_ids
+    assert ids.tolist() == [[101, 1999, 30522, 30523, 102]]
+    for ours in (model, observe(captured(tmp_path, plan)).model()):
+        torch.testing.assert_close(ours(ids).logits, theirs(ids).logits)
 
 
 def test_the_head_of_roberta_is_not_adapted_with_the_layers_of_its_name(tmp_path):

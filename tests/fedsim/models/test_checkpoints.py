@@ -44,7 +44,7 @@ def build(name, **options):
 
 
 @pytest.mark.parametrize(
-    "prefix", ["", "module.", "base_model.model.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module."]
+    "prefix", ["", "net.", "base_model.model.", "_module._orig_mod.", "model._orig_mod.", "_orig_mod.module."]
 )
 def test_wrapped_and_old_names_load_every_tensor(tmp_path, original, prefix):
     def rename(name):
@@ -63,7 +63,7 @@ def test_a_wrapped_bare_encoder_loads_every_tensor(tmp_path, original):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"rename": "net.{}".format}, r"lack bert.embeddings.word_embeddings.weight.* hold net\.bert"),
+        ({"rename": "{}s".format}, r"lack bert.embeddings.word_embeddings.weight.* hold bert.*biass"),
         ({"rename": lambda name: name != f"{QUERY}.bias" and name}, f"lack {QUERY}.bias"),
         ({"rename": lambda name: name.replace("classifier", "head")}, "lack classifier.weight.*head: new"),
         ({"rename": lambda name: "pooler" not in name and name}, "lack bert.pooler.dense.weight"),

@@ -12,20 +12,25 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from fedsim import InputError, Training
+from fedsim import InputError, Training, trained_tensors
+from fedsim.attack.observation import CaptureFolder
 from fedsim.base.errors import GateTripped
 from fedsim.cli.main import app
 from fedsim.data.encoding import as_given, encode
-from fedsim.data.records import Record
+from fedsim.data.records import PAIR_SEPARATOR, Record
+from fedsim.defense.trained import PLAN
 from fedsim.models.building import build_model
 from fedsim.models.hub import load_tokenizer
+from fedsim.store.folder import RunFolder
+from fedsim.store.truth import Truth
 from fedsim.training.batches import Batch
 from fedsim.training.local import train_locally
 from fedsim.workflow.audit_model import audit_model
 from fedsim.workflow.reporting import report_on
 from tests.attacks.test_confirm import made_up
+from tests.fedsim.foreign.test_saved_weights import ADAPTERS
 from tests.fedsim.models.untrained import untrained
-from tests.helpers import LABELS, TINY, write_records
+from tests.helpers import LABELS, TINY, entries, model_plan, write_records
 
 TRAINED, UNUSED, ALSO_UNUSED = made_up(24, 0), made_up(80, 1), made_up(60, 2)
 
@@ -133,6 +138,21 @@ def test_it_convicts_each_kind(tmp_path, how, rewrite):
     assert answer(audit(tmp_path, trained(**how), *files)) == "leaks"
 
 
+@pytest.mark.parametrize("kind", ["ia3"])
+def test_other_adapters_are_audited_as_peft_saved_them(tmp_path, kind):
+    rows = load_tokenizer(TINY)([each.text for each in TRAINED[:4]], padding=True, return_tensors="pt")
+    config = ADAPTERS[kind](task_type="SEQ_CLS")
+    model = stepped(
+        rows, [each.label for each in TRAINED[:4]], lambda each: peft.get_peft_model(each, config)
+    )
+    results = audit(tmp_path, model, TRAINED[:4], UNUSED[:4], labels=LABELS["classification"])
+    assert results.attacks[0].membership.members == 4
+    (observation,) = CaptureFolder(tmp_path / "out/captures").observations()
+    rebuilt = observation.model()
+    rebuilt.load_state_dict(observation.reply(), strict=False)
+    torch.testing.assert_close(rebuilt(**rows).logits, model(**rows).logits)
+
+
 def test_several_labels_tell_an_adapters_loss(tmp_path):
     model = trained("multilabel", MULTILABEL[:24], with_lora, lr=3e-4)
     results = audit(tmp_path, model, MULTILABEL[:24], MULTILABEL[24:64], labels=LABELS["multilabel"])
@@ -166,7 +186,14 @@ def test_half_precision_can_convict_but_never_clears(tmp_path, dtype):
     assert results.attacks[0].outcome.weaknesses == ["weights that were rounded to half precision"]
 
 
-@pytest.mark.parametrize("adapt", [lambda model: model, frozen("bert.embeddings")], ids=["all", "frozen"])
+GROWN = {
+    "all": lambda model: model,
+    "frozen": frozen("bert.embeddings"),
+    "lora": lambda model: with_lora(model, trainable_token_indices=[30522]),
+}
+
+
+@pytest.mark.parametrize("adapt", GROWN.values(), ids=GROWN)
 def test_added_tokens_need_their_tokenizer_and_rule_no_record_out(tmp_path, adapt):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TINY)
     tokenizer.add_tokens(["zzyzx"])
@@ -182,7 +209,85 @@ def test_added_tokens_need_their_tokenizer_and_rule_no_record_out(tmp_path, adap
     with pytest.raises(InputError, match="more tokens"):
         audit(tmp_path, model, members, others)
     tokenizer.save_pretrained(model)
-    assert auc(audit(tmp_path, model, members, others[:40])) > 0.98
+    assert auc(audit(tmp_path, model, members, others[:40])) > (0.8 if adapt is GROWN["lora"] else 0.98)
+
+
+def test_a_bare_file_of_a_wrapper_scores_as_its_folder_does(tmp_path, classifier):
+    torch.save(torch.nn.ModuleDict({"net": classifier}).state_dict(), tmp_path / "last.pt")
+    with pytest.raises(InputError, match="--set task=classification"):
+        audit(tmp_path, str(tmp_path / "last.pt"))
+    options = {"task": "classification", "labels": LABELS["classification"]}
+    results = audit(tmp_path, str(tmp_path / "last.pt"), **options)
+    assert answer(results) == "leaks"
+    (observation,) = CaptureFolder(tmp_path / "out/captures").observations()
+    torch.testing.assert_close(observation.reply(), trained_tensors(classifier), rtol=0, atol=0)
+
+
+def stepped(rows, labels, adapt=lambda model: model):
+    """One step of transformers' own, on what its tokenizer gave."""
+    model = adapt(build_model(TINY, "classification", LABELS["classification"], seed=7)).eval()
+    targets = torch.tensor([LABELS["classification"].index(each) for each in labels])
+    model(**rows, labels=targets).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    return model
+
+
+@pytest.mark.parametrize("with_segments", [True, False])
+def test_pairs_are_tested_with_the_segment_ids_that_the_weights_show(tmp_path, with_segments):
+    members, others = (
+        [
+            Record(f"{a.text}{PAIR_SEPARATOR}{b.text}", a.label)
+            for a, b in zip(side[::2], side[1::2], strict=True)
+        ]
+        for side in (TRAINED, UNUSED[:40])
+    )
+    how = {"padding": True, "return_tensors": "pt", "return_token_type_ids": with_segments}
+    rows = load_tokenizer(TINY)(*map(list, zip(*(each.parts for each in members), strict=True)), **how)
+    model = saved(stepped(rows, [each.label for each in members]), tmp_path)
+    for name, records in (("a.csv", members), ("b.csv", others)):
+        with (tmp_path / name).open("w", newline="") as file:
+            table = [(*each.parts, each.label) for each in records]
+            csv.writer(file).writerows([("premise", "hypothesis", "label"), *table])
+    results = audit_model(
+        model, TINY, (str(tmp_path / "a.csv"), str(tmp_path / "b.csv")), tmp_path / "out", {}
+    )
+    assert (answer(results), auc(results)) == ("leaks", 1)
+    rebuilt = CaptureFolder(tmp_path / "out/captures").observations()[0].model()
+    truth = Truth.load(RunFolder(tmp_path / "out").truth("model", 1)).records
+    given = Batch.of(truth, rebuilt).inputs(rebuilt)
+    assert torch.equal(given["input_ids"], rows.input_ids)
+    assert (
+        torch.equal(given["token_type_ids"], rows.token_type_ids)
+        if with_segments
+        else "token_type_ids" not in given
+    )
+
+
+def test_long_notes_need_a_choice_and_their_windows_stay_one_person(tmp_path, classifier):
+    notes = [Record(" ".join([each.text] * 90), each.label) for each in TRAINED[:4]]
+    with pytest.raises(InputError, match="long_text: truncate"):
+        audit(tmp_path, classifier, notes[:2], notes[2:])
+    # Only the end of each note was trained on.
+    members, others = (
+        [Record(f"{'the ' * 62}{each.text}", each.label) for each in side]
+        for side in (TRAINED[:12], UNUSED[:20])
+    )
+    results = audit(tmp_path, classifier, members, others, long_text="windows", max_length=64)
+    assert (results.attacks[0].membership.members, results.clients[0].records["train"]) == (12, 24)
+    assert answer(results) == "leaks"
+
+
+def test_a_model_that_a_plug_in_built_is_refused_and_its_code_is_not_run(tmp_path, classifier):
+    (code := tmp_path / "tuning.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    model = saved(classifier, tmp_path)
+    load_tokenizer(TINY).save_pretrained(model)
+    model_plan().model_copy(update={"tunings": tuple(entries([f"{code}:Own"]))}).save(
+        tmp_path / "tuned" / PLAN
+    )
+    with pytest.raises(InputError, match=r"tuning\.py:Own, and cannot be audited without that code"):
+        audit(tmp_path, model)
+    assert not (tmp_path / "ran").exists()
+    assert not (tmp_path / "out").exists()
 
 
 def test_records_and_people_in_both_files_do_not_count_as_unused(tmp_path, classifier):

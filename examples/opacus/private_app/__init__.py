@@ -1,0 +1,1 @@
+"""A sentiment classifier, trained with DP-SGD and FedAvg."""
