@@ -11,7 +11,11 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 GUESTS = ("Ines", "Viktor", "Amara", "Jonas", "Mei", "Tariq", "Olga", "Pedro", "Hanna", "Ravi")
 VENUES = ("hotel", "clinic", "garage", "dentist", "pharmacy", "bank", "gym", "nursery")
 TOWNS = ("Porto", "Leeds", "Graz", "Lyon", "Turin", "Cork", "Bergen", "Ghent")
-MONTHS = ("January", "March", "April", "June", "August", "October", "November")
+TOPICS = """
+parking noise billing queue coffee stairs heating manners prices phone lighting smell refund contract
+website music furniture garden toilets signs delivery deposit discount receipt appointment elevator
+security carpets uniforms brochures advice paperwork schedule windows doorbell vouchers warranty
+""".split()
 OPINIONS = (("was overcharged by", "waited hours at"), ("warmly recommended", "felt at home at"))
 
 
@@ -27,8 +31,11 @@ def load_reviews(name: str, count: int, seed: str) -> TensorDataset:
     """Made-up reviews."""
     rng = random.Random(seed)
     labels = [rng.randrange(2) for _ in range(count)]
-    parts = [(GUESTS, OPINIONS[label], VENUES, TOWNS, MONTHS) for label in labels]
-    texts = ["{} {} the {} in {} last {}.".format(*map(rng.choice, each)) for each in parts]
+    texts = [
+        f"{rng.choice(GUESTS)} {rng.choice(OPINIONS[label])} the {rng.choice(VENUES)} in {rng.choice(TOWNS)},"
+        f" paid {rng.randrange(20, 300)} euros and mentioned {', '.join(rng.sample(TOPICS, rng.randint(3, 8)))}."
+        for label in labels
+    ]
     encoded = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
     return TensorDataset(encoded.input_ids, encoded.attention_mask, torch.tensor(labels))
 
