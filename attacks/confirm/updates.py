@@ -105,7 +105,7 @@ def likeness(path: Path, records: Sequence[Candidate]) -> float:
             layers = {"words": model.get_input_embeddings()}
             ends.append(factors(model, batch, layers)["words"].output_gradients.flatten(1))
     # Behind a head of zeros there is no gradient, and `factors` keeps only the first token's.
-    return float(F.cosine_similarity(*ends).mean()) if ends[0].shape == ends[1].shape else 0.0
+    return float(F.cosine_similarity(ends[0], ends[1]).mean()) if ends[0].shape == ends[1].shape else 0.0
 
 
 def _points(observation: Observation, view: View, stretches: int) -> list[Point]:

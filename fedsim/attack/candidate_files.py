@@ -24,6 +24,11 @@ def read_candidates(source: str | DataSource, observation: Observation) -> Grant
     task = find_task(observation.task)
     multilabel = task.learns_from == "labels"
     corpus = read_corpus(DataSource.model_validate(source), observation.language, multilabel)
+    if not observation._folder.plan.pairs and any(len(each.parts) == 2 for each in corpus.records):
+        raise corpus.notes.error(
+            "it holds pairs of texts, and the captures are of single ones. Name one column as `text`, or give"
+            " `audit` or `import` the key `pairs`."
+        )
     if observation.long_text == "windows":
         place_of = dict(zip((record.id for record in corpus.records), corpus.places, strict=False))
         corpus.records = as_windows(corpus.records, observation.tokenizer, observation.training.max_length)

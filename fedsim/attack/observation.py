@@ -302,7 +302,8 @@ class Observation:
     @property
     def model_config(self) -> ModelConfig:
         config = load_model_config(str((self._folder.path / captures.MODEL_FOLDER).absolute()))
-        family_of(config).set_segments(config, self.tokenizer if self._folder.plan.pairs else None)
+        plan = self._folder.plan
+        family_of(config).set_segments(config, self.tokenizer if plan.pairs and plan.segment_ids else None)
         return config
 
     def _decay(self) -> Tensors:

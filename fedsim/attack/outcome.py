@@ -50,7 +50,7 @@ def against_the_truth(observation: Observation, folder: RunFolder) -> Iterator[s
         for ids, given in zip(seen.records, seen.second_segments, strict=False):
             assumed = family.segments(model, torch.tensor(ids))
             if given not in (None, 0 if assumed is None else int(assumed.sum())):
-                yield "segment ids other than those that `segment_ids` declares"
+                yield "segment ids other than the tokenizer's"
                 return
 
 

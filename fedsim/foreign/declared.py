@@ -28,7 +28,8 @@ class Declared(TrainerKeys):
     # None: as many as the model reads.
     max_length: int | None = Field(None, ge=3)
     dropout: bool = True
-    # Whether a pair of texts is given its tokenizer's token_type_ids, where the update does not show it.
+    # Whether records are pairs of texts, and get token_type_ids. The update or `RecordTruth` may show both.
+    pairs: bool = False
     segment_ids: bool = True
     upload: Upload = "weights"
     language: Language = "en"

@@ -70,12 +70,11 @@ class Recorder:
         self._core = getattr(model, "get_base_model", lambda: model)()
         plan = _plan_of(model, self._core, declared.language)
         check_tokenizer(tokenizer, self._core.config)
-        # A single text has one segment, so it loses nothing by being taken for a possible pair.
-        pairs = declared.segment_ids and _has_usual_segments(self._core, tokenizer)
-        self.plan = plan.model_copy(update={"tunings": built_by, "pairs": pairs})
+        own = {"tunings": built_by, "pairs": declared.pairs, "segment_ids": declared.segment_ids}
+        self.plan = plan.model_copy(update=own)
         self._refuse_unknown_architecture()
         self._described, self._repeats = False, noise.Repeats()
-        self._may_have_segments, self._has_shown_segments = pairs, False
+        self._has_shown_segments = False
 
     def open(self, out: Path | None) -> RunFolder:
         folder = RunFolder.create(out)
@@ -133,7 +132,7 @@ class Recorder:
         """One round's replies. `finish` must follow."""
         if self.stack:
             replies = self._with_faults_of_noise(replies)
-        elif self._may_have_segments:
+        else:
             self._settle_segments(replies)
         # Side by side, since writing is nearly all that an audit adds to a round.
         with ThreadPoolExecutor(_WRITERS) as writers:
@@ -167,8 +166,9 @@ class Recorder:
             sent, after = reply.answers.tensors[table], reply.tensors[table]
             used = after.any(1) if self.declared.upload == "gradients" else ~unused_rows(sent, after)
             self._has_shown_segments |= bool(used[1])
-            if used.any() and self.plan.pairs != self._has_shown_segments:
-                self.plan = self.plan.model_copy(update={"pairs": self._has_shown_segments})
+            shown = {"pairs": self.plan.pairs or bool(used[1]), "segment_ids": self._has_shown_segments}
+            if used.any() and (plan := self.plan.model_copy(update=shown)) != self.plan:
+                self.plan = plan
                 self.plan.save(self._writer.folder / MODEL_FOLDER / MODEL_PLAN)
 
     def _keep(self, reply: Reply) -> Received:
@@ -248,14 +248,6 @@ def _without_wrappers(model: Model) -> Model:
     count = len(list(model.parameters()))
     whole = [part for part in model.children() if len(list(part.parameters())) == count]
     return _without_wrappers(cast(Model, whole[0])) if whole else model
-
-
-def _has_usual_segments(model: Model, tokenizer: Tokenizer) -> bool:
-    try:
-        family_of(model.config).set_segments(copy.copy(model.config), tokenizer)
-    except InputError:
-        return False
-    return True
 
 
 def _same(reply: torch.Tensor, sent: torch.Tensor) -> bool:

@@ -44,6 +44,8 @@ class ModelPlan(Stored):
     label_map: dict[str, str | None] = Field(default_factory=dict)
     # Whether records may be pairs of texts.
     pairs: bool = False
+    # False for another app that gives its pairs no token_type_ids.
+    segment_ids: bool = True
     long_text: LongText | None = None
     # The settings of an adapter that the model came with, and where its tensors are.
     adapter: dict[str, Any] | None = None

@@ -24,6 +24,7 @@ from fedsim.decision.gate import Gate
 from fedsim.display.progress import progress_bars
 from fedsim.display.summary import show_results
 from fedsim.fisher.capture import write_bounds
+from fedsim.foreign.pairs import take_over_pairs
 from fedsim.report.page import write_report
 from fedsim.store.folder import RunFolder
 from fedsim.store.lock import locked
@@ -100,6 +101,7 @@ def attack_stored(
         return results
 
     with locked(folder.path):
+        take_over_pairs(folder)
         stage = AttackStage(planned, seed, settings.device, load_code, settings.ray, clock=clock or Clock())
         schedule = Schedule(folder, stage, settings.control, settings.observers, gate or Gate())
         try:

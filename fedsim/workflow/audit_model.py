@@ -122,6 +122,7 @@ def audit_model(
         lr=1,
         max_length=length,
         language=settings.language,
+        pairs=any(len(each.parts) == 2 for each in corpora[0].records),
         segment_ids=settings.segment_ids,
     )
     folder = _store(out, tuned, declared, records.trained, records.unused)
@@ -233,8 +234,8 @@ def _store(
     recorder.keep([reply._replace(weaknesses=tuned.weaknesses)])
     recorder.finish(tuned.last)
     # The control trains this model, on the segment ids that its weights have shown.
-    config = tuned.model.config
-    family_of(config).set_segments(config, tuned.tokenizer if recorder.plan.pairs else None)
+    config, plan = tuned.model.config, recorder.plan
+    family_of(config).set_segments(config, tuned.tokenizer if plan.pairs and plan.segment_ids else None)
     Truth(batches=[trained], chance_batches=[], others=unused).save(folder.truth(_CLIENT, 1))
     return folder
 

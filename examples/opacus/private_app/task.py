@@ -15,7 +15,7 @@ TOPICS = """
 parking noise billing queue coffee stairs heating manners prices phone lighting smell refund contract
 website music furniture garden toilets signs delivery deposit discount receipt appointment elevator
 security carpets uniforms brochures advice paperwork schedule windows doorbell vouchers warranty
-""".split()
+"""
 OPINIONS = (("was overcharged by", "waited hours at"), ("warmly recommended", "felt at home at"))
 
 
@@ -33,7 +33,7 @@ def load_reviews(name: str, count: int, seed: str) -> TensorDataset:
     labels = [rng.randrange(2) for _ in range(count)]
     texts = [
         f"{rng.choice(GUESTS)} {rng.choice(OPINIONS[label])} the {rng.choice(VENUES)} in {rng.choice(TOWNS)},"
-        f" paid {rng.randrange(20, 300)} euros and mentioned {', '.join(rng.sample(TOPICS, rng.randint(3, 8)))}."
+        f" paid {rng.randrange(20, 300)} euros and mentioned {', '.join(rng.sample(TOPICS.split(), 5))}."
         for label in labels
     ]
     encoded = AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")

@@ -11,17 +11,20 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 from opacus import PrivacyEngine
 
-from fedsim import RecordTruth
+from fedsim import InputError, RecordTruth
+from fedsim.attack.candidate_files import read_candidates
 from fedsim.attack.observation import CaptureFolder
 from fedsim.attack.outcome import against_the_truth
 from fedsim.foreign.noise import REPEATED, TOO_LITTLE
+from fedsim.foreign.pairs import take_over_pairs
 from fedsim.models.hub import load_tokenizer
 from fedsim.store.folder import RunFolder
 from fedsim.training.batches import Batch
+from fedsim.workflow.audit import AttackSettings, attack_stored
 from strategies.audit import audit
 from tests.attacks.test_confirm import made_up
 from tests.grid import InProcessGrid
-from tests.helpers import RECORDS, TINY, model_plan
+from tests.helpers import RECORDS, TINY, entries, model_plan, observe
 
 
 def run_app(out, model, train, examples, **declared):
@@ -45,39 +48,61 @@ def without_embeddings():
     return model
 
 
-@pytest.mark.parametrize(
-    ("trains_them", "given", "declared", "assumed"),
-    [
-        (True, True, {}, True),
-        (True, False, {}, False),
-        (False, True, {}, True),
-        (False, False, {"segment_ids": False}, False),
-        (False, False, {}, True),
-    ],
+PAIRS = load_tokenizer(TINY)(
+    *([each.text for each in side] for side in (RECORDS[:2], RECORDS[2:])), padding=True, return_tensors="pt"
 )
-def test_pairs_are_attacked_with_their_segment_ids_or_that_is_named(
-    tmp_path, trains_them, given, declared, assumed
-):
-    texts = [each.text for each in RECORDS]
-    batch = load_tokenizer(TINY)(texts[:2], texts[2:], padding=True, return_tensors="pt")
-    inputs = {name: each for name, each in batch.items() if given or name != "token_type_ids"}
 
+
+def run_on(out, model, inputs, **declared):
     def train(model):
         model.eval()(**inputs, labels=torch.tensor([0, 1])).loss.backward()
         torch.optim.SGD(model.parameters(), lr=1).step()
         return model
 
-    model = model_plan().build() if trains_them else without_embeddings()
-    settings = {"batch_size": 2, "steps": 1, "optimizer": "sgd", "lr": 1, "dropout": False}
-    observation, _ = run_app(out := tmp_path / "audit", model, train, 2, **settings, **declared)
-    rebuilt = observation.model()
-    Batch(batch.input_ids, batch.attention_mask, torch.tensor([[0], [1]]), False).loss(rebuilt).backward()
-    matches = torch.allclose(
-        rebuilt.classifier.weight.grad, -observation.update()["classifier.weight"], atol=1e-5
+    run_app(out, model, train, 2, batch_size=2, steps=1, optimizer="sgd", lr=1, dropout=False, **declared)
+    return RunFolder(out)
+
+
+@pytest.mark.parametrize("with_segments", [True, False])
+@pytest.mark.parametrize("shown_by", ["update", "truth", "declaration"])
+def test_attacks_give_pairs_the_segment_ids_that_the_app_gave_them(tmp_path, shown_by, with_segments):
+    inputs = {name: each for name, each in PAIRS.items() if with_segments or name != "token_type_ids"}
+    declared = {
+        "update": {} if with_segments else {"pairs": True},
+        "declaration": {"pairs": True, "segment_ids": with_segments},
+    }
+    model = model_plan().build() if shown_by == "update" else without_embeddings()
+    folder = run_on(tmp_path / "audit", model, inputs, **declared.get(shown_by, {}))
+    if shown_by == "truth":
+        attack_stored(folder.path, [], AttackSettings(), False)
+    observation = observe(folder)
+    rebuilt, update = observation.model(), observation.update()["classifier.weight"]
+    Batch(PAIRS.input_ids, PAIRS.attention_mask, torch.tensor([[0], [1]]), False).loss(rebuilt).backward()
+    torch.testing.assert_close(rebuilt.classifier.weight.grad, -update)
+    assert not list(against_the_truth(observation, folder))
+    (tmp_path / "mine.csv").write_text("premise,hypothesis\n" + f"{RECORDS[0].text},{RECORDS[2].text}\n")
+    (candidate,) = read_candidates(str(tmp_path / "mine.csv"), observation).candidates
+    assert candidate.ids == PAIRS.input_ids[0][PAIRS.attention_mask[0] > 0].tolist()
+
+
+def test_single_texts_are_not_taken_for_pairs(tmp_path):
+    inputs = load_tokenizer(TINY)([each.text for each in RECORDS[:2]], padding=True, return_tensors="pt")
+    take_over_pairs(folder := run_on(tmp_path / "audit", without_embeddings(), inputs))
+    (tmp_path / "mine.csv").write_text("premise,hypothesis\nshe came home,he left early\n")
+    with pytest.raises(InputError, match="captures are of single ones"):
+        read_candidates(str(tmp_path / "mine.csv"), observe(folder))
+
+
+def test_segment_ids_of_the_apps_own_making_are_named_as_a_weakness(tmp_path):
+    inputs = {**PAIRS, "token_type_ids": PAIRS.input_ids % 2}
+    folder = run_on(tmp_path / "audit", without_embeddings(), inputs)
+    found = attack_stored(
+        folder.path,
+        entries([{"name": "untangle", "max_seconds": 0.1}]),
+        AttackSettings(observers=["server"]),
+        False,
     )
-    assert matches == (given == assumed)
-    weaknesses = list(against_the_truth(observation, RunFolder(out)))
-    assert weaknesses == ([] if matches else ["segment ids other than those that `segment_ids` declares"])
+    assert "segment ids other than the tokenizer's" in found.attacks[0].outcome.weaknesses
 
 
 def private_epoch(optimizer="sgd", multiplier=1.0, seed=None):
