@@ -59,6 +59,11 @@ class Setting:
 
 
 FROZEN, LORA = Setting(), Setting(defenses=({"name": "lora"},), training={"lr": 3e-4})
+TUNINGS = {
+    name: Setting(defenses=({"name": name},), training={"lr": lr})
+    for name, lr in (("biases_only", 1e-3), ("ia3", 3e-3), ("prefix_tuning", 1e-2), ("prompt_tuning", 1e-2))
+}
+TRAINER = {"weight_decay": 0.01, "max_grad_norm": 1, "lr_scheduler_type": "linear", "warmup_steps": 0.1}
 CLINICAL = Setting(text="clinical", defenses=())
 GRADIENT = Setting(training={"upload": "gradients", "optimizer": "sgd", "steps": 1, "batch_size": 64})
 SETTINGS = {
@@ -67,9 +72,12 @@ SETTINGS = {
     "lora": LORA,
     "lora-renamed": replace(LORA, labels="renamed"),
     "lora-no-labels": replace(LORA, labels="none"),
+    **TUNINGS,
+    "trainer": Setting(training={**TRAINER, "micro_batch_size": 8, "bf16": True}),
     "base-frozen": replace(FROZEN, model=BERT),
     "base-lora": replace(LORA, model=BERT, rounds=5),
     "base-50-steps": Setting(BERT, defenses=(), training={"steps": 50}),
+    "base-7-steps": Setting(BERT, defenses=(), training={"steps": 7}),
     "clinical": CLINICAL,
     "clinical-frozen": replace(CLINICAL, defenses=FROZEN.defenses),
     "mean-of-10": Setting(training={"steps": 5}, clients=10),
@@ -83,6 +91,7 @@ SETTINGS = {
     "no-labels": replace(FROZEN, labels="none"),
     "clinical-no-labels": replace(CLINICAL, labels="none"),
     "gradient": GRADIENT,
+    **{f"gradient-{name}": replace(GRADIENT, defenses=each.defenses) for name, each in TUNINGS.items()},
     **{f"gradient-noise-{sigma}": GRADIENT.with_defense(name="noise", sigma=sigma) for sigma in (1e-3, 1e-2)},
 }
 

@@ -31,6 +31,8 @@ class Matcher:
                 f"under {task.name} a label is any word of the vocabulary, and gradient matching learns"
                 " labels only among a few classes. Try untangle."
             )
+        if family_of(model.config).virtual_tokens(model):
+            raise NotApplicable("gradient matching does not cover a learnt prompt or prefix. Try confirm.")
         self.model = model
         self.dropout = DropoutMasks(model, dropout_rate)
         self._limits: dict[tuple[int, int, bool], int] = {}

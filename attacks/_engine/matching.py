@@ -4,6 +4,7 @@ import hashlib
 import math
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -16,7 +17,18 @@ from attacks._engine.memory import free_bytes
 from attacks._engine.metrics import Metric
 from attacks._engine.search import Penalty, Search
 from attacks._engine.target import Target
-from fedsim import Attack, AttackContext, Language, Observation, Reach, Reconstruction, Tensors, family_among
+from fedsim import (
+    Attack,
+    AttackContext,
+    Language,
+    Model,
+    Observation,
+    Reach,
+    Reconstruction,
+    Tensors,
+    family_among,
+    family_of,
+)
 
 PUBLISHED_STEPS = 5000
 _STEPS_BETWEEN_DECAYS = 50
@@ -138,7 +150,10 @@ class GradientMatching(Attack):
         search.return_to_best()
         after_step(search, True)
         distances = matcher.distances(search.problems, search.guess).nan_to_num(math.inf, math.inf)
-        return [self._result(search, case, distances) for case in cases]
+        return [
+            replace(self._result(search, case, distances), weaknesses=_not_imitated(each, matcher.model))
+            for case, each in zip(cases, observations, strict=True)
+        ]
 
     def read(
         self, observations: Sequence[Observation], matcher: Matcher, context: AttackContext
@@ -207,3 +222,15 @@ def _digest(weights: Tensors) -> bytes:
         digest.update(name.encode())
         digest.update(tensor.contiguous().numpy().data)
     return digest.digest()
+
+
+def _not_imitated(observation: Observation, model: Model) -> list[str]:
+    """Where a guess's gradient is not computed as the client's was."""
+    training, no_ids = observation.training, torch.zeros(1, 1, dtype=torch.long)
+    causes = {
+        "pairs with segment ids": family_of(model.config).segments(model, no_ids) is not None,
+        "training in half precision": training.bf16,
+        # Each pass weighs the same, however many labels it has.
+        "gradient accumulation": training.passes > 1,
+    }
+    return [cause for cause, holds in causes.items() if holds]

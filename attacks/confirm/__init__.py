@@ -73,9 +73,8 @@ def _answer(
     # A model that learns its task at once takes little from later steps, which then only blur the score.
     baselines = {"loss_drop": found.loss_drop, "cosine": found.cosine, "early": found.early}
     return Reconstruction(
-        scores=(found.loss_drop if found.only_biases else found.scores).tolist(),
+        scores=found.scores.tolist(),
         baselines={name: each.tolist() for name, each in baselines.items() if each is not None},
         lineup_scores=[each.tolist() for each in less_their_values(linked, values)],
         cut_short=session.cut_short,
-        weaknesses=("training of biases and norms alone",) if found.only_biases else (),
     )

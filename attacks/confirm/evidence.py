@@ -23,8 +23,6 @@ class Findings(NamedTuple):
     cosine: torch.Tensor
     # The scores of all lineups' records, one after the other.
     lineups: torch.Tensor
-    # Then there is no gradient to match.
-    only_biases: bool
     # Of several rounds: the scores at the earliest point alone.
     early: torch.Tensor | None = None
 
@@ -81,9 +79,7 @@ def together(updates: Sequence[Findings]) -> Findings:
         return torch.stack([getattr(each, name) for each in updates]).nan_to_num(0, 0, 0).mean(0)
 
     scores = over_rounds(torch.stack([each.scores for each in updates]))
-    return Findings(
-        scores, mean("loss_drop"), mean("cosine"), mean("lineups"), updates[-1].only_biases, updates[0].early
-    )
+    return Findings(scores, mean("loss_drop"), mean("cosine"), mean("lineups"), updates[0].early)
 
 
 def less_their_values(lineups: Sequence[torch.Tensor], values: Sequence[Hashable]) -> list[torch.Tensor]:

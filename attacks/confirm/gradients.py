@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedsim import Batch, Candidate, Model, Tensors
+from fedsim import Batch, Candidate, Model, Tensors, family_of
 
 # With padding. It bounds the memory of a pass, however many records there are.
 _TOKENS_AT_ONCE = 512
@@ -52,10 +52,11 @@ def factors(
     A layer that runs at several depths has their tokens one after the other.
     """
     calls = []
+    with_prompt = len(batch), batch.ids.shape[1] + family_of(model.config).virtual_tokens(model)
 
     def keep(name: str, _: object, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
         # DeBERTa also puts its table of relative positions through some layers.
-        if output.shape[:-1] not in (batch.ids.shape, batch.ids.shape[:1]):
+        if output.shape[:-1] not in (batch.ids.shape, with_prompt, batch.ids.shape[:1]):
             return output
         calls.append((name, inputs[0].detach(), output.requires_grad_()))
         # Some families add to their embeddings in place.

@@ -76,7 +76,6 @@ def regress_head(observations: Sequence[Observation], view: View, device: torch.
         loss_drop=before - after,
         cosine=(along / lengths)[:count].float(),
         lineups=(unexplained / lengths[known:] / (energy / entries).sqrt().clamp_min(_TINY)).float(),
-        only_biases=False,
     )
 
 

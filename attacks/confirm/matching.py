@@ -10,12 +10,15 @@ import torch
 from attacks._engine.matmul import FixedMatrix, product
 from attacks.confirm.gradients import TINY, Factors, batches, factors, squared_norms
 from attacks.confirm.path import Path
+from attacks.confirm.vectors import Vectors, trained_vectors
 from attacks.confirm.vocabulary import Vocabulary
 from attacks.confirm.whitening import Filter, noise_to_signal
 from fedsim import Candidate, View, total_norm
 
 # For the records that are not among the rivals, beside a kernel with a diagonal of 1.
 _RIDGE = 0.6
+# Whole gradients are nearly parallel, and what tells them apart is faint.
+_RIDGE_FOR_VECTORS = 0.02
 
 
 class Matches(NamedTuple):
@@ -38,10 +41,16 @@ class Matcher:
             name: (path.fixed(layer_filter.input_sketch), path.fixed(layer_filter.gradient_sketch))
             for name, layer_filter in filters.items()
         }
-        self._dtype, self._ridge = path.quick_dtype, _RIDGE * (1 + noise_to_signal(view) ** 0.5)
+        self._dtype = path.quick_dtype
         norm = total_norm({name: view.update[name] for name in filters})
         self._plain = {name: path.fixed(view.update[name].to(path.model.device) / norm) for name in filters}
-        total = math.hypot(*(each.weight for each in filters.values()))
+        vectors = trained_vectors(path.model, view)
+        self._vectors = Vectors(path.model, view, vectors) if vectors else None
+        of_vectors = self._vectors.weight if self._vectors else 0.0
+        total = math.hypot(of_vectors, *(each.weight for each in filters.values())) or 1.0
+        self._vector_weight = of_vectors / total
+        ridge = _RIDGE + self._vector_weight**2 * (_RIDGE_FOR_VECTORS - _RIDGE)
+        self._ridge = ridge + _RIDGE * noise_to_signal(view) ** 0.5
         self._weights = {name: each.weight / total for name, each in filters.items()}
         self._words = view.family.word_table
         names = [*filters, *([self._words] if vocabulary else [])]
@@ -67,6 +76,11 @@ class Matcher:
                 along = torch.stack([_along(self._plain[name], each) for name, each in layers.items()]).sum(0)
                 squares = torch.stack([squared_norms(*each) for each in layers.values()]).sum(0)
                 found.cosine[places] = (along / squares.sqrt().clamp_min(TINY)).cpu()
+        if self._vectors and records:
+            order = order or list(range(len(records)))
+            scores, whitened, found.cosine[order] = self._vectors.match([records[place] for place in order])
+            found.layers[order] += self._vector_weight * scores
+            sketches["vectors"].append(whitened.mul_(self._vector_weight))
         if rivals and sketches:
             kernel = torch.zeros(())
             for each in map(torch.cat, sketches.values()):

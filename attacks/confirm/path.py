@@ -80,7 +80,10 @@ class Path:
 
 
 def _linear(matrix: FixedMatrix, bias: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
-    return matrix.linear(rows.to(matrix.matrix.dtype) if torch.is_autocast_enabled("cpu") else rows, bias)
+    rows = rows.to(matrix.matrix.dtype) if torch.is_autocast_enabled("cpu") else rows
+    if bias is not None and bias.requires_grad:
+        return matrix.linear(rows, None) + bias
+    return matrix.linear(rows, bias)
 
 
 def unit(tensor: torch.Tensor) -> torch.Tensor:

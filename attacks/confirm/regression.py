@@ -17,6 +17,7 @@ from attacks.confirm.path import Path
 from attacks.confirm.roster import Roster
 from attacks.confirm.session import Session
 from attacks.confirm.updates import Update, Updates, likeness
+from attacks.confirm.vectors import record_gradients, trained_vectors
 from fedsim import Batch, Candidate, Tensors
 
 # From this cosine between gradients at both ends of a training, those at its middle have 0.95 with either.
@@ -35,7 +36,6 @@ def regress(updates: Updates, session: Session) -> Findings:
         session.progress(update.observation, 0.1)
         compute = functools.partial(_products, update, session.device)
         parts.append(session.kept(update.observation, "products", compute))
-        only_biases = update.trains_only_biases
         if not update.is_last and not session.goes_on():
             break
 
@@ -50,7 +50,7 @@ def regress(updates: Updates, session: Session) -> Findings:
     ).logsumexp(0)
     cosine = (along[0] / kernels[0].diagonal().sqrt().clamp_min(TINY))[:count]
     lineups = total("lineups") / total("lineup_energies").sqrt().clamp_min(TINY)
-    return Findings(scores.float(), total("loss").float(), cosine.float(), lineups.float(), only_biases)
+    return Findings(scores.float(), total("loss").float(), cosine.float(), lineups.float())
 
 
 def _fewest(updates: Updates, session: Session) -> Iterator[Update]:
@@ -121,16 +121,18 @@ class _Folding:
     def __init__(self, update: Update, path: Path) -> None:
         view, self._model = update.view, path.model
         self._clipped = view.unknown_record_scales
-        self._layers = trained_layers(path.model, view.update, (torch.nn.Linear, torch.nn.Embedding))
+        self._vectors = trained_vectors(path.model, view)
+        matrices = {name: each for name, each in view.update.items() if name not in self._vectors}
+        self._layers = trained_layers(path.model, matrices, (torch.nn.Linear, torch.nn.Embedding))
         self._targets, self._signs, self._places = {}, {}, {}
-        for name, layer in self._layers.items():
+        for name in (*self._layers, *self._vectors):
             tensor = view.update[name].to(path.model.device)
             shape = view.noise_shape(name).to(tensor) if view.noise_shape else 1.0
             # A tensor without noise of its own still holds other records.
             deviation = (view.noise.get(name) or float(tensor.square().mean().sqrt().clamp_min(TINY))) * shape
             self._targets[name] = tensor / deviation / deviation
             self._signs[name] = torch.empty_like(tensor).bernoulli_().mul_(2).sub_(1).div_(deviation)
-            if isinstance(layer, torch.nn.Embedding):
+            if isinstance(self._layers.get(name), torch.nn.Embedding):
                 self._places[name] = torch.randint(_SKETCH // tensor.shape[1], (len(tensor),))
             else:
                 lengths = map(len, tensor.flatten().split(_SKETCH))
@@ -140,11 +142,18 @@ class _Folding:
     def of(self, records: Sequence[Candidate]) -> tuple[torch.Tensor, torch.Tensor]:
         device = self._model.device
         along, sketches = torch.zeros(len(records)), torch.zeros(len(records), _SKETCH, device=device)
-        for places, batch in batches(records, self._model) if self._layers else ():
+        for places, batch in batches(records, self._model) if self._targets else ():
             sketch, products = sketches.new_zeros(len(batch), _SKETCH), sketches.new_zeros(len(batch))
-            for name, layer in factors(self._model, batch, self._layers, rescaled=self._clipped).items():
+            rescaled = self._clipped and not self._vectors
+            layers = factors(self._model, batch, self._layers, rescaled) if self._layers else {}
+            for name, layer in layers.items():
                 add = self._add_linear if layer.inputs.is_floating_point() else self._add_rows
                 products += add(name, layer, sketch)
+            if self._vectors:
+                sizes = [self._targets[name].numel() for name in self._vectors]
+                whole = record_gradients(self._model, batch, self._vectors).split(sizes, 1)
+                for name, gradients in zip(self._vectors, whole, strict=True):
+                    products += self._add_whole(name, gradients, sketch)
             weights = self._weights(batch, sketch)
             along[places], sketches[places] = (products * weights).cpu(), sketch * weights[:, None]
         return along, sketches
@@ -158,6 +167,10 @@ class _Folding:
     @torch.autocast("cpu", enabled=False)
     def _add_linear(self, name: str, layer: Factors, sketch: torch.Tensor) -> torch.Tensor:
         gradients = (layer.output_gradients.mT @ layer.inputs.to(layer.output_gradients)).flatten(1).float()
+        return self._add_whole(name, gradients, sketch)
+
+    @torch.autocast("cpu", enabled=False)
+    def _add_whole(self, name: str, gradients: torch.Tensor, sketch: torch.Tensor) -> torch.Tensor:
         pieces = gradients.split(_SKETCH, 1), self._signs[name].flatten().split(_SKETCH)
         for piece, signs, start in zip(*pieces, self._places[name].tolist(), strict=True):
             sketch[:, start : start + len(signs)].addcmul_(piece, signs)

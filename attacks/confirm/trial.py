@@ -111,7 +111,6 @@ class _Trial:
             passes[0]["loss"],
             matches.cosine[0, 0, : roster.count],
             _lineup_scores(lineup_matches, roster.in_lineups, sizes, self._vocabulary),
-            update.trains_only_biases,
             None if is_one_round else matches.layers[earliest, 0, : roster.count],
         )
 

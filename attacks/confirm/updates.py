@@ -34,11 +34,6 @@ class Update(NamedTuple):
         shares = [each.share for each in self.points]
         return Point(sum(shares) / len(shares))
 
-    @property
-    def trains_only_biases(self) -> bool:
-        trained = [tensor for name, tensor in self.view.update.items() if self.trains(name)]
-        return bool(trained) and all(tensor.dim() < 2 for tensor in trained)
-
     def trains(self, name: str) -> bool:
         return name in self.view.update and bool(self.view.update[name].any())
 

@@ -217,6 +217,7 @@ def _weaknesses(gradients: Gradients) -> list[str]:
         "dropped entries": view.known,
         "an update that keeps only signs, or is otherwise distorted": view.imitate,
         "several local steps": view.training.steps > 1,
+        "training in half precision": view.training.bf16,
         "noise that differs from entry to entry": view.noise_shape,
         "updates without the first feed-forward layers, such as LoRA's": not all(
             gradients.has(layer.contract) for layer in gradients.encoder.layers

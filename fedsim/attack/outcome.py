@@ -30,10 +30,15 @@ def common_weaknesses(observation: Observation, allowance: Allowance) -> Iterato
         yield "weights that were rounded to half precision"
     if capture.declared and capture.defenses and allowance.noise_share <= POLICY.noise_confirms:
         yield "defenses that the update does not confirm"
+    training, is_hidden = capture.training, allowance.noise_share >= POLICY.noise_dominates
+    # Beside Adam's steps it is slight.
+    is_changed = capture.defenses or capture.rounds or capture.without_decay
+    if training.optimizer == "sgd" and training.decay_rate and is_changed and not is_hidden:
+        yield "SGD's weight decay, which it cannot take out"
     # The control trains every weight, so its success says nothing of a test's power on adapters.
-    if observation.candidates and allowance.noise_share < POLICY.noise_dominates:
+    if observation.candidates and not is_hidden:
         family = family_among(capture.tensors)
-        trained = [name for name in capture.tensors if not capture.training.freezes(name)]
+        trained = [name for name in capture.tensors if not training.freezes(name)]
         in_encoder = list(filter(family.is_in_encoder, trained))
         if any(map(is_adapter_tensor, capture.tensors)):
             yield "adapters that no noise hides"

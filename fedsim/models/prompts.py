@@ -60,14 +60,16 @@ def _cache_argument(model: Model) -> str | None:
 def _with_virtual_tokens(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
     named = {**dict(zip(inspect.signature(model.forward).parameters, args, strict=False)), **kwargs}
     inputs = {name: value for name, value in named.items() if value is not None}
-    config, tokens = model.peft_config["default"], inputs.get("input_ids", inputs.get("inputs_embeds"))
+    config, tokens = (
+        model.peft_config["default"],
+        inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"],
+    )
     count = config.num_virtual_tokens
     # A row for each record, since per-record gradients need a batch axis.
     places = torch.arange(count, device=tokens.device).repeat(len(tokens), 1)
     learnt = model.prompt_encoder["default"](places)
     if (mask := inputs.get("attention_mask")) is not None:
-        # With four axes, it is a term that is added to the attention scores.
-        inputs["attention_mask"] = F.pad(mask, (count, 0), value=0 if mask.dim() == 4 else 1)
+        inputs["attention_mask"] = F.pad(mask, (count, 0), value=1)
     if "position_ids" in inputs:
         inputs["position_ids"] = inputs["position_ids"].expand(len(tokens), -1) + count
     if _is_prefix(config):

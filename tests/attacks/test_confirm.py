@@ -14,7 +14,7 @@ from attacks.confirm.matching import explained_away
 from attacks.confirm.path import Path, Point, displacement
 from attacks.confirm.vocabulary import Vocabulary
 from attacks.confirm.whitening import Moments, layer_filter
-from benchmarks.confirm import separation, with_value
+from benchmarks.confirm import TRAINER, separation, with_value
 from fedsim import AttackContext, Candidate, NotApplicable, Training
 from fedsim.attack.local_run import LocalRun
 from fedsim.attack.observation import CaptureFolder
@@ -86,6 +86,7 @@ REGIMES = {
     "a gradient": ([FROZEN], ONE_GRADIENT, 0.99),
     "dropout": ([FROZEN], {**EPOCH, "dropout": None}, 0.85),
     "sgd": ([FROZEN], {**EPOCH, "optimizer": "sgd", "lr": 1e-2}, 0.95),
+    "trainer": ([], {**EPOCH, **TRAINER, "micro_batch_size": 2, "bf16": True}, 0.99),
     "summed gradients": ([FROZEN], {**EPOCH, "upload": "gradients"}, 0.95),
     "noise": ([FROZEN, {"name": "noise", "sigma": 1e-2}], ONE_GRADIENT, 0.8),
     "clipping": ([{"name": "clip", "max_norm": 1e-22}], ONE_GRADIENT, 0.99),
@@ -167,10 +168,22 @@ def test_an_update_of_zeros_gives_equal_scores(tmp_path):
     assert auc(found.scores) == auc(found.baselines["cosine"]) == 0.5
 
 
-def test_an_update_of_biases_alone_is_a_weakness(tmp_path):
-    found = confirm(on_trial(observe(capture(tmp_path, MEMBERS, frozen=("*.weight",)))))
-    assert found.weaknesses
-    assert auc(found.scores) == auc(found.baselines["loss_drop"])
+@pytest.mark.parametrize("name", ["biases_only", "ia3", "prefix_tuning", "prompt_tuning"])
+@pytest.mark.parametrize("by_regression", [False, True])
+def test_it_matches_the_gradients_of_what_is_no_matrix(tmp_path, monkeypatch, name, by_regression):
+    if by_regression:
+        monkeypatch.setattr("attacks.confirm.noise_to_signal", lambda view: 1e3)
+    # Without the head, which would show the records by itself.
+    folder = capture(tmp_path, MEMBERS, defenses=[{"name": name}], frozen=("classifier.*",), **ONE_GRADIENT)
+    found = confirm(on_trial(observe(folder), reference=REFERENCE[:16]))
+    assert auc(found.scores) > (0.75 if name == "prompt_tuning" else 0.95)
+    assert auc(found.scores) > max(map(auc, found.baselines.values())) + 0.15
+
+
+def test_a_head_for_tokens_is_matched_behind_a_prompt(tmp_path):
+    folder = capture(tmp_path, MEMBERS, "ner", [{"name": "prompt_tuning"}], **ONE_GRADIENT)
+    found = confirm(on_trial(observe(folder), reference=REFERENCE[:16]))
+    assert auc(found.scores) > 0.9
 
 
 def test_many_candidates_are_scored_in_groups(epoch, monkeypatch):

@@ -13,13 +13,19 @@ from fedsim.data.tasks import find_task
 from fedsim.defense.trained import save_model
 from fedsim.foreign.declared import Declared
 from fedsim.foreign.recorder import Recorder
+from fedsim.models.building import build_model
 from fedsim.models.hub import load_tokenizer
-from fedsim.models.names import plain_name
+from fedsim.models.names import is_adapter_tensor, plain_name
 from fedsim.planning.adapter import check_adapter
 from fedsim.planning.model import build_checked, plan_model, read_checkpoint
+from fedsim.store.folder import RunFolder
 from fedsim.training.batches import Batch
+from fedsim.workflow.audit_model import audit_model
+from fedsim.workflow.pair import import_pair
+from tests.attacks.test_confirm import MEMBERS, OTHERS, auc, confirm, on_trial
 from tests.fedsim.models.untrained import untrained
-from tests.helpers import LABELS, RECORDS, TINY, entries, model_plan, observe
+from tests.grid import run_job
+from tests.helpers import LABELS, RECORDS, TINY, entries, model_plan, observe, write_records
 
 CONFIGS = {
     "ia3": peft.IA3Config,
@@ -80,3 +86,35 @@ def test_prefix_tuning_is_refused_where_attention_has_no_cache(tmp_path):
     plan = model_plan(name=untrained(tmp_path, "distilbert"))
     with pytest.raises(InputError, match="cache of keys and values"):
         plan.model_copy(update={"tunings": tuple(entries([{"name": "prefix_tuning"}]))}).build()
+
+
+@pytest.mark.parametrize("name", ["ia3", "prefix_tuning"])
+def test_a_saved_adapter_is_imported_and_audited(tmp_path, name):
+    config, first = CONFIGS[name](task_type="SEQ_CLS"), tmp_path / "first"
+    model = peft.get_peft_model(build_model(TINY, "classification", LABELS["classification"], 7), config)
+    model.save_pretrained(first)
+    optimizer = torch.optim.AdamW(trained_tensors(model).values(), 1e-3)
+    inputs = load_tokenizer(TINY)([each.text for each in MEMBERS], padding=True, return_tensors="pt")
+    labels = torch.tensor([LABELS["classification"].index(each.label) for each in MEMBERS])
+    model.eval()(**inputs, labels=labels).loss.backward()
+    optimizer.step()
+    model.save_pretrained(tmp_path / "last")
+
+    files = [folder / "adapter_model.safetensors" for folder in (first, tmp_path / "last")]
+    import_pair(*files, str(first), tmp_path / "run", {"batch_size": 24, "optimizer": "adamw", "lr": 1e-3})
+    observation = observe(RunFolder(tmp_path / "run"))
+    assert any(map(is_adapter_tensor, observation.update()))
+    assert auc(confirm(on_trial(observation, reference=[])).scores) > 0.95
+
+    sides = {"trained": MEMBERS, "unused": OTHERS}
+    records = tuple(write_records(tmp_path / f"{side}.jsonl", each) for side, each in sides.items())
+    (result,) = audit_model(str(tmp_path / "last"), TINY, records, tmp_path / "out", {}).attacks
+    assert ("a prompt whose first values are unknown" in result.outcome.weaknesses) == (name != "ia3")
+
+
+@pytest.mark.parametrize("name", ["biases_only", "prefix_tuning"])
+def test_a_failed_test_of_a_tuning_is_no_all_clear(tmp_path, name):
+    clients = {"a": write_records(tmp_path / "a.jsonl", MEMBERS)}
+    job = {"task": "classification", "split": [1, 0, 1], "attacks": ["confirm"], "observers": ["server"]}
+    (row,) = run_job(tmp_path / "run", clients=clients, defenses=[name], control=False, **job)["attacks"]
+    assert any("that no noise hides" in each for each in row["weaknesses"])

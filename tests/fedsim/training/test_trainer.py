@@ -5,16 +5,20 @@ import copy
 import pytest
 import torch
 import transformers
+from opacus.accountants import RDPAccountant
 
 from fedsim import Training, total_norm
 from fedsim.base.errors import InputError
 from fedsim.config.loading import load_config
 from fedsim.data.encoding import encode
+from fedsim.data.records import Record
 from fedsim.models.hub import load_tokenizer
 from fedsim.planning.run import plan_training
+from fedsim.store.folder import RunFolder
 from fedsim.training.batches import Batch
 from fedsim.training.local import train_locally
-from tests.helpers import LABELS, RECORDS, TINY, model_plan
+from tests.grid import run_job
+from tests.helpers import LABELS, RECORDS, TINY, attack, capture, model_plan, observe, write_records
 
 USUAL = {"weight_decay": 0.1, "warmup_steps": 0.3, "learning_rate": 1e-3, "gradient_accumulation_steps": 2}
 SGD = {**USUAL, "optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "cosine"}
@@ -92,3 +96,48 @@ def test_the_config_takes_trainers_names(tmp_path):
 def test_what_cannot_be_replayed_is_refused(tmp_path, given, cause):
     with pytest.raises(InputError, match=cause):
         Training.from_training_arguments(arguments(tmp_path, **given), 8)
+
+
+def test_attacks_see_the_gradient_through_trainers_settings(tmp_path):
+    plain = observe(capture(tmp_path / "plain", RECORDS)).view().update
+    keys = {"upload": "weights", "lr": 1.0, "weight_decay": 0.1, "micro_batch_size": 2}
+    view = observe(capture(tmp_path / "added up", RECORDS, **keys)).view()
+    torch.testing.assert_close(view.update, plain, atol=1e-5, rtol=1e-3)
+    clipped = observe(capture(tmp_path / "clipped", RECORDS, max_grad_norm=0.5, **keys)).view()
+    assert (view.unknown_scale, clipped.unknown_scale) == (False, True)
+    scale = total_norm(clipped.update) / total_norm(plain)
+    assert scale < 0.5
+    torch.testing.assert_close(
+        clipped.update, {n: each * scale for n, each in plain.items()}, atol=1e-5, rtol=1e-3
+    )
+
+
+def test_dp_sgd_accounts_for_a_whole_accumulated_step(tmp_path):
+    records = [Record(f"case number {number}", "ab"[number % 2]) for number in range(40)]
+    local = {"gradient_accumulation_steps": 4, "epochs": 1, "max_grad_norm": 1, "bf16": True}
+    results = run_job(
+        tmp_path / "run",
+        clients={"a": write_records(tmp_path / "a.jsonl", records)},
+        task="classification",
+        split=[1, 0, 0],
+        upload="weights",
+        training={**local, "lr_scheduler_type": "linear"},
+        defenses=["biases_only", {"name": "dp_sgd", "noise_multiplier": 2, "accountant": "rdp"}],
+        gradient_canaries=False,
+    )
+    accountant = RDPAccountant()
+    accountant.history = [(2, 8 / 40, 5)]
+    assert results["clients"][0]["privacy"]["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5))
+    # The noise is all but the whole update, so attacks must be told of just that much.
+    view = observe(RunFolder(tmp_path / "run")).view()
+    rates = torch.tensor([5.0, 4, 3, 2, 1])
+    name = "bert.encoder.layer.0.intermediate.dense.bias"
+    assert view.noise[name] == pytest.approx(float(2 / 8 * rates.norm() / rates.sum()), rel=0.01)
+    assert float(view.update[name].std()) == pytest.approx(view.noise[name], rel=0.1)
+
+
+def test_untangle_reads_a_trainers_step_and_names_half_precision(tmp_path):
+    keys = {"upload": "weights", "weight_decay": 0.01, "max_grad_norm": 1, "lr_scheduler_type": "linear"}
+    row = attack(capture(tmp_path, RECORDS[:2], micro_batch_size=1, bf16=True, **keys), "untangle")
+    assert sorted(row["texts"]) == sorted(each.text for each in RECORDS[:2])
+    assert row["weaknesses"] == ["training in half precision"]
