@@ -73,7 +73,7 @@ def load_clients(
     for entry, source in sources.items():
         corpus = read_corpus(source, language, multilabel=objective.learns_from == "labels")
         if objective.learns_from == "label":
-            _drop_classes(corpus, {label for label, target in names.items() if target is None})
+            drop_classes(corpus, {label for label, target in names.items() if target is None})
         trains_on_sensitive = _check_targets(corpus, source, objective)
         # A generator for each entry, so that adding a client leaves the others' records where they were.
         rng = random.Random(f"{seed}:{entry}")
@@ -111,7 +111,7 @@ def load_clients(
     return Federation(clients, list(labels or _unite_labels(clients, objective, warnings)), warnings)
 
 
-def _drop_classes(corpus: Corpus, dropped: set[str | None]) -> None:
+def drop_classes(corpus: Corpus, dropped: set[str | None]) -> None:
     # Parquet and `datasets` give -1 as no label.
     if not dropped.isdisjoint(NO_LABEL):
         dropped.add(None)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fedsim.attack.candidate_files import label_names
 from fedsim.base.errors import InputError
+from fedsim.data.clients import drop_classes
 from fedsim.data.corpus import Corpus
 from fedsim.data.encoding import encode
 from fedsim.data.notes import listed
@@ -28,6 +29,8 @@ def compare(
     files: tuple[Corpus, Corpus], plan: AgreedModel, tokenizer: Tokenizer, max_length: int
 ) -> Compared:
     """Someone with records in both files counts as trained on."""
+    for corpus in files if plan.objective.learns_from == "label" else ():
+        drop_classes(corpus, {label for label, target in plan.label_map.items() if target is None})
     warnings = [warning for each in files for warning in each.notes.warnings]
     records, count = _numbered(files), len(files[0].records)
     if len({len(each.records[0].parts) for each in files}) > 1:
@@ -88,7 +91,4 @@ def _with_the_models_labels(
             " `label_map`."
         )
         return None
-    relabelled = [relabel(record, task, matched) for record in records]
-    if task.learns_from == "label" and any(each.label is None for each in relabelled):
-        raise InputError("`label_map` turns a class into null. Leave its records out of the files instead.")
-    return relabelled
+    return [relabel(record, task, matched) for record in records]

@@ -18,7 +18,7 @@ from fedsim.base.errors import GateTripped
 from fedsim.cli.main import app
 from fedsim.data.encoding import as_given, encode
 from fedsim.data.records import PAIR_SEPARATOR, Record
-from fedsim.defense.trained import PLAN
+from fedsim.defense.trained import PLAN, save_model
 from fedsim.models.building import build_model
 from fedsim.models.hub import load_tokenizer
 from fedsim.store.folder import RunFolder
@@ -275,6 +275,14 @@ def test_long_notes_need_a_choice_and_their_windows_stay_one_person(tmp_path, cl
     results = audit(tmp_path, classifier, members, others, long_text="windows", max_length=64)
     assert (results.attacks[0].membership.members, results.clients[0].records["train"]) == (12, 24)
     assert answer(results) == "leaks"
+
+
+def test_a_runs_model_brings_its_label_map_and_its_length(tmp_path, classifier):
+    plan = model_plan().model_copy(update={"label_map": {"unsure": None}})
+    save_model(tmp_path / "model", plan, dict(classifier.named_parameters()), max_length=12)
+    members = [*TRAINED[:6], Record("nobody knows", "unsure")]
+    results = audit(tmp_path, str(tmp_path / "model"), members, UNUSED[:6])
+    assert (results.clients[0].records["train"], results.config["max_length"]) == (6, 12)
 
 
 def test_a_model_that_a_plug_in_built_is_refused_and_its_code_is_not_run(tmp_path, classifier):
