@@ -138,7 +138,7 @@ def test_it_convicts_each_kind(tmp_path, how, rewrite):
     assert answer(audit(tmp_path, trained(**how), *files)) == "leaks"
 
 
-@pytest.mark.parametrize("kind", ["ia3"])
+@pytest.mark.parametrize("kind", ["ia3", "prompt", "prefix"])
 def test_other_adapters_are_audited_as_peft_saved_them(tmp_path, kind):
     rows = load_tokenizer(TINY)([each.text for each in TRAINED[:4]], padding=True, return_tensors="pt")
     config = ADAPTERS[kind](task_type="SEQ_CLS")
