@@ -1,5 +1,6 @@
 """Rebuilds the records of a batch from one update. docs/untangle.md has a figure of the stages."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -88,7 +89,7 @@ class Untangle(Attack):
 
     @torch.no_grad()
     def read(self, observation: Observation, view: View, context: AttackContext) -> Reconstruction:
-        model = observation.model().to(context.device)
+        began, model = time.monotonic(), observation.model().to(context.device)
         encoder = Encoder(model, self.layers)
         if not observation.records or not any(tensor.any() for tensor in view.update.values()):
             raise NotApplicable("the update is all zeros, or the batch is empty.")
@@ -102,7 +103,14 @@ class Untangle(Attack):
             gradients = Gradients(view, sent, Encoder(model, _DEPTH_FACTOR * self.layers, outputs=True))
         elif encoder.has_positions and gradients.is_distorted(encoder.layers[0].contract):
             gradients = Gradients(view, sent, Encoder(model, _DEPTH_FACTOR * self.layers))
-        return replace(self._rebuild(observation, gradients, context), weaknesses=weaknesses)
+
+        def report(spent: float, total: float) -> None:
+            """The search counts its own seconds. The stages before it are part of the work."""
+            before = time.monotonic() - began - spent
+            context.progress(before + spent, before + total)
+
+        found = self._rebuild(observation, gradients, replace(context, progress=report))
+        return replace(found, weaknesses=weaknesses)
 
     def _rebuild(
         self, observation: Observation, gradients: Gradients, context: AttackContext
@@ -196,7 +204,7 @@ class Untangle(Attack):
     def _search(
         self, search: Search | ChainSearch, context: AttackContext, notes: list[str]
     ) -> Reconstruction:
-        cut_short = False
+        cut_short, began = False, time.monotonic()
         while not search.solved and search.idle_rounds < self.patience:
             if search.rounds == self.rounds or context.out_of_time():
                 limit = "rounds" if search.rounds == self.rounds else "max_seconds"
@@ -205,7 +213,8 @@ class Untangle(Attack):
                 break
             search.round()
             # It mostly ends for lack of improvement, long before its last round.
-            context.progress(search.rounds, search.rounds + 1 + self.patience - search.idle_rounds)
+            spent, rounds_left = time.monotonic() - began, 1 + self.patience - search.idle_rounds
+            context.progress(spent, spent * (1 + rounds_left / search.rounds))
         return replace(
             _reconstruction(search.found, search.special, search.rounds, notes), cut_short=cut_short
         )

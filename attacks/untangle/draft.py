@@ -40,6 +40,10 @@ class Draft(NamedTuple):
         order = (self.owners * (self.positions.max() + 1) + self.positions).argsort()
         return list(order.split(self.owners.unique(return_counts=True)[1].tolist()))
 
+    def texts(self) -> list[list[int]]:
+        """The records' tokens, in an order that does not depend on their owners' numbers."""
+        return sorted(self.tokens[slots].tolist() for slots in self.records())
+
     def same_record(self) -> torch.Tensor:
         return (self.owners[:, None] == self.owners).float()
 

@@ -31,7 +31,7 @@ _REFIT_ROUNDS = (2, 6)
 
 
 class Search(SearchState):
-    _stretched = False
+    _stretched = _is_settled = False
 
     def __init__(
         self,
@@ -68,10 +68,11 @@ class Search(SearchState):
 
     @property
     def solved(self) -> bool:
-        return not self.draft.size
+        return not self.draft.size or self._is_settled
 
     def round(self) -> None:
         self.rounds += 1
+        before = self.draft.texts()
         if self.idle_rounds > 1 and len(self.spans) < len(self._spans):
             self._read(len(self._spans))
         if self._distorted and self.rounds in _REFIT_ROUNDS:
@@ -98,12 +99,23 @@ class Search(SearchState):
         if not self.lengths_known:
             count = self._count._replace(minimum=self._count.minimum - len(self.spans[0].certified_units))
             self._set_draft(*self._ends.move(self.draft, self._calibration.margins(repaired.scores), count))
+        # With as many slots as the spans count, each fitting and none changed, no later round has work to do.
+        self._is_settled = (
+            (self.lengths_known or self._count.is_exact)
+            and self._fits_throughout(evaluation)
+            and before == evaluation.draft.texts() == self.draft.texts()
+        )
         self._stretched = turn == 1 and self.idle_rounds > 0
         if self._stretched:
             end = self._values[self.placement.tokens == self.special.end][0]
             self._set_draft(
                 *self._ends.stretch(self.draft, F.normalize(self.linker.value_descent, dim=1) @ end)
             )
+
+    def _fits_throughout(self, evaluation: Evaluation) -> bool:
+        text = (evaluation.draft.positions > 0) & (evaluation.draft.tokens != self.special.end)
+        is_best = evaluation.cost <= self.lowest_cost and len(self.spans) == len(self._spans)
+        return is_best and bool((evaluation.scores[text] > self._calibration.threshold).all())
 
     def _certified(self, evaluation: Evaluation) -> Evaluation | None:
         """Removes the records that can be certified, and evaluates the rest, if there are any."""

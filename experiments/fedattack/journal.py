@@ -18,8 +18,8 @@ class Journal:
         self.folder, self.plan = folder, plan
         self.progress = Progress.of(folder)
 
-    def allow_dropouts(self) -> None:
-        """Until the roll call is over, the runtime takes the death of any node for a failure."""
+    def begin(self) -> None:
+        """Every node has answered. The rounds are timed from here, and nodes may drop out if allowed to."""
         self.progress = self.progress.model_copy(update={"roll_called": True})
         self.progress.save(self.folder.progress)
 

@@ -71,14 +71,13 @@ class Server:
         self.roster = Roster(grid, self.plan, folder)
         if self.roster.fixed_seed:
             self.journal.flag_fixed_seed()
-        if self.plan.server.min_clients:
-            self.journal.allow_dropouts()
         self.learns = self.plan.server.lr != 0
 
     def train(self) -> None:
         done = len(self.journal.progress.rounds)
         resumed = done and self.learns
         arrays = restore_state(self.folder.server_state(done), self.strategy) if resumed else self._start()
+        self.journal.begin()
         self.journal.evaluate_if_due(done, arrays, self.roster)
         for round_number in range(done + 1, self.plan.rounds + 1):
             arrays = self._round(round_number, arrays)

@@ -65,14 +65,10 @@ def write_json(path: Path, fields: Mapping[str, object], indent: int | None = No
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    return _read_json(path)[1]
+    return read_with_format(path)[1]
 
 
-def format_of(path: Path) -> int:
-    return _read_json(path)[0]
-
-
-def _read_json(path: Path) -> tuple[int, dict[str, Any]]:
+def read_with_format(path: Path) -> tuple[int, dict[str, Any]]:
     try:
         fields = json.loads(path.read_text(encoding="utf-8"))
     except OSError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from fedsim.base.plugins import short_name
 from fedsim.decision.decide import decide_all
 from fedsim.decision.reasons import Cause
 from fedsim.store.attack_result import SERVER, AttackResult
@@ -40,6 +41,16 @@ def read_in_full(results: Sequence[AttackResult]) -> set[str]:
     known = [each for each in _ran(results, SERVER) if each.size and each.size.tokens and each.outcome.reach]
     read = {(each.client, each.round) for each in known if is_read(each)}
     return _clients(known) - _clients([each for each in known if (each.client, each.round) not in read])
+
+
+def leaking_but_unread(results: Results, attack: str) -> set[str]:
+    """Clients that leak, and of whose text this attack read nothing where it applied."""
+    tried = [
+        each
+        for each in _ran(results.attacks, SERVER)
+        if each.method.attack == short_name(attack) and each.text
+    ]
+    return leaking(results) & _clients(tried) - _clients([each for each in tried if each.leak == "text"])
 
 
 def confirmed(results: Sequence[AttackResult], observer: str = SERVER) -> set[str]:

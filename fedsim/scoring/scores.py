@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from fedsim.data.records import PAIR_DIVIDER
@@ -200,18 +201,27 @@ class Scorer:
         }
 
     def _token_scores(self, put_out: set[int]) -> dict[str, Any]:
-        occurrences = [
-            (token in put_out, any(start <= place < end for start, end, _ in record.spans))
-            for record in self.truth.records
-            for place, token in enumerate(record.ids)
-            if token not in self._special
-        ]
+        def recovered(tokens: list[int]) -> float | None:
+            return percent(map(put_out.__contains__, tokens))
+
+        other, sensitive = self._occurrences
         return {
-            "token_recovery": percent(found for found, _ in occurrences),
+            "token_recovery": recovered(other + sensitive),
             "token_precision": percent(token in self._in_batch for token in put_out),
-            "token_recovery_sensitive": percent(found for found, sensitive in occurrences if sensitive),
-            "token_recovery_other": percent(found for found, sensitive in occurrences if not sensitive),
+            "token_recovery_sensitive": recovered(sensitive),
+            "token_recovery_other": recovered(other),
         }
+
+    @cached_property
+    def _occurrences(self) -> tuple[list[int], list[int]]:
+        """The batch's tokens outside sensitive spans, and those inside."""
+        found: tuple[list[int], list[int]] = [], []
+        for record in self.truth.records:
+            inside = {place for start, end, _ in record.spans for place in range(start, end)}
+            for place, token in enumerate(record.ids):
+                if token not in self._special:
+                    found[place in inside].append(token)
+        return found
 
     def _mean(self, draws: Sequence[Scores]) -> Scores:
         def mean(values: Iterable[float | None]) -> Any:

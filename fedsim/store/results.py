@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedsim.base.files import FORMAT, format_of, read_json, write_json
+from fedsim.base.files import FORMAT, read_with_format, write_json
 from fedsim.config.schema import DEFAULT_RISK_LIMIT
 from fedsim.config.validation import validate
 from fedsim.store.attack_result import OBSERVERS, SERVER
@@ -375,8 +375,9 @@ class Results(Redactable):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        results = validate(cls, read_json(path), str(path))
-        if results.verdicts and format_of(path) < _FIRST_FORMAT_WITH_SUMS:
+        version, fields = read_with_format(path)
+        results = validate(cls, fields, str(path))
+        if results.verdicts and version < _FIRST_FORMAT_WITH_SUMS:
             results.verdicts = list(map(results._for_the_whole_training, results.verdicts))
         return results
 
@@ -397,7 +398,8 @@ class Results(Redactable):
         return Verdict.model_validate({**verdict.model_dump(by_alias=True, exclude={"observers"}), **changed})
 
     def save(self, path: Path) -> None:
-        write_json(path, self.as_data(), indent=1)
+        # Indenting is slow, and a running job rewrites the file after each attack.
+        write_json(path, self.as_data(), indent=None if self.status == "running" else 1)
 
     def as_data(self) -> dict[str, Any]:
         fields = self.model_dump(mode="json", by_alias=True)

@@ -21,7 +21,7 @@ from fedsim.store.results import Results
 from fedsim.study.grid import Cell
 from fedsim.study.lines import Finished
 from fedsim.study.loading import LoadedStudy
-from fedsim.workflow.clock import Clock
+from fedsim.workflow.clock import Clock, Step
 from fedsim.workflow.job import Job
 from fedsim.workflow.results import update_results
 
@@ -81,7 +81,7 @@ class Runs:
         """`expected` is how many runs there will be, for the estimate."""
         self.loaded, self.folder, self.runtime = loaded, folder, runtime
         self._clock = Clock()
-        self._clock.begin(["run"] * expected, attacks=False)
+        self._clock.begin([Step("run")] * expected)
         self.finished: list[Finished] = []
         self.failures: list[str] = []
 

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 from fedsim.base.errors import InputError
 from fedsim.base.progress import Report, Tracker
@@ -14,20 +14,27 @@ from fedsim.base.progress import Report, Tracker
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 
 
+class Step(NamedTuple):
+    """Steps of one kind are taken to last equally long for each unit of their size."""
+
+    kind: str
+    size: int = 1
+
+
 @dataclass
 class Clock:
-    """A step is a round, an evaluation, or one attack on one update.
+    """A step is a round, an evaluation, a study's run, or one attack on a group of updates.
 
     Args:
         limit: In seconds from now, after which attacks stop.
-        attacks_expected: How many attacks are still to come, beyond those in the queue.
+        updates_expected: How many updates are still to be attacked, beyond those in the queue.
     """
 
     limit: float | None = None
-    attacks_expected: int = 0
+    updates_expected: int = 0
     _start: float = field(default_factory=time.monotonic)
     _seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    _queue: list[str] = field(default_factory=list)
+    _queue: list[Step] = field(default_factory=list)
     _step_start: float = field(default_factory=time.monotonic)
     _step_share: float = 0.0
 
@@ -46,11 +53,12 @@ class Clock:
         """The seconds that the limit still allows."""
         return None if self.limit is None else max(0.0, self._start + self.limit - time.monotonic())
 
-    def begin(self, kinds: Sequence[str], attacks: bool = True) -> None:
-        """Steps of one kind are taken to last equally long."""
-        self._queue, self._step_start, self._step_share = list(kinds), time.monotonic(), 0.0
-        if attacks:
-            self.attacks_expected = max(0, self.attacks_expected - len(kinds))
+    def begin(self, steps: Sequence[Step]) -> None:
+        self._queue, self._step_start, self._step_share = list(steps), time.monotonic(), 0.0
+
+    def begin_attacks(self, steps: Sequence[Step]) -> None:
+        self.begin(steps)
+        self.updates_expected = max(0, self.updates_expected - sum(each.size for each in steps))
 
     def watching(self, track: Tracker) -> Tracker:
         """`track`, through which the clock also learns how far the current step is."""
@@ -67,9 +75,9 @@ class Clock:
         return watched
 
     def step_done(self, count: int = 1, measured: bool = True) -> None:
-        now, kinds, self._queue = time.monotonic(), self._queue[:count], self._queue[count:]
-        for kind in kinds if measured else ():
-            self._seconds[kind].append((now - self._step_start) / count)
+        now, steps, self._queue = time.monotonic(), self._queue[:count], self._queue[count:]
+        for kind, size in steps if measured else ():
+            self._seconds[kind].append((now - self._step_start) / count / size)
         self._step_start, self._step_share = now, 0.0
 
     def left(self) -> float | None:
@@ -77,15 +85,15 @@ class Clock:
         has.
         """
         spent, typical = time.monotonic() - self._step_start, self._typical()
-        if self._queue and self._step_share and self._queue[0] not in typical:
-            typical[self._queue[0]] = spent / self._step_share
+        if self._queue and self._step_share:
+            typical.setdefault(self._queue[0].kind, spent / self._step_share / self._queue[0].size)
         if not typical:
             return None
         unknown = max(typical.values())
-        steps = [typical.get(kind, unknown) for kind in self._queue]
+        steps = [typical.get(kind, unknown) * size for kind, size in self._queue]
         if steps:
             steps[0] = spent / self._step_share - spent if self._step_share else max(0.0, steps[0] - spent)
-        return sum(steps) + self.attacks_expected * unknown
+        return sum(steps) + self.updates_expected * unknown
 
     def _typical(self) -> dict[str, float]:
         # The first step of a kind also waits for processes to start and models to load.

@@ -31,10 +31,10 @@ from fedsim.store.plans import Progress, ServerPlan
 from fedsim.store.results import Results
 from fedsim.workflow import resuming
 from fedsim.workflow.audit import attack_folder
-from fedsim.workflow.clock import Clock
+from fedsim.workflow.clock import Clock, Step
 from fedsim.workflow.opening import show_plan
 from fedsim.workflow.results import describe_plan, describe_progress, forget_dropouts, update_results
-from fedsim.workflow.schedule import Schedule, attacks_expected
+from fedsim.workflow.schedule import Schedule, updates_expected
 from fedsim.workflow.stage import AttackStage
 
 
@@ -111,7 +111,7 @@ class Job:
 
     def _carry_out(self, folder: RunFolder, attacks: Sequence[PlannedAttack], trained: bool) -> Results:
         config = self.config
-        self.clock.attacks_expected = attacks_expected(ServerPlan.load(folder.server_plan), attacks, config)
+        self.clock.updates_expected = updates_expected(ServerPlan.load(folder.server_plan), attacks, config)
         try:
             if not trained:
                 update_results(folder, status="running", error=None)
@@ -159,14 +159,17 @@ class Job:
         plan = ServerPlan.load(folder.server_plan)
         work, done = plan.rounds + len(plan.evaluate_rounds), _steps_in(Progress.of(folder))
         steps = [
-            kind
+            Step(kind)
             for number in range(1, plan.rounds + 1)
             for kind in ("round", "evaluation")[: 1 + (number in plan.evaluate_rounds)]
         ]
-        self.clock.begin(steps[done:], attacks=False)
+        self.clock.begin(steps[done:])
 
         def watch(progress: Progress) -> None:
             nonlocal done
+            if not progress.roll_called:
+                # Starting the processes is no part of a round.
+                self.clock.begin(steps[done:])
             if newly := _steps_in(progress) - done:
                 self.clock.step_done(newly)
             done += newly

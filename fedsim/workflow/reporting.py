@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedsim.base import terminal
 from fedsim.base.errors import InputError
-from fedsim.base.files import FORMAT, format_of
+from fedsim.base.files import FORMAT, read_with_format
 from fedsim.report.page import write_report
 from fedsim.store.folder import RunFolder
 from fedsim.store.lock import locked
@@ -33,7 +33,7 @@ def _is_current(results: Results, folder: RunFolder) -> bool:
     if not folder.reconstructions.exists():
         return True
     # An earlier format was judged by weaker rules.
-    if not results.verdicts or format_of(folder.results) < FORMAT:
+    if not results.verdicts or read_with_format(folder.results)[0] < FORMAT:
         return False
     written = folder.results.stat().st_mtime_ns
     sources = (

@@ -27,6 +27,7 @@ from fedsim.store.evidence import Kind
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ServerPlan
 from fedsim.store.results import Results
+from fedsim.store.sums import MOST_STRETCHES
 from fedsim.store.truth import read_truth
 from fedsim.workflow.results import update_results
 from fedsim.workflow.stage import AttackStage
@@ -35,6 +36,8 @@ from fedsim.workflow.stage import AttackStage
 _FAR_BEYOND_REACH = 2
 # From this many weights in its layers, as in BERT-base, a test of membership takes minutes for each client.
 _SLOW_MODEL = 50e6
+# A client's first, second and last captures.
+_SAMPLED = 3
 _READ = "the server read this client's text, which already tells which records it holds."
 _READ_AND_SLOW = (
     "the server read this client's text, and the test takes minutes on a model of this size. List `confirm`"
@@ -43,6 +46,8 @@ _READ_AND_SLOW = (
 _SUM_LEAKS = "the test on all rounds together already tells which records were used."
 _SETTLED = "the other attacks settled the verdict"
 _TOO_LARGE = f"{_SETTLED}, and the update holds over twice as many tokens as it is known to read."
+_NO_SIGNAL = f"{_SETTLED}, and it read no text from the capture that it was tried on."
+_FIRST_IS_ENOUGH = f"{_SETTLED}, and the client's first capture stands for this one."
 _LIKE_OTHER_ROUNDS = f"{_SETTLED}, and the client's first, second and last captures stand for this one."
 
 
@@ -60,6 +65,7 @@ class Schedule:
     _controlled: dict[int, set[tuple[str, int]]] = field(default_factory=lambda: defaultdict(set))
     _announced: set[str] = field(default_factory=set)
     _done: set[tuple[int, str, str, int]] = field(default_factory=set)
+    _tokens: dict[tuple[str, int], int] = field(default_factory=dict)
     _results: Results | None = None
 
     def run(self) -> None:
@@ -89,7 +95,11 @@ class Schedule:
         # Under a time limit, the tests of membership must get their turn.
         self._attack([each for each in readers if not _if_needed(each)], time_share=0.5)
         for planned in (each for each in readers if _if_needed(each) and each not in cheap):
-            self._attack([planned], functools.partial(self._is_promising, planned), time_share=0.5)
+            promising = functools.partial(self._is_promising, planned)
+            self._attack([planned], _all_of(promising, self._is_probe), time_share=0.5)
+            fruitless = self._all_among(follow_up.leaking_but_unread(self.results, planned.entry.name))
+            self._attack([planned], _all_of(promising, _not(fruitless)), time_share=0.5)
+            self._skip([planned], _all_of(promising, fruitless), _NO_SIGNAL)
 
     def _test_membership(self, tests: Sequence[PlannedAttack], alone: bool) -> None:
         listed = [each for each in tests if alone or not _if_needed(each)]
@@ -105,16 +115,18 @@ class Schedule:
         self._attack(tests, wanted, ServerSums())
         # A sum can drown one round that a defense left open, so an all-clear needs single rounds too.
         unconfirmed = self._among(set(clients) - follow_up.confirmed(self.results.attacks))
-        self._attack(tests, lambda each: unconfirmed(each) and self._is_sampled(each))
-        self._skip(tests, lambda each: wanted(each) and not unconfirmed(each), _SUM_LEAKS)
+        is_spared = _all_of(self._all_among(follow_up.leaking(self.results)), _not(self._is_first))
+        self._attack(tests, _all_of(unconfirmed, self._is_sampled, _not(is_spared)))
+        self._skip(tests, _all_of(wanted, _not(unconfirmed)), _SUM_LEAKS)
+        self._skip(tests, _all_of(unconfirmed, is_spared), _FIRST_IS_ENOUGH)
 
     def _settle(self, readers: Sequence[PlannedAttack], tests: Sequence[PlannedAttack]) -> None:
         """What was put off runs after all where the verdict is still open."""
         for planned in (each for each in readers if _if_needed(each) and not self._is_quick(each)):
             is_open = self._among(follow_up.undecided(self.results))
-            self._attack([planned], _both(is_open, self._is_sampled))
+            self._attack([planned], _all_of(is_open, self._is_sampled))
             self._skip([planned], self._is_sampled, _TOO_LARGE)
-            self._skip([planned], lambda each: not self._is_sampled(each), _LIKE_OTHER_ROUNDS)
+            self._skip([planned], _not(self._is_sampled), _LIKE_OTHER_ROUNDS)
         if not tests and self.control:
             # No client gets `no leak found` without such a test, whichever attacks were listed.
             self._test_server([_default("membership")], follow_up.lacking_only_membership(self.results))
@@ -235,8 +247,8 @@ class Schedule:
             def is_left(each: Observation, key: tuple[int, str] = (id(planned), observer.label)) -> bool:
                 return wanted(each) and (*key, each.client, each.round) not in self._done
 
-            replace(self.stage, attacks=[planned], observer=observer).skip(self.folder, is_left, reason)
-        self._results = None
+            if replace(self.stage, attacks=[planned], observer=observer).skip(self.folder, is_left, reason):
+                self._results = None
 
     def _announce(self) -> None:
         """No later attack takes a leak back."""
@@ -298,6 +310,13 @@ class Schedule:
         rounds = (self._rounds[name] for name in observation.contributors)
         return any(observation.round in (*each[:2], each[-1]) for each in rounds)
 
+    def _is_first(self, observation: Observation) -> bool:
+        return any(observation.round == self._rounds[name][0] for name in observation.contributors)
+
+    def _is_probe(self, observation: Observation) -> bool:
+        """The second capture, if there is one, since the first may be special."""
+        return any(observation.round == self._rounds[name][:2][-1] for name in observation.contributors)
+
     def _is_quick(self, planned: PlannedAttack) -> bool:
         """An attack with a reach searches, and one without reads its answer off the update."""
         searches = type(planned.attack).reach is not Attack.reach
@@ -310,11 +329,16 @@ class Schedule:
         return self._is_beyond(_default("text"), observation)
 
     def _is_beyond(self, planned: PlannedAttack, observation: Observation) -> bool:
-        """Without the truth, only the number of records is known, and each has some tokens."""
-        truth = read_truth(self.folder, observation.contributors, observation.round)
-        tokens = sum(len(each.as_trained.ids) for each in truth.records) if truth else 4 * observation.records
         reach = planned.attack.reach(observation)
-        return bool(reach and tokens > _FAR_BEYOND_REACH * reach.tokens)
+        return bool(reach and self._tokens_in(observation) > _FAR_BEYOND_REACH * reach.tokens)
+
+    def _tokens_in(self, observation: Observation) -> int:
+        """Without the truth, only the number of records is known, and each has some tokens."""
+        if (key := (observation.client, observation.round)) not in self._tokens:
+            truth = read_truth(self.folder, observation.contributors, observation.round)
+            lengths = [len(each.as_trained.ids) for each in truth.records] if truth else []
+            self._tokens[key] = sum(lengths) if truth else 4 * observation.records
+        return self._tokens[key]
 
     @functools.cached_property
     def _is_slow_model(self) -> bool:
@@ -322,23 +346,29 @@ class Schedule:
         return bool(12 * config.num_hidden_layers * config.hidden_size**2 > _SLOW_MODEL)
 
 
-def attacks_expected(plan: ServerPlan, attacks: Sequence[PlannedAttack], config: Config) -> int:
-    """For the estimate. Of the attacks that run where needed, each client mostly gets two costly ones."""
-    updates = 1 if plan.masking else len(plan.clients)
-    rounds = 1 if plan.capture_only else len(plan.capture_rounds)
-    listed = sum(not _if_needed(each) for each in attacks) * rounds
-    controlled = config.control and (
-        config.defenses or any(each.defenses for each in config.clients.values())
-    )
-    return updates * (listed * (2 if controlled else 1) + 2 * any(map(_if_needed, attacks)))
+def updates_expected(plan: ServerPlan, attacks: Sequence[PlannedAttack], config: Config) -> int:
+    """For the estimate: how many updates the attacks that take time will most likely be run on."""
+    captures = 1 if plan.capture_only else len(plan.capture_rounds)
+    is_defended = any([config.defenses, *(each.defenses for each in config.clients.values())])
+    count = captures * sum(not _if_needed(each) for each in attacks)
+    if any(map(_if_needed, attacks)):
+        is_read = config.upload == "gradients" and not is_defended
+        # Where the text is not read, the stretches and the released model are tested.
+        count += min(captures, _SAMPLED) if is_read else min(plan.rounds, MOST_STRETCHES) + 1
+    controls = 2 if config.control and is_defended else 1
+    return count * controls * (1 if plan.masking else len(plan.clients))
 
 
 def _if_needed(planned: PlannedAttack) -> bool:
     return planned.attack.when == "needed"
 
 
-def _both(first: Wanted, second: Wanted) -> Wanted:
-    return lambda each: first(each) and second(each)
+def _all_of(*conditions: Wanted) -> Wanted:
+    return lambda each: all(holds(each) for holds in conditions)
+
+
+def _not(wanted: Wanted) -> Wanted:
+    return lambda each: not wanted(each)
 
 
 def _holding(pairs: Collection[tuple[str, int]]) -> Wanted:

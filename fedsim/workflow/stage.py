@@ -19,13 +19,11 @@ from fedsim.runtime.child import Child
 from fedsim.runtime.environment import child_environment
 from fedsim.store.attempts import Attempt, attempt_folder, give_plain_name
 from fedsim.store.folder import RunFolder
-from fedsim.workflow.clock import Clock
+from fedsim.workflow.clock import Clock, Step
 
 # Below this many cores an attack, one attack on all of them does as well.
 _CORES_PER_WORKER = 4
 _MODEL_COPIES_PER_WORKER, _WORKER_BASE_BYTES = 8, 1 << 30
-
-
 _OUT_OF_TIME = "the time limit had passed."
 
 
@@ -34,6 +32,10 @@ class _Job(NamedTuple):
     work: AttackRun
     stems: list[str]
     out: Path
+
+    @property
+    def step(self) -> Step:
+        return Step(self.work.name, len(self.stems))
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,13 @@ class AttackStage:
             give_plain_name(*asked.popitem())
         return failures
 
-    def skip(self, folder: RunFolder, wanted: Wanted, reason: str) -> None:
-        """Store why these were not attacked. A result that is there already stays."""
-        for job in self._jobs(folder, wanted):
+    def skip(self, folder: RunFolder, wanted: Wanted, reason: str) -> bool:
+        """Stores why these were not attacked, and says if there were any. A result that is there stays."""
+        jobs = self._jobs(folder, wanted)
+        for job in jobs:
             for attempt in job.work.skipped(job.stems, reason):
                 attempt.keep_in(job.out)
+        return bool(jobs)
 
     def _jobs(self, folder: RunFolder, wanted: Wanted) -> list[_Job]:
         captures = CaptureFolder(folder.captures, self.load_code, self.observer)
@@ -110,7 +114,7 @@ class AttackStage:
     def _here(self, jobs: Sequence[_Job]) -> Generator[tuple[_Job, list[Attempt]], None, None]:
         clock, allowed = self.clock, self.clock.allowed
         kept = None if allowed is None else allowed * (1 - self.time_share)
-        clock.begin([] if self.is_quick else [job.work.name for job in jobs])
+        clock.begin_attacks([] if self.is_quick else [job.step for job in jobs])
         for place, job in enumerate(jobs):
             seconds = None if kept is None else max(0.0, (clock.allowed or 0) - kept) / (len(jobs) - place)
             if is_skipped := clock.allowed == 0 and job.work.attack.when == "needed":
@@ -133,7 +137,7 @@ class AttackStage:
         order = {**share, "address": self.ray.address, "offline": self.offline}
         allowed = self.clock.allowed
         seconds = allowed and allowed * self.time_share / math.ceil(len(jobs) / workers)
-        self.clock.begin(["Ray task"] * len(jobs))
+        self.clock.begin_attacks([job.step._replace(kind="Ray task") for job in jobs])
         requests = [
             {
                 "folder": str(job.work.folder.path),

@@ -4,7 +4,7 @@ import pytest
 
 from fedsim import InputError
 from fedsim.base.progress import untracked
-from fedsim.workflow.clock import Clock
+from fedsim.workflow.clock import Clock, Step
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def wait(monkeypatch):
 
 
 def test_the_estimate_is_silent_until_it_has_measured_and_then_covers_the_whole_job(wait):
-    clock = Clock(attacks_expected=2)
-    clock.begin(["round"] * 10, attacks=False)
+    clock = Clock(updates_expected=2)
+    clock.begin([Step("round")] * 10)
     wait(30)
     assert clock.left() is None
     clock.step_done()
@@ -24,10 +24,18 @@ def test_the_estimate_is_silent_until_it_has_measured_and_then_covers_the_whole_
     clock.step_done()
     # The first round's start-up is left out.
     assert clock.left() == pytest.approx(8 * 5 + 2 * 5)
-    clock.begin(["confirm"] * 2)
+    clock.begin_attacks([Step("confirm")] * 2)
     wait(10)
     clock.watching(untracked)("confirm")(1, 4)
     assert clock.left() == pytest.approx(30 + 40)
+
+
+def test_updates_that_are_attacked_together_are_expected_no_longer_and_share_their_time(wait):
+    clock = Clock(updates_expected=12)
+    clock.begin_attacks([Step("dlg", 8), Step("dlg", 2)])
+    wait(80)
+    clock.step_done()
+    assert clock.left() == pytest.approx(2 * 10 + 2 * 10)
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("1h30m", 5400), ("1.5m", 90)])

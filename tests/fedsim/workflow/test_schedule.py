@@ -3,7 +3,7 @@
 import pytest
 
 from attacks.untangle import Untangle
-from fedsim import RunError
+from fedsim import Reconstruction, RunError
 from fedsim.base.errors import GateTripped
 from fedsim.config.loading import load_config
 from fedsim.config.schema import DEFAULT_ATTACKS
@@ -51,6 +51,23 @@ def test_an_update_too_large_to_read_gets_the_test_on_all_rounds_and_no_search(t
     (test,) = (row for row in found["attacks"] if row["attack"] == "confirm")
     assert (test["summed"], test["pooled_rounds"], test["leak"]) == (True, [1, 2], "membership")
     assert rounds_of(found["skipped"], "untangle") == [1]
+
+
+def test_where_the_verdict_is_settled_an_attack_without_a_signal_stops_after_its_probe(tmp_path, monkeypatch):
+    monkeypatch.setattr(Untangle, "reconstruct", lambda *_: Reconstruction(texts=["nothing of the kind"]))
+    found = run_job(tmp_path / "run", **{**JOB, "batch_size": 4}, rounds=3, capture={"rounds": "all"})
+    assert (found["verdicts"][0]["leak"], rounds_of(found["attacks"], "untangle")) == ("tokens", [2])
+    skipped = [row for row in found["skipped"] if row["attack"] == "untangle"]
+    assert [(row["round"], "read no text" in row["reason"]) for row in skipped] == [(1, True), (3, True)]
+
+
+def test_an_open_verdict_gets_every_sampled_capture_attacked_and_tested(tmp_path):
+    notes = write_records(tmp_path / "notes.jsonl", generate("legal", "en").train[:40])
+    defenses = ["freeze_embeddings", {"name": "noise", "sigma": 1000}]
+    job = {**JOB, "clients": {"a": notes}, "defenses": defenses, "control": False}
+    rows = run_job(tmp_path / "run", **job, rounds=3, capture={"rounds": "all"})["attacks"]
+    assert sorted(rounds_of(rows, "untangle")) == [1, 2, 3]
+    assert rounds_of([row for row in rows if not row["summed"]], "confirm") == [1, 2, 3]
 
 
 def test_a_passed_time_limit_skips_the_defaults_and_resuming_runs_them(tmp_path):
