@@ -41,7 +41,7 @@ from fedsim.base.progress import untracked
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import DEFAULT_MODELS, PluginEntry
 from fedsim.data.clients import load_clients
-from fedsim.data.records import Language, Record
+from fedsim.data.records import PAIR_SEPARATOR, Language, Record
 from fedsim.data.source import DataSource
 from fedsim.defense.agreed import AgreedModel
 from fedsim.models.hub import load_tokenizer
@@ -87,10 +87,14 @@ class Setting:
     training: dict[str, Any] = field(default_factory=dict)
     # Rounds of training before the captures.
     warm_up: int = 0
+    # Whether each record joins two of the source's texts, as a pair.
+    pairs: bool = False
 
 
 DROPOUT: dict[str, Any] = {"dropout": None}
 FROZEN = ({"name": "freeze_embeddings"},)
+FROZEN_A = ({"name": "lora", "freeze_a": True},)
+PAIRS = Setting(4, tokens=(10, 40), pairs=True)
 COLA = Setting(32, ("cola",), tokens=(3, 80))
 SETTINGS = {
     "1": Setting(1),
@@ -129,6 +133,11 @@ SETTINGS = {
     "1-lora-later": Setting(1, defenses=({"name": "lora"},), warm_up=4),
     "1-lora-later-dropout": Setting(1, defenses=({"name": "lora"},), warm_up=4, training=DROPOUT),
     "1-lora-embeddings": Setting(1, defenses=({"name": "lora", "train_embeddings": True},)),
+    "1-lora-frozen-a": Setting(1, tokens=(20, 48), defenses=FROZEN_A, warm_up=4),
+    "1-lora-frozen-a-dropout": Setting(1, tokens=(20, 48), defenses=FROZEN_A, warm_up=4, training=DROPOUT),
+    "4-pairs": PAIRS,
+    "4-pairs-dropout": replace(PAIRS, training=DROPOUT),
+    "4-pairs-distilbert": replace(PAIRS, model="distilbert/distilbert-base-uncased"),
     "4-modernbert": Setting(4, model="answerdotai/ModernBERT-base"),
 }
 
@@ -216,6 +225,10 @@ def load_pools(
                 for each in records
                 if lowest <= len(tokenizer(each.text, verbose=False).input_ids) <= highest
             ]
+        if setting.pairs:
+            # Neighbours in a file share many words, as the texts of a real pair do.
+            halves = zip(records[::2], records[1::2], strict=False)
+            records = [Record(first.text + PAIR_SEPARATOR + second.text) for first, second in halves]
         rng.shuffle(records)
         pools.append([each if has_classes else replace(each, label=rng.choice("01")) for each in records])
     if setting.task == "multilabel":
@@ -237,7 +250,9 @@ def with_conll_types(record: Record) -> Record:
 def capture(setting: Setting, data: Path, path: Path, tuning: bool) -> None:
     model = setting.model or DEFAULT_MODELS[setting.language]
     pools, labels = load_pools(setting, data, model, tuning)
-    plan = AgreedModel(name=model, task=setting.task, language=setting.language, labels=tuple(labels))
+    plan = AgreedModel(
+        name=model, task=setting.task, language=setting.language, labels=tuple(labels), pairs=setting.pairs
+    )
     local_run = LocalRun(path, plan, [PluginEntry(**each) for each in setting.defenses])
     training = Training(**{"batch_size": setting.size, "dropout": 0, **setting.training})
     count = setting.size * training.steps

@@ -10,6 +10,10 @@ def lora_a(layer: str) -> str:
     return f"{layer}.lora_A.default.weight"
 
 
+def lora_b(layer: str) -> str:
+    return f"{layer}.lora_B.default.weight"
+
+
 def lora_embedding_a(table: str) -> str:
     """The name of the matrix A of the adapter on an embedding table. It has a column for each row of that."""
     return f"{table.removesuffix('.weight')}.lora_embedding_A.default"

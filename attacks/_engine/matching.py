@@ -17,18 +17,7 @@ from attacks._engine.memory import free_bytes
 from attacks._engine.metrics import Metric
 from attacks._engine.search import Penalty, Search
 from attacks._engine.target import Target
-from fedsim import (
-    Attack,
-    AttackContext,
-    Language,
-    Model,
-    Observation,
-    Reach,
-    Reconstruction,
-    Tensors,
-    family_among,
-    family_of,
-)
+from fedsim import Attack, AttackContext, Language, Observation, Reach, Reconstruction, Tensors, family_among
 
 PUBLISHED_STEPS = 5000
 _STEPS_BETWEEN_DECAYS = 50
@@ -151,7 +140,7 @@ class GradientMatching(Attack):
         after_step(search, True)
         distances = matcher.distances(search.problems, search.guess).nan_to_num(math.inf, math.inf)
         return [
-            replace(self._result(search, case, distances), weaknesses=_not_imitated(each, matcher.model))
+            replace(self._result(search, case, distances), weaknesses=_not_imitated(each))
             for case, each in zip(cases, observations, strict=True)
         ]
 
@@ -224,11 +213,12 @@ def _digest(weights: Tensors) -> bytes:
     return digest.digest()
 
 
-def _not_imitated(observation: Observation, model: Model) -> list[str]:
+def _not_imitated(observation: Observation) -> list[str]:
     """Where a guess's gradient is not computed as the client's was."""
-    training, no_ids = observation.training, torch.zeros(1, 1, dtype=torch.long)
+    training = observation.training
     causes = {
-        "pairs with segment ids": family_of(model.config).segments(model, no_ids) is not None,
+        # A guess has one separator and one segment.
+        "pairs of texts": observation.pairs,
         "training in half precision": training.bf16,
         # Each pass weighs the same, however many labels it has.
         "gradient accumulation": training.passes > 1,

@@ -17,7 +17,9 @@ from attacks.untangle.chains.search import ChainSearch
 from attacks.untangle.draft import SpecialTokens, first_draft
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
+from attacks.untangle.key_spans import read_key_spans
 from attacks.untangle.lengths import likely_sizes, record_count
+from attacks.untangle.pairs import by_text
 from attacks.untangle.placement import embedding_rows, place
 from attacks.untangle.reading import TokenCount, read_spans, sample_activations, token_count
 from attacks.untangle.search import Search
@@ -46,6 +48,10 @@ _MAX_LINKED_SHARE = 1.25
 # The same. Above it, too few dimensions are free for the search to improve on the anchors.
 _MAX_REPAIRED_SHARE = 0.8
 _TOO_MANY, _UNREADABLE = "The update holds too many tokens", "No feed-forward gradient can be read"
+_ONLY_B = (
+    "Only LoRA's B has a gradient. It shows about as many tokens as a head is wide, and does not link them "
+    "into records. This may understate the leak."
+)
 _UNSETTLED = "It stopped before it had settled. Raise `{}` for a stronger test."
 
 
@@ -95,7 +101,7 @@ class Untangle(Attack):
             raise NotApplicable("the update is all zeros, or the batch is empty.")
         sent = observation.weights() if observation.training.upload == "weights" else None
         gradients = Gradients(view, sent, encoder)
-        weaknesses = _weaknesses(gradients)
+        weaknesses = _weaknesses(gradients, observation.pairs)
         read = [list(map(encoder.name_of, layers)) for layers in (encoder.readers, *encoder.span_layers)]
         if self.adaptive and (inverted := without_adam(observation, view, read)):
             gradients = Gradients(inverted, None, encoder)
@@ -110,14 +116,20 @@ class Untangle(Attack):
             context.progress(before + spent, before + total)
 
         found = self._rebuild(observation, gradients, replace(context, progress=report))
-        return replace(found, weaknesses=weaknesses)
+        ids = [[token % len(encoder.words) for token in record] for record in found.ids or ()]
+        return replace(found, ids=ids, weaknesses=weaknesses)
 
     def _rebuild(
         self, observation: Observation, gradients: Gradients, context: AttackContext
     ) -> Reconstruction:
         view, encoder, tokenizer = gradients.view, gradients.encoder, observation.tokenizer
         special = SpecialTokens(tokenizer.cls_token_id, tokenizer.sep_token_id)
-        vocabulary = find_vocabulary(gradients, encoder, self.adaptive)
+        try:
+            vocabulary = find_vocabulary(gradients, encoder, self.adaptive)
+        except NotApplicable:
+            if (placed := read_key_spans(gradients, observation.records, context)) is None:
+                raise
+            return _unsearched(placed, special, [_ONLY_B], context)
         tokens = [token for token in vocabulary.tokens.tolist() if token < len(tokenizer)]
         if not set(tokens) - set(tokenizer.all_special_ids):
             return _reconstruction([], special, 0, ["No token stands above the noise."])
@@ -133,6 +145,9 @@ class Untangle(Attack):
         )
 
         placement = place(gradients, encoder, vocabulary)
+        if observation.pairs:
+            placement = by_text(placement, encoder, *special)
+            special = special._replace(end=special.end + len(encoder.words))
         records, notes = observation.records, []
         if not lengths and observation.labels is None and view.training.sampling != "shuffle":
             records = record_count(placement, records, view.training)
@@ -143,7 +158,7 @@ class Untangle(Attack):
         sizes = partial(likely_sizes, placement, special.end, records, lengths=lengths)
         draft, anchored = first_draft(placement, special, sizes(TokenCount())), None
         width = encoder.width if encoder.outputs else encoder.layers[0].contract.in_features
-        tables = embedding_rows(gradients, vocabulary)
+        tables = embedding_rows(gradients, replace(vocabulary, tokens=placement.words))
         if not context.out_of_time() and (
             found := find_anchors(gradients, tables, placement, draft, special)
         ):
@@ -220,11 +235,12 @@ class Untangle(Attack):
         )
 
 
-def _weaknesses(gradients: Gradients) -> list[str]:
+def _weaknesses(gradients: Gradients, pairs: bool) -> list[str]:
     view = gradients.view
     causes = {
         "dropped entries": view.known,
         "an update that keeps only signs, or is otherwise distorted": view.imitate,
+        "pairs of texts in a model without absolute positions": pairs and not gradients.encoder.has_positions,
         "several local steps": view.training.steps > 1,
         "training in half precision": view.training.bf16,
         "noise that differs from entry to entry": view.noise_shape,

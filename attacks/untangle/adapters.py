@@ -1,7 +1,6 @@
 """Tokens and their rows from LoRA's A gradients in the first layer.
 
 Each row of such a gradient is a weighted sum of that layer's inputs, and so of few words and positions.
-In the first round B is zero, and these gradients are too.
 """
 
 import torch
@@ -40,7 +39,7 @@ def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int) -> t
 
 def split_rows(gradient: torch.Tensor, encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:
     """Each embedding's weights in the gradient's rows."""
-    return (gradient @ torch.linalg.pinv(_with_bias(encoder, embeddings))).T[:-1]
+    return (gradient @ torch.linalg.pinv(_with_bias(encoder, embeddings))).T[: len(embeddings)]
 
 
 def used(rows: torch.Tensor) -> torch.Tensor:
@@ -48,4 +47,6 @@ def used(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _with_bias(encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:
-    return torch.cat([encoder.as_inputs(embeddings), encoder.norm_bias[None]])
+    return torch.cat(
+        [encoder.as_inputs(torch.cat([embeddings, encoder.segment_rows[1:]])), encoder.norm_bias[None]]
+    )

@@ -64,7 +64,7 @@ def first_draft(placement: Placement, special: SpecialTokens, sizes: Sequence[in
         + 1e-9 * torch.rand_like(rates)
     )
     ordinary, end = (tokens != special.start) & (tokens != special.end), tokens.tolist().index(special.end)
-    sure = _each_once(first, ordinary, sizes)
+    sure = _each_once(first, ordinary & placement.is_likeliest_form(), sizes)
     copies = torch.arange(sizes[0], device=device)[:, None]
     columns = [(tokens.new_full((sizes[0],), special.start), ordinary.new_ones(sizes[0]))]
     for position, (size, going_on) in enumerate(zip(sizes[1:], [*sizes[2:], 0], strict=True), 1):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from attacks._engine.lora import embedding_table
@@ -74,6 +75,10 @@ class Encoder:
         )
         if types:
             self.position_rows = self.position_rows + embedding_table(types)[0]
+        # What a word's segment adds to that. A token of a pair's second text is its word plus `len(words)`.
+        self.segment_rows = self.words.new_zeros(1, self.words.shape[1])
+        if types and family.segments(model, torch.zeros(1, 1, device=self.device)) is not None:
+            self.segment_rows = embedding_table(types)[:2] - embedding_table(types)[0]
         self._position_rows = self.position_rows.float()
         self._names = {module: name for name, module in model.named_modules()}
 
@@ -85,12 +90,26 @@ class Encoder:
     def name_of(self, module: nn.Module) -> str:
         return self._names[module]
 
+    def vectors(self, tokens: torch.Tensor) -> torch.Tensor:
+        is_second = (tokens >= len(self.words))[:, None]
+        return self.words[tokens % len(self.words)] + is_second * self.segment_rows[-1]
+
+    def places(self, longest: int) -> torch.Tensor:
+        """All that may be added to a word: the positions' rows, once for each segment."""
+        return (self.segment_rows[:, None] + self.position_rows[:longest]).flatten(0, 1)
+
+    def keys_of(self, embeddings: torch.Tensor) -> torch.Tensor:
+        """What each adds to a key of the first layer, apart from one factor for each token."""
+        inputs = F.pad(self.as_inputs(embeddings).float(), (0, 0, 1, 0))
+        keys = self.layers[0].split(self.layers[0].key(self._widened(inputs)))
+        return keys[:, 1:] - keys[:, :1]
+
     def embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return self.norm(self.words[tokens] + self._position_rows[positions if self.has_positions else 0])
+        return self.norm(self.vectors(tokens) + self._position_rows[positions if self.has_positions else 0])
 
     def deviations(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """What LayerNorm divides each word plus its position by."""
-        sums = self.words[tokens] + self._position_rows[positions]
+        sums = self.vectors(tokens) + self._position_rows[positions]
         return (sums.var(1, correction=0, keepdim=True) + self.norm.eps).sqrt()
 
     def as_inputs(self, embeddings: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ _LINKED = 0.9
 
 def by_orthogonality(links: Links, linked: torch.Tensor, cosines: torch.Tensor) -> torch.Tensor:
     """The embeddings drift between steps, so a row is orthogonal to its input only to about 1e-3."""
-    sizes = cosines.abs().float()
+    sizes = cosines.float()
     odds = _ODDS_SCALE / (sizes + _COSINE_FLOOR) * (-sizes / _COSINE_SCALE).exp() + _BASE_ODDS
     return _likeliest(links, linked, odds.log(), _WEIGHT)
 

@@ -15,19 +15,21 @@ _WARM_UP, _ITERATIONS = 4, 25
 _SHRINKAGE, _MIN_NOISE_RATIO = 0.5, 1e-3
 
 
-def links_from_inputs(
-    gradients: Gradients, words: torch.Tensor, positions: torch.Tensor, known: torch.Tensor
-) -> Links:
+def links_from_inputs(gradients: Gradients, words: torch.Tensor, longest: int, known: torch.Tensor) -> Links:
     """Links between tokens and positions, for the occurrences whose inputs are not `known`."""
     encoder, bias = gradients.encoder, gradients.encoder.norm_bias.double()
     readers = list(filter(gradients.has, encoder.readers))
     rest = torch.linalg.qr(torch.cat([bias[None], known]).T, mode="complete").Q[:, len(known) + 1 :]
     gradient = torch.cat([gradients.centred(layer, bias) for layer in readers])
-    words, positions = encoder.as_inputs(words), encoder.as_inputs(positions)
+    words, positions = encoder.as_inputs(words), encoder.as_inputs(encoder.places(longest))
     noise = (gradients.noise_ratio(readers[-1]) + _MIN_NOISE_RATIO) * (
         words.square().mean(0) + positions.square().mean(0)
     )
-    return _fitted(gradient @ rest, words @ rest, positions @ rest, (rest.T * noise) @ rest)
+    links = _fitted(gradient @ rest, words @ rest, positions @ rest, (rest.T * noise) @ rest)
+    by_segment = (len(encoder.segment_rows), -1)
+    return Links(
+        links.strengths.unflatten(1, by_segment).amax(1), links.variances.unflatten(1, by_segment).sum(1)
+    )
 
 
 def _fitted(

@@ -47,10 +47,14 @@ class Placement:
     """Tables have the axes (token, position)."""
 
     tokens: torch.Tensor
+    # Each token's word. They differ only in the second text of a pair.
+    words: torch.Tensor
     # How likely the token is to stand there.
     probs: torch.Tensor
     # Where orthogonality shows that it does.
     exact: torch.Tensor
+    # Where it also shows that the word is in the second segment.
+    is_second: torch.Tensor
     # How many occurrences to expect there beyond that. The rows of frequent tokens hide most of theirs.
     rates: torch.Tensor
     # The share of its row that comes from there.
@@ -65,6 +69,16 @@ class Placement:
     def counts(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """`taken`, with these slots added."""
         return self.taken.index_add(1, positions, (self.tokens[:, None] == tokens).float())
+
+    def is_missing(self, counts: torch.Tensor) -> torch.Tensor:
+        """The tokens whose word occurs nowhere in `counts`."""
+        return ~torch.isin(self.words, self.words[counts.any(1)])
+
+    def is_likeliest_form(self) -> torch.Tensor:
+        """One token for each word."""
+        mass = self.probs.sum(1) + self.rates.sum(1)
+        rivals = torch.where(self.words[:, None] == self.words, mass, -1)
+        return rivals.argmax(1) == torch.arange(len(mass), device=mass.device)
 
     def rows_of(self, tokens: torch.Tensor) -> torch.Tensor:
         return (tokens[:, None] == self.tokens).int().argmax(1)
@@ -86,7 +100,8 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         encoder.position_rows[: vocabulary.longest],
     )
     sizes, tables = [len(words), len(position_rows)], embedding_rows(gradients, vocabulary)
-    exact = torch.zeros(sizes, dtype=torch.bool, device=encoder.device)
+    segments = encoder.segment_rows.double()
+    exact, is_second = torch.zeros(2, *sizes, dtype=torch.bool, device=encoder.device)
     if tables and gradients.view.family.position_table in gradients.view.known:
         by_token, by_position = tables.rows.split(sizes)
         exact = _equal_rows(by_token, by_position)
@@ -97,9 +112,12 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
     known = None
     if row_sets:
         both, noises = torch.cat(row_sets, 1), tables.noises if tables else (0.0, 0.0)
-        tokens, positions = map(_Rows, both.clone().split(sizes), noises, (words, position_rows))
-        while tables and tokens.place_singletons(positions, exact) + positions.place_singletons(
-            tokens, exact.T
+        tokens, positions = map(
+            _Rows, both.clone().split(sizes), noises, (words, position_rows), [segments] * 2
+        )
+        while tables and (
+            tokens.place_singletons(positions, exact, is_second)
+            + positions.place_singletons(tokens, exact.T, is_second.T)
         ):
             pass
         open_tokens, open_positions = tokens.is_open() | ~exact.any(1), positions.is_open()
@@ -112,10 +130,12 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
                 both,
             )
     elif any(gradients.has(layer) and gradients.stacked([layer]).any() for layer in encoder.readers):
-        known = unmasked(gradients, vocabulary.tokens, vocabulary.longest)
-        if known:
+        forms = [vocabulary.tokens + segment * len(encoder.words) for segment in range(len(segments))]
+        if known := unmasked(gradients, torch.cat(forms), vocabulary.longest):
+            is_second[known.rows % len(words), known.positions] = known.rows >= len(words)
+            known = known._replace(rows=known.rows % len(words))
             exact[known.rows, known.positions] = True
-        links = links_from_inputs(gradients, words, position_rows, known.inputs if known else words[:0])
+        links = links_from_inputs(gradients, words, vocabulary.longest, known.inputs if known else words[:0])
     probs, rates = exact.float(), torch.full_like(exact, _BASE_RATE / sizes[1], dtype=torch.float32)
     steps = steps_of(gradients.view, vocabulary.tokens)
     shares = probs / probs.sum(1, keepdim=True).clamp_min(1)
@@ -128,7 +148,7 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         if row_sets and steps.max() > 0:
             found = by_steps(links, linked, steps[open_tokens])
         elif tables and gradients.view.training.steps > 1 and not gradients.view.imitate:
-            found = by_orthogonality(links, linked, tokens.cosines(positions)[cells])
+            found = by_orthogonality(links, linked, tokens.cosines(positions).amin(0)[cells])
         links = links._replace(variances=links.variances + found * links.variances.sum(1, keepdim=True))
         linked = linked.maximum(found)
         probs[cells] += linked
@@ -146,8 +166,10 @@ def place(gradients: Gradients, encoder: Encoder, vocabulary: Vocabulary) -> Pla
         )
     return Placement(
         vocabulary.tokens,
+        vocabulary.tokens,
         probs.clamp_max(1),
         exact,
+        is_second,
         rates,
         shares,
         torch.zeros_like(probs),
@@ -205,10 +227,10 @@ def attention_rows(
         layers and unchanged and len(embeddings) < embeddings.shape[1] - 1 and gradients.is_clean(layers[0])
     ):
         return []
-    basis = encoder.as_inputs(embeddings)
+    basis = encoder.as_inputs(torch.cat([embeddings, encoder.segment_rows[1:]]))
     gram = basis @ basis.T
     gram.diagonal().add_(_RIDGE * gram.diagonal().median())
-    inverse = torch.linalg.solve(gram, basis)
+    inverse = torch.linalg.solve(gram, basis)[: len(embeddings)]
     return [inverse @ gradients.centred(layer, encoder.norm_bias.double()).T for layer in layers]
 
 
@@ -218,8 +240,10 @@ class _Rows:
     `first` is the embedding gradient's part of each row, on which orthogonality is tested.
     """
 
-    def __init__(self, rows: torch.Tensor, noise: float, embeddings: torch.Tensor) -> None:
-        self.embeddings, self.remaining = embeddings, rows
+    def __init__(
+        self, rows: torch.Tensor, noise: float, embeddings: torch.Tensor, segments: torch.Tensor
+    ) -> None:
+        self.embeddings, self.segments, self.remaining = embeddings, segments, rows
         self.first = rows[:, : embeddings.shape[1]]
         # Of each row's error along a unit vector. The client's rounding errors do not average out.
         self.variance = noise**2 + (ROUNDING * self.first.norm(dim=1)) ** 2 / 2
@@ -228,12 +252,13 @@ class _Rows:
         return self.first.square().sum(1) > 2 * self.first.shape[1] * self.variance
 
     def cosines(self, other: "_Rows") -> torch.Tensor:
-        """Of each row with the sum of its embedding and each of the other's."""
-        products = (self.first * self.embeddings).sum(1, keepdim=True) + self.first @ other.embeddings.T
-        lengths = self.first.norm(dim=1, keepdim=True) * torch.cdist(self.embeddings, -other.embeddings)
-        return products / lengths.clamp_min(1e-300)
+        """By segment and without sign: of each row with the sum of its embedding and each of the other's."""
+        own = self.embeddings + self.segments[:, None]
+        products = (self.first * own).sum(2, keepdim=True) + self.first @ other.embeddings.T
+        lengths = self.first.norm(dim=1, keepdim=True) * torch.cdist(own, -other.embeddings[None])
+        return products.abs() / lengths.clamp_min(1e-300)
 
-    def place_singletons(self, other: "_Rows", exact: torch.Tensor) -> int:
+    def place_singletons(self, other: "_Rows", exact: torch.Tensor, is_second: torch.Tensor) -> int:
         """Place the rows that hold one occurrence, take them out of both tables, and count them.
 
         Such a row is orthogonal to its word plus its position.
@@ -243,11 +268,12 @@ class _Rows:
         # The row must also be a term of its partner's row, within the error of that regression.
         shares = self.first @ other.first.T / lengths[:, None] ** 2
         error = other.first.norm(dim=1) / lengths[:, None] * 8 / self.first.shape[1] ** 0.5
-        matches = (self.cosines(other).abs() < (tolerance / lengths)[:, None]) & (shares > 0.6 - error)
+        cosines, segments = self.cosines(other).min(0)
+        matches = (cosines < (tolerance / lengths)[:, None]) & (shares > 0.6 - error)
         matches &= other.is_open() & ~exact
         lone = (matches.sum(1) == 1) & (tolerance < _MAX_TOLERANCE * lengths) & self.is_open()
         rows, partners = (matches & lone[:, None]).nonzero().T
-        exact[rows, partners] = True
+        exact[rows, partners], is_second[rows, partners] = True, segments[rows, partners] > 0
         other.remaining.index_add_(0, partners, -self.remaining[rows])
         other.variance.index_add_(0, partners, self.variance[rows])
         self.remaining[rows] = 0

@@ -58,7 +58,7 @@ def repair(
     value_match, prior, missing = (
         _standardised(_standardised(value_match, 1), 0),
         _log_prior(draft, placement, counts),
-        ~counts.any(1),
+        placement.is_missing(counts),
     )
     bonuses = PRIOR_WEIGHT * prior + _VALUE_WEIGHT * value_match
     max_position = placement.longest - 1 if may_grow else 0

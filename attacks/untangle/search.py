@@ -99,7 +99,7 @@ class Search(SearchState):
         if not self.lengths_known:
             count = self._count._replace(minimum=self._count.minimum - len(self.spans[0].certified_units))
             self._set_draft(*self._ends.move(self.draft, self._calibration.margins(repaired.scores), count))
-        # With as many slots as the spans count, each fitting and none changed, no later round has work to do.
+        # With as many slots as the spans count, each fitting and none changed, nothing is left to do.
         self._is_settled = (
             (self.lengths_known or self._count.is_exact)
             and self._fits_throughout(evaluation)

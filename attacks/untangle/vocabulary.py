@@ -57,13 +57,14 @@ def _from_first_layer(gradients: Gradients, encoder: Encoder, positions: int) ->
     def squared_sums(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
         return left.square().sum(1)[:, None] + 2 * left @ right.T + right.square().sum(1)
 
-    position_rows = encoder.as_inputs(encoder.position_rows[:positions])
+    position_rows = encoder.as_inputs(encoder.places(positions))
     distances = torch.cat(
         [
             squared_sums(words @ outside, position_rows @ outside) / squared_sums(words, position_rows)
             for words in (encoder.as_inputs(part.double()) for part in encoder.words.split(_WORDS_AT_ONCE))
         ]
-    ).clamp_min(1e-14)
+    )
+    distances = distances.unflatten(1, (len(encoder.segment_rows), -1)).amin(1).clamp_min(1e-14)
     nearest, tokens = (part[: len(inside) + 1] for part in distances.amin(1).sort())
     gap, last = (nearest[1:] / nearest[:-1]).max(0)
     if gap > _MIN_GAP:
@@ -79,8 +80,8 @@ def _from_adapters(gradients: Gradients, encoder: Encoder, positions: int) -> Vo
     gradient = gradients.adapters(encoder.readers)
     if gradient is None:
         raise NotApplicable(
-            "no gradient shows the embeddings, as in LoRA's first round or where they are projected first. "
-            "Capture a later round, or try confirm."
+            "no gradient shows the embeddings. LoRA's B alone does only for few tokens, and not after Adam "
+            "or pruning. Try confirm."
         )
     positions = min(positions, gradient.shape[1] // 3)
     tokens = pursue_tokens(gradient, encoder, positions)

@@ -180,6 +180,11 @@ class Observation:
         return self._folder.plan.language
 
     @property
+    def pairs(self) -> bool:
+        """Whether records may be pairs of texts."""
+        return self._folder.plan.pairs
+
+    @property
     def long_text(self) -> str | None:
         """`windows` where the clients cut long records into several."""
         return self._folder.plan.long_text

@@ -12,7 +12,8 @@ from benchmarks.untangle import STAGES, without
 from fedsim import AttackContext, Training, check_attack
 from fedsim.attack.local_run import LocalRun
 from fedsim.base.files import write_tensors
-from fedsim.data.records import Record
+from fedsim.data.records import PAIR_DIVIDER, PAIR_SEPARATOR, Record
+from fedsim.models.families import Family
 from fedsim.store.captures import read_reply, reply_file
 from tests.helpers import RECORDS, attack, attack_all, capture, entries, model_plan, observe
 
@@ -147,14 +148,50 @@ def test_too_many_tokens_are_placed_and_said_to_be_unlinked(tmp_path):
     assert late.cut_short
 
 
-def test_lora_shows_its_text_from_the_second_round(tmp_path):
-    local_run = LocalRun(tmp_path, model_plan(), entries(["lora"]))
-    training = Training(batch_size=1, dropout=0, max_length=16)
-    local_run.capture("a", RECORDS[1:2], training)
-    assert "first round" in attack(local_run.folder, "untangle")["reason"]
-    local_run.warm_up([RECORDS[2:]], lr=1e-3)
-    local_run.capture("a", RECORDS[1:2], training)
-    assert attack(local_run.folder, "untangle")["exact"] == 100
+@pytest.mark.parametrize("freeze_a", [False, True])
+def test_lora_shows_its_text_in_the_first_round_and_later(tmp_path, freeze_a):
+    local_run = LocalRun(tmp_path, model_plan(), entries([{"name": "lora", "freeze_a": freeze_a}]))
+    training = Training(batch_size=1, dropout=0, max_length=12)
+    for _ in range(2):
+        local_run.capture("a", RECORDS[1:2], training)
+        row = attack(local_run.folder, "untangle")
+        assert (row["exact"], bool(row["weaknesses"])) == (100, True)
+        local_run.warm_up([RECORDS[2:]], lr=1e-3)
+
+
+def test_loras_b_alone_after_adam_is_refused_for_that_reason(tmp_path):
+    adam = {"upload": "weights", "optimizer": "adamw", "lr": 1e-3, "steps": 2, "batch_size": 1}
+    row = attack(
+        capture(tmp_path, RECORDS[:2], defenses=[{"name": "lora", "freeze_a": True}], **adam), "untangle"
+    )
+    assert (row["status"], "Adam" in row["reason"]) == ("not_applicable", True)
+
+
+PAIRS = [
+    ("a man plays the guitar on the street", "the man is making music"),
+    ("two dogs run", "the dogs are asleep in a small kennel"),
+    ("the court found tom guilty of fraud in may", "tom was acquitted"),
+    ("anna has asthma and takes no pills", "anna is ill"),
+]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{}, {"dropout": None}, {"defenses": ["freeze_embeddings"]}, {"segments": False}],
+    ids=str,
+)
+def test_both_texts_of_a_pair_come_back(tmp_path, monkeypatch, setting):
+    if not setting.get("segments", True):
+        monkeypatch.setattr(Family, "set_segments", lambda *_: None)
+    plan = model_plan().model_copy(update={"pairs": True})
+    local_run = LocalRun(tmp_path, plan, entries(setting.get("defenses", ())))
+    records = [Record(PAIR_SEPARATOR.join(pair), "legal") for pair in PAIRS]
+    local_run.capture("a", records, Training(batch_size=4, dropout=setting.get("dropout", 0)), others=RECORDS)
+    row = attack(local_run.folder, "untangle")
+    assert min(row["rougeL_first"], row["rougeL_second"]) >= 85
+    if not setting:
+        assert sorted(row["texts"]) == sorted(map(PAIR_DIVIDER.join, PAIRS))
+        assert all(row["certified"])
 
 
 @pytest.mark.parametrize(
@@ -173,9 +210,11 @@ def test_several_local_steps_under_lora_are_attacked(tmp_path, setting):
     assert row["status"] == "ok", row["reason"]
 
 
-def test_noise_gets_no_credit_for_loras_first_round(tmp_path):
-    row = attack(capture(tmp_path, defenses=["lora", {"name": "noise", "sigma": 1e-12}]), "untangle")
-    assert (row["status"], row["rougeL"]) == ("not_applicable", None)
+def test_an_attack_on_loras_b_under_noise_reads_nothing_and_claims_nothing(tmp_path):
+    row = attack(
+        capture(tmp_path, defenses=["lora", {"name": "noise", "sigma": 100}], max_length=12), "untangle"
+    )
+    assert (row["leak"], max(row["confidence"]), bool(row["weaknesses"])) == (None, 0, True)
 
 
 def test_a_poisson_batchs_size_is_estimated(tmp_path):

@@ -43,7 +43,7 @@ def split(gradients: Gradients, placement: Placement, energies: torch.Tensor) ->
     Beyond that, and under noise, it is the likeliest split for tokens and positions of these `energies`.
     """
     encoder, steps = gradients.encoder, gradients.view.training.steps
-    words, bias = encoder.words[placement.tokens].double(), encoder.norm_bias.double()
+    words, bias = encoder.vectors(placement.tokens).double(), encoder.norm_bias.double()
     atoms = encoder.as_inputs(torch.cat([encoder.position_rows[: placement.longest], words]))
     energies = energies.roll(placement.longest)
     if known := placement.unmasked:
