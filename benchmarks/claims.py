@@ -59,14 +59,15 @@ def domains(out: Path) -> dict[str, object]:
 def defenses(out: Path) -> dict[str, object]:
     return {
         "model": _TINY,
-        "clients": {"legal": {"path": "builtin:legal", "partition": _STACK}},
+        "clients": {"medical": {"path": "builtin:medical", "partition": _STACK}},
         "batch_size": 1,
         "max_length": 16,
-        "rounds": 30,
-        "capture.rounds": [30],
+        "rounds": 24,
+        "capture.rounds": [24],
         "config": {"task": "ner", "dropout": False, "server.lr": 1e-3},
         "seeds": [0],
         "sweep": 3,
+        "ranges": {"noise": [1e-3, 0.3], "prune": [0.8, 0.999]},
         "attacks": [_LAMP],
     }
 

@@ -240,7 +240,8 @@ def _weaknesses(gradients: Gradients, pairs: bool) -> list[str]:
     causes = {
         "dropped entries": view.known,
         "an update that keeps only signs, or is otherwise distorted": view.imitate,
-        "pairs of texts in a model without absolute positions": pairs and not gradients.encoder.has_positions,
+        "pairs of texts without the gradients of the word and position tables": pairs
+        and not {view.family.word_table, view.family.position_table} <= view.update.keys(),
         "several local steps": view.training.steps > 1,
         "training in half precision": view.training.bf16,
         "noise that differs from entry to entry": view.noise_shape,

@@ -12,6 +12,8 @@ from fedsim.base.errors import InputError
 from fedsim.base.progress import Report, Tracker
 
 _UNITS = {"h": 3600, "m": 60, "s": 1}
+# Until a step has done this share of its work, its time is mostly that of setting up.
+_TELLING_SHARE = 0.01
 
 
 class Step(NamedTuple):
@@ -37,6 +39,7 @@ class Clock:
     _queue: list[Step] = field(default_factory=list)
     _step_start: float = field(default_factory=time.monotonic)
     _step_share: float = 0.0
+    _set_up_until: float = 0.0
 
     @classmethod
     def limited_to(cls, duration: str | None) -> Self:
@@ -67,7 +70,9 @@ class Clock:
             report = track(description)
 
             def both(done: float, total: float) -> None:
-                self._step_share = done / total
+                self._step_share = done / total if done >= _TELLING_SHARE * total else 0.0
+                if not self._step_share and self._set_up_until < self._step_start:
+                    self._set_up_until = time.monotonic()
                 report(done, total)
 
             return both
@@ -85,14 +90,16 @@ class Clock:
         has.
         """
         spent, typical = time.monotonic() - self._step_start, self._typical()
-        if self._queue and self._step_share:
-            typical.setdefault(self._queue[0].kind, spent / self._step_share / self._queue[0].size)
+        working = min(spent, time.monotonic() - self._set_up_until)
+        rest = working / self._step_share - working if self._step_share else None
+        if self._queue and rest is not None:
+            typical.setdefault(self._queue[0].kind, (spent + rest) / self._queue[0].size)
         if not typical:
             return None
         unknown = max(typical.values())
         steps = [typical.get(kind, unknown) * size for kind, size in self._queue]
         if steps:
-            steps[0] = spent / self._step_share - spent if self._step_share else max(0.0, steps[0] - spent)
+            steps[0] = max(0.0, steps[0] - spent) if rest is None else rest
         return sum(steps) + self.updates_expected * unknown
 
     def _typical(self) -> dict[str, float]:

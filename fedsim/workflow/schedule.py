@@ -65,6 +65,7 @@ class Schedule:
     _controlled: dict[int, set[tuple[str, int]]] = field(default_factory=lambda: defaultdict(set))
     _announced: set[str] = field(default_factory=set)
     _done: set[tuple[int, str, str, int]] = field(default_factory=set)
+    _skipped: set[tuple[int, str, str, int]] = field(default_factory=set)
     _tokens: dict[tuple[str, int], int] = field(default_factory=dict)
     _results: Results | None = None
 
@@ -228,10 +229,10 @@ class Schedule:
         stage = replace(
             self.stage, attacks=attacks, observer=observer, time_share=time_share, is_quick=is_quick
         )
-        self.failures += stage.run(self.folder, lambda each: (each.client, each.round) in fresh)
+        self.failures += stage.run(self.folder, _one_of(fresh))
         names = {name for each in seen if (each.client, each.round) in fresh for name in each.contributors}
         if isinstance(observer, Server):
-            self._ran += [(each, lambda one: (one.client, one.round) in fresh) for each in attacks]
+            self._ran += [(each, _one_of(fresh)) for each in attacks]
         elif any(each.rounds for each in seen):
             first = _holding({(name, rounds[0]) for name, rounds in self._rounds.items() if name in names})
             self._ran += [(each, first) for each in attacks]
@@ -241,13 +242,17 @@ class Schedule:
     def _skip(
         self, attacks: Sequence[PlannedAttack], wanted: Wanted, reason: str, observer: Observer | None = None
     ) -> None:
+        """What was attacked, or skipped for an earlier reason, stays as it is."""
+        if not attacks:
+            return
         observer = observer or Server()
+        seen = list(filter(wanted, CaptureFolder(self.folder.captures, observer=observer).observations()))
         for planned in attacks:
-
-            def is_left(each: Observation, key: tuple[int, str] = (id(planned), observer.label)) -> bool:
-                return wanted(each) and (*key, each.client, each.round) not in self._done
-
-            if replace(self.stage, attacks=[planned], observer=observer).skip(self.folder, is_left, reason):
+            keys = {(id(planned), observer.label, each.client, each.round) for each in seen}
+            if left := {key[2:] for key in keys - self._done - self._skipped}:
+                self._skipped |= keys
+                stage = replace(self.stage, attacks=[planned], observer=observer)
+                stage.skip(self.folder, _one_of(left), reason)
                 self._results = None
 
     def _announce(self) -> None:
@@ -369,6 +374,10 @@ def _all_of(*conditions: Wanted) -> Wanted:
 
 def _not(wanted: Wanted) -> Wanted:
     return lambda each: not wanted(each)
+
+
+def _one_of(updates: Collection[tuple[str, int]]) -> Wanted:
+    return lambda each: (each.client, each.round) in updates
 
 
 def _holding(pairs: Collection[tuple[str, int]]) -> Wanted:

@@ -75,13 +75,11 @@ class AttackStage:
             give_plain_name(*asked.popitem())
         return failures
 
-    def skip(self, folder: RunFolder, wanted: Wanted, reason: str) -> bool:
-        """Stores why these were not attacked, and says if there were any. A result that is there stays."""
-        jobs = self._jobs(folder, wanted)
-        for job in jobs:
+    def skip(self, folder: RunFolder, wanted: Wanted, reason: str) -> None:
+        """Store why these were not attacked. A result that is there already stays."""
+        for job in self._jobs(folder, wanted):
             for attempt in job.work.skipped(job.stems, reason):
                 attempt.keep_in(job.out)
-        return bool(jobs)
 
     def _jobs(self, folder: RunFolder, wanted: Wanted) -> list[_Job]:
         captures = CaptureFolder(folder.captures, self.load_code, self.observer)

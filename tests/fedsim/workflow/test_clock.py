@@ -30,6 +30,18 @@ def test_the_estimate_is_silent_until_it_has_measured_and_then_covers_the_whole_
     assert clock.left() == pytest.approx(30 + 40)
 
 
+def test_the_time_of_setting_up_is_not_taken_for_the_pace(wait):
+    clock = Clock()
+    clock.begin_attacks([Step("lamp")])
+    report = clock.watching(untracked)("lamp")
+    wait(60)
+    report(1, 5000)
+    assert clock.left() is None
+    wait(10)
+    report(500, 5000)
+    assert clock.left() == pytest.approx(90)
+
+
 def test_updates_that_are_attacked_together_are_expected_no_longer_and_share_their_time(wait):
     clock = Clock(updates_expected=12)
     clock.begin_attacks([Step("dlg", 8), Step("dlg", 2)])

@@ -55,7 +55,8 @@ def test_an_update_too_large_to_read_gets_the_test_on_all_rounds_and_no_search(t
 
 def test_where_the_verdict_is_settled_an_attack_without_a_signal_stops_after_its_probe(tmp_path, monkeypatch):
     monkeypatch.setattr(Untangle, "reconstruct", lambda *_: Reconstruction(texts=["nothing of the kind"]))
-    found = run_job(tmp_path / "run", **{**JOB, "batch_size": 4}, rounds=3, capture={"rounds": "all"})
+    job = {**JOB, "batch_size": 4, "attacks": DEFAULT_ATTACKS[:2]}
+    found = run_job(tmp_path / "run", **job, rounds=3, capture={"rounds": "all"})
     assert (found["verdicts"][0]["leak"], rounds_of(found["attacks"], "untangle")) == ("tokens", [2])
     skipped = [row for row in found["skipped"] if row["attack"] == "untangle"]
     assert [(row["round"], "read no text" in row["reason"]) for row in skipped] == [(1, True), (3, True)]
