@@ -28,6 +28,7 @@ Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A dotted key and a YAML value.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from what --out holds, repeating nothing.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what it would cost.")]
 FailOnLeak = Annotated[
     bool,
     typer.Option(
@@ -168,7 +169,7 @@ def study(
     assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="The study's folder. Default: a new one in runs/.")] = None,
     resume: Resume = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would cost.")] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Run a grid of federations, and write tables, plots and a report."""
     from fedsim.config.overrides import parse_assignments
@@ -189,7 +190,7 @@ def recommend(
     assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="Its folder. Default: a new one in runs/.")] = None,
     resume: Resume = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would cost.")] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Find the most useful setting of your job that stays within its risk limit."""
     from fedsim.config.loading import load_config
@@ -197,12 +198,43 @@ def recommend(
 
     checked = load_config(config, parse_assignments(assignments or []))
 
-    flags = [part for assignment in assignments or [] for part in ("--set", assignment)]
     with fork_server_ahead(will_train=not dry_run):
         load_libraries()
         from fedsim.study.recommend.command import recommend
 
-        recommend(checked, shlex.join(["fedsim", "recommend", str(config), *flags]), out, resume, dry_run)
+        recommend(checked, _command("recommend", config, assignments=assignments), out, resume, dry_run)
+
+
+@app.command()
+def compare(
+    defense: Annotated[str, typer.Argument(help="file.py:Name, or {name: file.py:Name, option: value}.")],
+    config: Annotated[Path | None, typer.Argument(help="A job's YAML file. Default: a small job.")] = None,
+    assignments: Assignments = None,
+    out: Annotated[Path | None, typer.Option(help="Its folder. Default: a new one in runs/.")] = None,
+    resume: Resume = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Check a defense, sweep its strength, and set it against the shipped ones at equal utility."""
+    from fedsim.config.loading import load_config
+    from fedsim.config.overrides import parse_assignments
+    from fedsim.config.yaml_text import parse_yaml
+
+    given = (
+        parse_yaml(defense, "The defense"),
+        config and load_config(config),
+        parse_assignments(assignments or []),
+    )
+    with fork_server_ahead(will_train=not dry_run):
+        load_libraries()
+        from fedsim.study.compare import compare, load_comparison
+
+        command = _command("compare", defense, config, assignments=assignments)
+        compare(load_comparison(*given, command), out, resume, dry_run)
+
+
+def _command(*arguments: object, assignments: list[str] | None) -> str:
+    flags = [part for assignment in assignments or [] for part in ("--set", assignment)]
+    return shlex.join(["fedsim", *map(str, filter(None, arguments)), *flags])
 
 
 @app.command()

@@ -100,14 +100,14 @@ def cells_of(loaded: LoadedStudy) -> Iterator[list[Cell]]:
     for point in itertools.product(*(axis.items() for axis in study.axes.values())):
         labels = {axis: label for axis, (label, _) in zip(study.axes, point, strict=True)}
         overrides = [pair for _, changes in point for pair in changes.items()]
-        arms = {NO_DEFENSE: (), **{_name(stack): stack for stack in study.defenses}}
+        arms = {NO_DEFENSE: (), **{stack_name(stack): stack for stack in study.defenses}}
         yield [
             Cell({**labels, **({"defense": name} if study.defenses else {})}, overrides, stack, study.ranges)
             for name, stack in arms.items()
         ]
 
 
-def _name(stack: Sequence[PluginEntry]) -> str:
+def stack_name(stack: Sequence[PluginEntry]) -> str:
     def one(entry: PluginEntry) -> str:
         options = ", ".join(f"{key}={value}" for key, value in entry.options.items())
         return short_name(entry.name) + (f" ({options})" if options else "")

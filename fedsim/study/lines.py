@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fedsim.decision.decide import decide_all
@@ -75,8 +75,7 @@ class Line:
                 if observer == SERVER:
                     leak = each.leak and LEAKS + _LEAKED.get(each.leak.leak, "")
                     found.add(whole.get(client) or leak or INCONCLUSIVE)
-        worst_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, *PASSING]
-        return min(found, key=worst_first.index, default=INCONCLUSIVE)
+        return worst_of(found)
 
     def remarks(self, study: Study) -> str:
         rows = self.rows
@@ -130,6 +129,12 @@ class Interpolated(Line):
             return "not reached by the sweep"
         reached = f"interpolated, on {len(self.neighbours)} of {len(study.seeds)} seeds"
         return "; ".join(filter(None, [reached, super().remarks(study)]))
+
+
+def worst_of(verdicts: Iterable[str]) -> str:
+    """An interpolated line has none."""
+    worst_first = [LEAKS, *(LEAKS + what for what in _LEAKED.values()), INCONCLUSIVE, *PASSING, ""]
+    return min(verdicts, key=worst_first.index, default=INCONCLUSIVE)
 
 
 def top_of(metric: str) -> float:

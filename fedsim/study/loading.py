@@ -13,6 +13,7 @@ from fedsim.config.loading import anchored_plugins, read_settings
 from fedsim.config.overrides import assign
 from fedsim.config.schema import Config
 from fedsim.config.validation import validate
+from fedsim.planning.origin import config_as_data
 from fedsim.study.schema import Study
 
 SCALES = ("smoke", "cpu", "paper")
@@ -38,9 +39,19 @@ class LoadedStudy:
         }
 
 
+def studies_folder() -> Path:
+    return Path(experiment("studies").load().__file__).parent
+
+
 def shipped_studies() -> dict[str, Path]:
-    folder = Path(experiment("studies").load().__file__).parent
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(studies_folder().glob("*.yaml"))}
+
+
+def undefended(job: Config) -> dict[str, Any]:
+    settings = config_as_data(job)
+    for client in settings["clients"].values():
+        client.pop("defenses", None)
+    return {**settings, "defenses": [], "server": {**settings["server"], "central_dp": None}}
 
 
 def load_study(name: str, scale: str, assignments: Sequence[tuple[str, object]] = ()) -> LoadedStudy:

@@ -1,6 +1,7 @@
 """`fedsim study`: each setting is trained once for all its attacks."""
 
 import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol, cast
@@ -17,7 +18,10 @@ from fedsim.study.loading import LoadedStudy
 from fedsim.study.output import write_study
 from fedsim.study.rates import MOST_RATES, best_rate, lr_key, own_lr
 from fedsim.study.runs import Runs, check_folder, opened, plan_cell
+from fedsim.study.schema import Study
 from fedsim.study.summary import Summary, summarise
+
+Summariser = Callable[[Study, Sequence[Finished]], Summary]
 
 
 class Experiment(Protocol):
@@ -28,7 +32,13 @@ class Experiment(Protocol):
     def run(self, state: Path) -> Summary: ...
 
 
-def run_study(loaded: LoadedStudy, out: Path | None, resume: bool = False, dry_run: bool = False) -> None:
+def run_study(
+    loaded: LoadedStudy,
+    out: Path | None,
+    resume: bool = False,
+    dry_run: bool = False,
+    summariser: Summariser = summarise,
+) -> None:
     resumed = check_folder(loaded, out, resume)
     terminal.say(f"{loaded.study.title}, at the scale {loaded.scale}", "bold")
     experiment = _experiment(loaded)
@@ -45,9 +55,9 @@ def run_study(loaded: LoadedStudy, out: Path | None, resume: bool = False, dry_r
             progress.run_all()
         except BaseException as error:
             with contextlib.suppress(OSError):
-                progress.write(str(error) or "It was interrupted.", show=False)
+                progress.write(summariser, str(error) or "It was interrupted.", show=False)
             raise
-        progress.write("\n".join(progress.failures) or None, show=True)
+        progress.write(summariser, "\n".join(progress.failures) or None, show=True)
     if progress.failures:
         raise RunError(
             "\n".join([*progress.failures, "The tables hold the rest. --resume tries these again."])
@@ -107,9 +117,9 @@ class _Grid(Runs):
                     for step in range(study.sweep):
                         self.run(cell.at(step / (study.sweep - 1) if study.sweep > 1 else 0.5))
 
-    def write(self, error: str | None, show: bool) -> None:
+    def write(self, summariser: Summariser, error: str | None, show: bool) -> None:
         audited = [each for each in self.finished if each.cell.audited]
-        write_study(self.folder, self.loaded, summarise(self.loaded.study, audited), audited, error, show)
+        write_study(self.folder, self.loaded, summariser(self.loaded.study, audited), audited, error, show)
 
     def _trained(self, cell: Cell) -> Finished:
         return self.run(cell.unaudited(), self.loaded.study.seeds[:1])

@@ -1,12 +1,14 @@
 """From a study's runs to its table."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedsim.store.evidence import ALL_METRICS, MEMBERSHIP_METRICS
 from fedsim.store.plots import Plot
 from fedsim.study.charts import plots_of
-from fedsim.study.lines import UTILITY, Finished, Line, at_equal_utility, lines_of, top_of
+from fedsim.study.lines import UTILITY, Finished, Line, at_equal_utility, lines_of, top_of, worst_of
 from fedsim.study.schema import Study
 
 
@@ -21,22 +23,32 @@ class Summary:
     plots: list[Plot]
 
 
-def summarise(study: Study, finished: Sequence[Finished]) -> Summary:
+def summarise(study: Study, finished: Sequence[Finished], by_attack: bool = True) -> Summary:
+    """Without `by_attack`, a setting has one row, with the highest score of any attack."""
     lines = [line for each in finished for line in lines_of(study, each)]
-    labels = list(
-        dict.fromkeys([*(key for each in finished for key in each.cell.labels), *study.split_by, "attack"])
-    )
+    labels = list(dict.fromkeys([*(key for each in finished for key in each.cell.labels), *study.split_by]))
+    labels += ["attack"] if by_attack else []
     utility = [UTILITY] if any(line.score(UTILITY) for line in lines) else []
     rows: list[list[str]] = []
     figures: list[dict[str, str | float | None]] = []
+    groups = defaultdict(list)
     for line in (*lines, *at_equal_utility(study, lines)):
-        named = {key: line.labels.get(key, "") for key in labels}
-        numbers = {metric: _numbers(study, line, metric) for metric in (*utility, *study.metrics)}
-        ending = {"verdict": line.verdict, "remarks": line.remarks(study)}
+        groups[tuple(line.labels.get(key, "") for key in labels)].append(line)
+    for names, group in groups.items():
+        named, batches = dict(zip(labels, names, strict=True)), max(line.batches for line in group)
+        numbers = {
+            metric: max((_numbers(study, line, metric) for line in group), key=_mean)
+            for metric in (*utility, *study.metrics)
+        }
+        remarks = (remark for line in group for remark in line.remarks(study).split("; ") if remark)
+        ending = {
+            "verdict": worst_of(line.verdict for line in group),
+            "remarks": "; ".join(dict.fromkeys(remarks)),
+        }
         cells = [_cell(own, 2 if metric in MEMBERSHIP_METRICS else 1) for metric, own in numbers.items()]
-        rows.append([*named.values(), str(line.batches), *cells, *ending.values()])
+        rows.append([*named.values(), str(batches), *cells, *ending.values()])
         flat = {metric + suffix: value for metric, own in numbers.items() for suffix, value in own.items()}
-        figures.append({**named, "batches": line.batches, **flat, **ending})
+        figures.append({**named, "batches": batches, **flat, **ending})
     caption = (
         "Means from 0 to 100, each with its 95% interval over batches and training seeds, and the"
         " chance level in (round) brackets."
@@ -66,6 +78,10 @@ def _numbers(study: Study, line: Line, metric: str) -> dict[str, float | None]:
     if metric != UTILITY:
         numbers["_published"] = line.published(study, metric)
     return {**numbers, "_low": low, "_high": high}
+
+
+def _mean(numbers: dict[str, float | None]) -> float:
+    return -math.inf if numbers[""] is None else numbers[""]
 
 
 def _cell(numbers: dict[str, float | None], digits: int) -> str:

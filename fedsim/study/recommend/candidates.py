@@ -1,12 +1,11 @@
 """The settings to try on a user's job: its own, and a few whose budget follows from the risk limit."""
 
 import math
-from pathlib import Path
 
 from pydantic import Field
 
 from fedsim.base.options import Options
-from fedsim.base.plugins import experiment, short_name
+from fedsim.base.plugins import short_name
 from fedsim.config.loading import read_settings
 from fedsim.config.schema import DEFAULT_ATTACK_FOR, Config, PluginEntry, ServerSettings
 from fedsim.defense.base import Defense, Masking
@@ -14,6 +13,7 @@ from fedsim.defense.loading import load_defense
 from fedsim.planning.origin import config_as_data
 from fedsim.scoring.ceiling import largest_epsilon
 from fedsim.study.grid import Cell
+from fedsim.study.loading import studies_folder
 from fedsim.study.schema import Overrides
 
 _STEPS_PER_EPOCH, _LARGEST_BATCH = 6, 1024
@@ -56,7 +56,7 @@ class Candidate(Options):
 
 
 def shipped_candidates() -> list[Candidate]:
-    file = Path(experiment("studies").load().__file__).parent / "recommend" / "candidates.yaml"
+    file = studies_folder() / "recommend" / "candidates.yaml"
     return list(map(Candidate.model_validate, read_settings(file)["candidates"]))
 
 

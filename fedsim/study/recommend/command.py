@@ -12,10 +12,9 @@ from fedsim.config.overrides import assign
 from fedsim.config.schema import DEFAULT_ATTACK_FOR, Config
 from fedsim.config.yaml_text import dump_yaml
 from fedsim.data.people import count_people
-from fedsim.planning.origin import config_as_data
 from fedsim.planning.run import RunPlan
 from fedsim.study.cost import describe_cost
-from fedsim.study.loading import LoadedStudy
+from fedsim.study.loading import LoadedStudy, undefended
 from fedsim.study.output import write_study
 from fedsim.study.recommend.candidates import as_configured, shipped_candidates
 from fedsim.study.recommend.choice import PLOTTED_LIMITS, AtLimit, Choice, Trial
@@ -53,15 +52,8 @@ def recommend(config: Config, command: str, out: Path | None, resume: bool, dry_
         raise RunError("\n".join([*runs.failures, "The table holds the rest. --resume tries these again."]))
 
 
-def _undefended(config: Config) -> dict[str, Any]:
-    settings = config_as_data(config)
-    for client in settings["clients"].values():
-        client.pop("defenses", None)
-    return {**settings, "defenses": [], "server": {**settings["server"], "central_dp": None}}
-
-
 def _as_study(config: Config, command: str) -> LoadedStudy:
-    settings, test = _undefended(config), DEFAULT_ATTACK_FOR["membership"]
+    settings, test = undefended(config), DEFAULT_ATTACK_FOR["membership"]
     # Every setting needs the test of membership, which measures the risk. No real budget is spent.
     attacks = [*(entry for entry in settings["attacks"] if entry["name"] != test["name"]), test]
     audit = {"attacks": attacks, "observers": ["server"], "control": True}
@@ -112,7 +104,7 @@ def _check(config: Config, loaded: LoadedStudy, own: RunPlan, out: Path) -> tupl
 
 
 def _recommended(config: Config, trial: Trial) -> dict[str, Any]:
-    settings = _undefended(config)
+    settings = undefended(config)
     for key, value in trial.cell.overrides:
         assign(settings, key, value)
     return {
