@@ -48,7 +48,7 @@ def test_a_defense_is_swept_and_read_off_at_equal_utility(folder, monkeypatch):
         return compare.replace(loaded, study=rival)
 
     monkeypatch.setattr(compare, "load_study", against_one_rival)
-    notes = [f"bleeding emergency {n},urgent" if n % 2 else f"all is well {n},routine" for n in range(60)]
+    notes = [f"bleeding emergency {n},a" if n % 2 else f"all is well {n},b" for n in range(60)]
     (folder / "notes.csv").write_text("\n".join(["text,label", *notes]))
     job = {"task": "classification", "split": [2, 0, 1], "rounds": 4, "batch_size": 8, "server": {"lr": 1e-3}}
     config = write_config(folder, clients={"a": "notes.csv"}, attacks=["token_set"], **job)
