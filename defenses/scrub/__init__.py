@@ -23,7 +23,7 @@ class Scrub(Defense):
     method: Literal["mask", "surrogate"] = "mask"
     # Types that stay, as the detector names them.
     keep: tuple[str, ...] = ()
-    # Presidio's. None: the large one of the run's language.
+    # Presidio's, as an installed package. None: the large one of the run's language.
     spacy_model: str | None = None
     keeps_guarantee = True
     _language: Language = PrivateAttr("en")
@@ -74,7 +74,7 @@ class Scrub(Defense):
         return text
 
     def needs_marks(self) -> bool:
-        return set(self._names) == {MARKED} and type(self).detect is Scrub.detect
+        return MARKED in self._names and type(self).detect is Scrub.detect
 
 
 def _merged(spans: Iterable[Entity]) -> list[Entity]:

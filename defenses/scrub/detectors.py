@@ -63,14 +63,13 @@ def _presidio(language: Language, spacy_model: str) -> _Finder:
         raise InputError(
             "`detector: presidio` needs a package. Run: pip install 'fedsim[presidio]'"
         ) from error
-    # Left to itself, Presidio would install the spaCy model with pip.
-    try:
-        pipeline = spacy.load(spacy_model, exclude=["parser"])
-    except OSError as error:
+    # Presidio would install a missing model. A folder is refused, since anyone's captures may name one.
+    if spacy_model != f"blank:{language}" and not spacy.util.is_package(spacy_model):
         raise InputError(
             f"Presidio needs a spaCy model. Run `python -m spacy download {spacy_model}`, or set"
             f" `spacy_model: blank:{language}` to find patterns alone and no names."
-        ) from error
+        )
+    pipeline = spacy.load(spacy_model, exclude=["parser"])
     settings = NerModelConfiguration()
     settings.labels_to_ignore = [
         label

@@ -12,6 +12,7 @@ from fedsim.attack.base import Reconstruction
 from fedsim.attack.candidates import Grant
 from fedsim.attack.imitation import Imitator
 from fedsim.attack.observation import Allowance, Observation
+from fedsim.data.records import PAIR_DIVIDER, PAIR_SEPARATOR
 from fedsim.decision.policy import POLICY
 from fedsim.models import Model, Tokenizer
 from fedsim.models.families import family_among, family_of
@@ -100,7 +101,7 @@ def recovered(found: Reconstruction, tokenizer: Tokenizer, grant: Grant) -> dict
     if found.texts is not None:
         return fields | {
             "ids": [text_ids(text, tokenizer) for text in found.texts],
-            "texts": list(found.texts),
+            "texts": [text.replace(PAIR_SEPARATOR, PAIR_DIVIDER) for text in found.texts],
         }
     ids = [[int(token) for token in record] for record in found.ids or ()]
     return fields | {"ids": ids, "texts": [as_text(record, tokenizer) for record in ids]}

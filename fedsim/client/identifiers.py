@@ -1,18 +1,37 @@
-"""What a rewriting left of a record's marked values."""
+"""A client's marked values: where they stand, and what a rewriting left of them."""
 
 import difflib
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from fedsim.data.offsets import occurrences
 from fedsim.data.pieces import tokenize
 from fedsim.data.records import PAIR_DIVIDER, PAIR_SEPARATOR, Record
+from fedsim.defense.rewriting import with_repeats
 from fedsim.models import Tokenizer
 from fedsim.models.text import HAN
 from fedsim.store.truth import Identifier
 
 Range = tuple[int, int]
 _WORD = re.compile(rf"[{HAN}]|[^\W_{HAN}]+")
+
+
+class Marks:
+    """A name may be marked only where a note first has it, and come again in another window or note."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._by_person: dict[str, list[Record]] = defaultdict(list)
+        self._marked: dict[tuple[str, Record], Record] = {}
+        for record in records:
+            self._by_person[record.person or record.id].append(record)
+
+    def of(self, record: Record) -> Record:
+        """The record, with every value marked that is marked in any of its person's records."""
+        if (record.id, record) not in self._marked:
+            own = self._by_person[record.person or record.id]
+            self._marked |= {(each.id, each): new for each, new in zip(own, with_repeats(own), strict=True)}
+        return self._marked[record.id, record]
 
 
 def identifiers(record: Record, rewritten: Record, tokenizer: Tokenizer, max_length: int) -> list[Identifier]:
@@ -50,6 +69,6 @@ def _shared(original: str, kept: str) -> Iterator[list[tuple[Range, Range]]]:
     """Runs of words that both texts have, with each word's place in both."""
     # A replaced stretch counts as a word, so that no run goes across it.
     before, after = list(_WORD.finditer(original)), list(re.finditer(f"\0+|{_WORD.pattern}", kept))
-    words = ([match[0].casefold() for match in side] for side in (before, after))
-    for first, second, size in difflib.SequenceMatcher(None, *words, autojunk=False).get_matching_blocks():
+    old, new = ([match[0].casefold() for match in side] for side in (before, after))
+    for first, second, size in difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks():
         yield [(before[first + step].span(), after[second + step].span()) for step in range(size)]

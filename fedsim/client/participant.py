@@ -1,17 +1,16 @@
 """One client of a run: its records and its files, around the client round."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from fedsim.base.errors import Refusal
 from fedsim.base.files import read_tensors, sync, write_tensors
 from fedsim.base.seeds import derive_seed, private_seed
 from fedsim.base.tensors import Tensors, choose_device
 from fedsim.client import canaries
-from fedsim.client.identifiers import identifiers
+from fedsim.client.identifiers import Marks
 from fedsim.client.round import ClientRound, Reply, Wrapper, load_weights
+from fedsim.client.truth import TruthWriter
 from fedsim.data.encoding import Encoded, as_given, encode
 from fedsim.data.records import Record, Splits
 from fedsim.defense.agreed import AgreedModel
@@ -19,21 +18,13 @@ from fedsim.defense.base import Client, Defense
 from fedsim.defense.faults import Shapes, shapes_of
 from fedsim.defense.hooks import Defenses, configure_training
 from fedsim.defense.loading import Mod
-from fedsim.defense.rewriting import prepare_rewriting, rewrite_record, rewrites, with_repeats
+from fedsim.defense.rewriting import prepare_rewriting, rewrite_record, rewrites
 from fedsim.defense.stacking import Listed
 from fedsim.models import Model, Tokenizer, trained_tensors
 from fedsim.store.canaries import CanaryEvidence
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
-from fedsim.store.truth import (
-    Holdings,
-    Participation,
-    Tallies,
-    TrueRecord,
-    Truth,
-    draw_chance_batches,
-    draw_others,
-)
+from fedsim.store.truth import Tallies
 from fedsim.training.batches import draw_records
 from fedsim.training.evaluation import Counts, evaluate
 from fedsim.training.settings import Training
@@ -56,7 +47,6 @@ class Participant:
         self.plan, self.folder = plan, folder
         self.splits = Splits(*(self._records(part) for part in Splits._fields))
         self.seed = derive_seed(private_seed(plan.private_seed), plan.name)
-        self._marked: dict[tuple[str, Record], Record] = {}
 
     def in_round(self, round_number: int) -> Client:
         plan = self.plan
@@ -121,9 +111,14 @@ class Participant:
     def _batches(
         self, defenses: Defenses, round_number: int, seed: int, training: Training
     ) -> list[list[Encoded]]:
-        plan, is_rewriting = self.plan, rewrites(defenses)
-        places = draw_records([each.person for each in self.splits.train], training, round_number, seed)
-        drawn = [[self.splits.train[place] for place in batch] for batch in places]
+        train = self.splits.train
+        places = draw_records([each.person for each in train], training, round_number, seed)
+        trained = {place: train[place] for batch in places for place in batch}
+        if marks := self._marks if rewrites(defenses) else None:
+            prepare_rewriting(defenses, AgreedModel.of(self.plan.model), self.seed)
+            trained = {
+                place: rewrite_record(defenses, self.seed, marks.of(each)) for place, each in trained.items()
+            }
 
         def as_steps_see(batches: Sequence[Sequence[Record]]) -> list[list[Encoded]]:
             return [
@@ -131,88 +126,22 @@ class Participant:
                 for step, batch in enumerate(batches)
             ]
 
-        def as_truth(batches: Sequence[Sequence[Record]]) -> list[list[TrueRecord]]:
-            steps = zip(batches, places, as_steps_see(batches), strict=True)
-            return [
-                list(map(TrueRecord.of, batch, self._encode(batch), own_places, given))
-                for batch, own_places, given in steps
-            ]
-
-        prepare_rewriting(defenses, AgreedModel.of(plan.model), self.seed)
-        originals = {place: self.splits.train[place] for batch in places for place in batch}
-        new = {
-            place: rewrite_record(defenses, self.seed, self._with_repeats(record)) if is_rewriting else record
-            for place, record in originals.items()
-        }
-        trained, left = [[new[place] for place in batch] for batch in places], {}
-        if is_rewriting and (plan.records_participation or plan.truth_rounds):
-            tokenizer, length = self._shared()[1], plan.training.max_length
-            left = {
-                place: identifiers(self._with_repeats(record), new[place], tokenizer, length)
-                for place, record in originals.items()
-            }
-        if plan.records_participation:
-            of_all = [each for own in left.values() for each in own] if is_rewriting else None
-            Participation.of(drawn, of_all).save(self.folder.participation(plan.name, round_number))
-        if plan.truth_rounds and not self.folder.holdings(plan.name).exists():
-            self._write_holdings(is_rewriting)
-        if round_number in plan.truth_rounds:
-            truth = as_truth(drawn)
-            if is_rewriting:
-                truth = [
-                    [
-                        self._with_source(record, originals[place], rewritten=form, identifiers=left[place])
-                        for record, form, place in zip(*step, strict=True)
-                    ]
-                    for step in zip(truth, as_truth(trained), places, strict=True)
-                ]
-            self._write_truth(round_number, places, truth, is_rewriting)
-        return as_steps_see(trained)
-
-    def _write_holdings(self, is_rewriting: bool) -> None:
-        records = [*self.splits.train, *self._unused]
-        held = list(map(TrueRecord.of, records, self._encode(records), range(len(records))))
-        Holdings(
-            records=list(map(self._with_source, held, records)) if is_rewriting else held,
-            run_id=self.plan.model.run_id,
-        ).save(self.folder.holdings(self.plan.name))
-
-    def _write_truth(
-        self, round_number: int, places: list[list[int]], batches: list[list[TrueRecord]], is_rewriting: bool
-    ) -> None:
-        chance = draw_chance_batches(self.splits, places, derive_seed(self.seed, "decoys", round_number))
-        records = draw_others(
-            self.splits, self._unused, places, derive_seed(self.seed, "others", round_number)
+        writer = TruthWriter(
+            self.plan,
+            self.folder,
+            self.splits,
+            self._unused,
+            self.seed,
+            self._shared()[1],
+            self._encode,
+            marks,
         )
-        others = [
-            TrueRecord(text="", ids=each.ids, labels=each.labels, spans=[], id=each.id, person=each.person)
-            for each in self._encode(records)
-        ]
-        Truth(
-            batches=batches,
-            others=list(map(self._with_source, others, records)) if is_rewriting else others,
-            chance_batches=[[each.ids for each in self._encode(batch)] for batch in chance],
-            run_id=self.plan.model.run_id,
-            undefended=self.plan.training,
-        ).save(self.folder.truth(self.plan.name, round_number))
-
-    def _with_source(self, true_record: TrueRecord, record: Record, **more: object) -> TrueRecord:
-        source = replace(self._with_repeats(record), id="", person="", window_of="").to_json()
-        return true_record.model_copy(update={"source": source, **more})
-
-    def _with_repeats(self, record: Record) -> Record:
-        """A name may be marked only where a note first has it, and come again in another window."""
-        if (record.id, record) not in self._marked:
-            own = self._by_person[record.person or record.id]
-            self._marked |= {(each.id, each): new for each, new in zip(own, with_repeats(own), strict=True)}
-        return self._marked[record.id, record]
+        writer.write(round_number, places, trained, as_steps_see)
+        return as_steps_see([[trained[place] for place in batch] for batch in places])
 
     @functools.cached_property
-    def _by_person(self) -> dict[str, list[Record]]:
-        records = defaultdict(list)
-        for record in (*self.splits.train, *self._unused):
-            records[record.person or record.id].append(record)
-        return records
+    def _marks(self) -> Marks:
+        return Marks([*self.splits.train, *self._unused])
 
     @functools.cached_property
     def _unused(self) -> list[Record]:

@@ -41,6 +41,9 @@ def count_identifiers(
         missed_in_part=sum(bool(each.left) and not each.is_whole for each in values),
         read=Count(exposed=len(in_place), of=len(_distinct(each for _, each in attacked))),
         read_as_words=len(anyhow) - len(in_place),
+        read_back=max(
+            (each.rewritten.values_read_back for each in results if each.leak and each.rewritten), default=0
+        ),
         values_read=[
             ReadValue(type=each.type, value=each.value, read=each.left, in_its_record=key in in_place)
             for key, each in reversed(anyhow.items())

@@ -213,7 +213,7 @@ class Defense(Options):
         return text
 
     def needs_marks(self) -> bool:
-        """Whether it does nothing to records that have no entities or sensitive spans."""
+        """Whether `rewrite` goes by the marked spans. A client with none is warned, and a node refuses."""
         return False
 
     def linearise(self, signal: Signal, generator: torch.Generator) -> Signal | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -87,7 +87,7 @@ def _parts(record: Record) -> Iterator[Record]:
     first = 0
     for text in record.parts:
         last = first + len(text)
-        spans = {
+        spans: dict[str, Any] = {
             key: tuple(
                 Entity(max(start, first) - first, min(end, last) - first, kind)
                 for start, end, kind in getattr(record, key)
@@ -104,7 +104,7 @@ def _joined(parts: Sequence[Record]) -> Record:
     record = parts[0]
     for part in parts[1:]:
         shift = len(record.text) + len(PAIR_SEPARATOR)
-        spans = {
+        spans: dict[str, Any] = {
             key: (
                 *getattr(record, key),
                 *(Entity(start + shift, end + shift, kind) for start, end, kind in getattr(part, key)),

@@ -82,10 +82,10 @@ def cautions(stack: Sequence[Listed], config: Config) -> list[str]:
 
 
 def marking_fault(stack: Sequence[Listed], records: Sequence[Record]) -> str | None:
-    """Why a defense would leave all of these records as they are."""
+    """Why a defense would find nothing to remove in these records."""
     needy = (each.name for each in stack if isinstance(each.mod, Defense) and each.mod.needs_marks())
     if (name := next(needy, None)) and not any(record.marked for record in records):
-        return f"nothing in its data is marked, so {name} removes nothing. Set `sensitive`, or a detector."
+        return f"nothing in its data is marked, and {name} goes by the marks. Set `sensitive` on it."
     return None
 
 

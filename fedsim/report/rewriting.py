@@ -14,7 +14,7 @@ def answers(verdicts: Sequence[Verdict]) -> dict[str, str]:
     counts = [rewriting.identifiers for _, rewriting in own]
     return {
         "How many identifiers were missed?": _missed(counts),
-        "How many of those did the server read?": _read(counts),
+        "How many of those did the server read?": _read(counts) + _read_back(counts),
         "What did it read of the rewritten text?": _worst("text", [each.text for _, each in own]),
         "Can a rewritten record be confirmed?": _worst(
             "membership", [verdict.findings["membership"] for verdict, _ in own]
@@ -43,12 +43,17 @@ def _missed(counts: Sequence[Identifiers]) -> str:
 
 def _read(counts: Sequence[Identifiers]) -> str:
     if not any(each.missed or each.missed_in_part for each in counts):
-        return "No marked value was left to read."
+        return "No marked value was left as it was."
     read, as_words = Count.total(each.read for each in counts), sum(each.read_as_words for each in counts)
     if not read.of:
         return "It is open, since no attack on text or words was scored on an update that held one."
     words = f" It listed every token of {as_words:,} more." if as_words else ""
     return f"The attacked updates held {read.of:,}, and it read {read.exposed:,} in their record.{words}"
+
+
+def _read_back(counts: Sequence[Identifiers]) -> str:
+    values = sum(each.read_back for each in counts)
+    return f" But the rewriting can be undone, which gave away {values:,}." if values else ""
 
 
 def _worst(harm: Harm, findings: Sequence[Finding]) -> str:

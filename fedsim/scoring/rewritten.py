@@ -7,7 +7,7 @@ from fedsim.models import Tokenizer
 from fedsim.models.text import as_text
 from fedsim.scoring.scores import Scorer, holds
 from fedsim.store.attempts import Attempt
-from fedsim.store.evidence import MissedValue, RewrittenEvidence, WordEvidence
+from fedsim.store.evidence import Count, MissedValue, RewrittenEvidence, WordEvidence
 from fedsim.store.truth import Truth
 
 
@@ -37,14 +37,21 @@ def score_rewritten(attempt: Attempt, parts: Sequence[Truth], tokenizer: Tokeniz
         if (ids := [token for token in each.ids if token not in special])
     ]
     for scored, (_, record) in zip(evidence.records, records, strict=True):
-        scored.rewritten = record.rewritten and as_text(record.rewritten.encoded().ids, tokenizer)
+        if record.rewritten:
+            scored.rewritten = as_text(record.rewritten.encoded().ids, tokenizer)
     chance = evidence.chance.token_recovery
     margin = (evidence.scores.token_recovery or 0) - (
         POLICY.assumed_chance["token_recovery"] if chance is None else chance
     )
+    as_left = {(each.type, each.value.casefold()) for each in missed if each.is_read and each.is_whole}
     # A proof of the rewritten text is a leak only where that text says something of the original.
-    gives_away = margin >= POLICY.words_margin or any(each.is_read and each.is_whole for each in missed)
+    gives_away = margin >= POLICY.words_margin or bool(as_left)
+    exposed = Count.total(evidence.exposed_spans.values()).exposed
     rewritten = RewrittenEvidence(
-        scores=sent.scores, exposed_records=sent.exposed_records, proven=sent.proven, missed=missed
+        scores=sent.scores,
+        exposed_records=sent.exposed_records,
+        proven=sent.proven,
+        missed=missed,
+        values_read_back=max(0, exposed - len(as_left)) if attempt.read_back else 0,
     )
     return evidence.model_copy(update={"proven": sent.proven and gives_away, "rewritten": rewritten})

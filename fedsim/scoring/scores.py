@@ -245,7 +245,8 @@ class Scorer:
                 numeric = kind in NUMERIC_TYPES or 0 < len(signs) <= 2 * digits
                 whole, place = self._ordinary(record.ids[start:end]), len(self._ordinary(given[:start]))
                 is_removed = record.identifiers is not None and not any(
-                    each.is_whole and holds(self._ordinary(each.ids), whole) for each in record.identifiers
+                    each.is_whole and whole and holds(self._ordinary(each.ids), whole)
+                    for each in record.identifiers
                 )
                 yield _Mention(index, ids, whole, kind, numeric, place, is_removed)
 

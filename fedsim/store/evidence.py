@@ -131,6 +131,8 @@ class RewrittenEvidence(Frozen):
     exposed_records: Count
     proven: bool
     missed: Public[list[MissedValue]]
+    # Distinct values that were rewritten, and came back through the defenses' `read_back`.
+    values_read_back: int
 
 
 class WordEvidence(Evidence):

@@ -134,6 +134,8 @@ class Identifiers(Redactable):
     # Of those that were missed, whole or in part, and that an attacked update held.
     read: Count
     read_as_words: int
+    # Not missed, but the defenses' `read_back` gave them away. It is the most of any one attack.
+    read_back: int
     values_read: list[ReadValue] = Field(default_factory=list)
 
 

@@ -22,7 +22,7 @@ from fedsim.data.notes import listed, without_examples
 from fedsim.data.partition import unique_name
 from fedsim.data.source import DataSource, Sensitive
 from fedsim.data.tasks import find_task
-from fedsim.defense.base import Defense
+from fedsim.defense.base import Defense, overrides
 from fedsim.defense.stacking import load_stack
 from fedsim.models.hub import hub_access
 from fedsim.planning.deployment import NO_AUDIT, TRAINING_KEYS, is_private, without_canaries
@@ -111,13 +111,23 @@ class _Package:
         return clients
 
     def _entry(self, entry: ClientEntry) -> dict[str, Any]:
-        if not self._trains_on_sensitive(entry):
+        if not self._trains_on_sensitive(entry) and not self._rewrites_by_marks(entry):
             # Its rules serve the audit alone, and may spell out a secret. Columns bear on how a file is read.
             entry = entry.model_copy(update={"sensitive": Sensitive(columns=entry.sensitive.columns)})
         written = entry.model_dump(
             mode="json", exclude_defaults=True, exclude={"path", "partition", "defenses"}
         )
         return written if entry.defenses is None else {**written, "defenses": self._defenses(entry.defenses)}
+
+    def _rewrites_by_marks(self, entry: ClientEntry) -> bool:
+        """A plug-in may go by them without saying so."""
+        return any(
+            isinstance(mod, Defense)
+            and (mod.needs_marks() or (overrides(mod, "rewrite") and not is_shipped("defense", each.name)))
+            for each, mod in load_stack(
+                self.plan.config.defenses if entry.defenses is None else entry.defenses
+            )
+        )
 
     def _trains_on_sensitive(self, entry: ClientEntry) -> bool:
         config = self.plan.config
@@ -189,6 +199,6 @@ def _notes(config: Config, settings: dict[str, Any]) -> Iterator[str]:
             yield f"The project does not hold the defense '{name}'. Install it on every host."
     for name, entry in settings["clients"].items():
         if entry.get("sensitive", {}).get("regex"):
-            yield f"{name}: NER trains on what `sensitive.regex` marks, so the project holds those rules."
+            yield f"{name}: training goes by what `sensitive.regex` marks, so the project holds those rules."
     if not is_private(config):
         yield "No defense keeps a privacy account, so the nodes have no budget to hold to."

@@ -119,7 +119,7 @@ def test_a_value_that_the_detector_misses_is_named_as_read(tmp_path, plug_in):
     names = {record.text.split()[0] for record in Truth.load(folder.truth("a", 1)).records}
     assert verdict["rewriting"]["identifiers"] == {
         **{"marked": len(names) + 1, "missed": 1, "missed_in_part": 0},
-        **{"read": {"exposed": 1, "of": 1}, "read_as_words": 0},
+        **{"read": {"exposed": 1, "of": 1}, "read_as_words": 0, "read_back": 0},
         "values_read": [{"type": "city", "value": "Lisbon", "read": "Lisbon", "in_its_record": True}],
     }
     assert (verdict["verdict"], text["adaptive"], text["rewritten"]["scores"]["exact"]) == (
@@ -152,6 +152,9 @@ def test_a_reversible_cipher_leaks_with_its_text_read(tmp_path, plug_in):
         100,
         100,
         1,
+    )
+    assert (
+        verdict["rewriting"]["identifiers"]["read_back"] == verdict["rewriting"]["identifiers"]["marked"] > 1
     )
     assert all(each["recovered"] == each["truth"] != each["rewritten"] for each in text["records"])
 

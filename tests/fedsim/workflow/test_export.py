@@ -86,6 +86,14 @@ def test_the_project_trains_the_model_that_the_run_trains(tmp_path, job, train, 
     assert sorted(path.name for path in served.iterdir()) == ["model", "state"]
 
 
+def test_the_rules_that_scrub_goes_by_travel_with_the_project(tmp_path, job):
+    job["clients"]["a"] |= {"sensitive": {"patterns": ["phone"]}, "defenses": ["scrub"]}
+    job["clients"]["b"]["sensitive"] = {"patterns": ["phone"]}
+    export(tmp_path, **job)
+    clients = yaml.safe_load((tmp_path / "project/federation/config.yaml").read_text())["clients"]
+    assert (clients["a"]["sensitive"], clients["b"].get("sensitive")) == ({"patterns": ["phone"]}, None)
+
+
 def test_the_project_holds_nothing_private(tmp_path, job):
     job["clients"]["a"]["sensitive"] = {"regex": {"name": "Zelda"}, "canaries": 3}
     job["clients"]["b"]["partition"] = {"by": "site"}
