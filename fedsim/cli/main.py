@@ -219,17 +219,14 @@ def compare(
     from fedsim.config.overrides import parse_assignments
     from fedsim.config.yaml_text import parse_yaml
 
-    given = (
-        parse_yaml(defense, "The defense"),
-        config and load_config(config),
-        parse_assignments(assignments or []),
-    )
+    entry, overrides = parse_yaml(defense, "The defense"), parse_assignments(assignments or [])
+    job = load_config(config) if config else None
     with fork_server_ahead(will_train=not dry_run):
         load_libraries()
         from fedsim.study.compare import compare, load_comparison
 
         command = _command("compare", defense, config, assignments=assignments)
-        compare(load_comparison(*given, command), out, resume, dry_run)
+        compare(load_comparison(entry, job, overrides, command), out, resume, dry_run)
 
 
 def _command(*arguments: object, assignments: list[str] | None) -> str:

@@ -15,7 +15,7 @@ config:
   attacks: [token_set, untangle, confirm]
 defenses: [noise, prune, dp_sgd]
 sweep: 3
-ranges: {noise: [1.0e-3, 3.0e-2], prune: [0.8, 0.998], dp_sgd: [1.0e-3, 3.0e-2]}
+ranges: {noise: [3.0e-4, 3.0e-2], prune: [0.5, 0.99], dp_sgd: [1.0e-3, 0.1]}
 seeds: [0, 1, 2]
 metrics: [rougeL, token_recovery, auc, tpr_at_1pct_fpr]
 plots: [{x: utility, y: auc}, {x: utility, y: rougeL}]
