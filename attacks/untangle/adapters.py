@@ -12,10 +12,14 @@ _WORDS_AT_ONCE = 4
 _TOLERANCE, _UNUSED = 1e-5, 1e-3
 # A token is added only if it explains this many times as much of the residual as the average token.
 _MIN_GAIN_RATIO = 6.0
+_ABOVE_NOISE = 3.0
 
 
-def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int) -> torch.Tensor:
-    """Orthogonal matching pursuit over the vocabulary. Words that end with no weight are dropped."""
+def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int, noise: float) -> torch.Tensor:
+    """Orthogonal matching pursuit over the vocabulary. Words that end with no weight are dropped.
+
+    `noise` is the expected length of the error in a column of `gradient`.
+    """
     basis = torch.linalg.qr(_with_bias(encoder, encoder.position_rows[:positions]).T).Q
     words = encoder.as_inputs(encoder.words).float()
     words -= words @ basis.float() @ basis.T.float()
@@ -34,16 +38,14 @@ def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int) -> t
         basis, residual = torch.cat([basis, added], 1), residual - residual @ added @ added.T
         words -= words @ added.float() @ added.T.float()
     embeddings = torch.cat([encoder.words[chosen].double(), encoder.position_rows[:positions]])
-    return chosen[used(split_rows(gradient, encoder, embeddings))[: len(chosen)]]
+    inverse = torch.linalg.pinv(_with_bias(encoder, embeddings))[:, : len(embeddings)]
+    weights, errors = (gradient @ inverse).norm(dim=0), noise * inverse.norm(dim=0)
+    return chosen[(weights > (_ABOVE_NOISE * errors).clamp_min(_UNUSED * weights.max()))[: len(chosen)]]
 
 
 def split_rows(gradient: torch.Tensor, encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:
     """Each embedding's weights in the gradient's rows."""
     return (gradient @ torch.linalg.pinv(_with_bias(encoder, embeddings))).T[: len(embeddings)]
-
-
-def used(rows: torch.Tensor) -> torch.Tensor:
-    return rows.norm(dim=1) > _UNUSED * rows.norm(dim=1).max()
 
 
 def _with_bias(encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ The noise level comes from what the defenses declare, from the rounding of a wei
 key bias's gradient, which is zero without noise. Directions below it are left out of every span.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -65,15 +66,24 @@ class Gradients:
 
     def adapters(self, layers: list[nn.Module]) -> torch.Tensor | None:
         """The gradients of the layers' LoRA A matrices, whose rows are sums of the layers' inputs."""
+        found = self._adapter_gradients(layers).values()
+        scaled = [tensor.to(self.encoder.position_rows) / tensor.norm() for tensor in found]
+        return torch.cat(scaled) if scaled else None
+
+    def adapter_noise(self, layers: list[nn.Module]) -> float:
+        """The expected length of the error in a column of `adapters`."""
+        found = self._adapter_gradients(layers).items()
+        return math.hypot(*(self.noise(name) * len(each) ** 0.5 / float(each.norm()) for name, each in found))
+
+    def _adapter_gradients(self, layers: list[nn.Module]) -> Tensors:
         # While B is zero, A's true gradient is zero, and a single step sends only a defense's noise.
         names = [
             lora_a(self.encoder.name_of(layer))
             for layer in layers
             if self.view.training.steps > 1 or adapter_has_trained(layer)
         ]
-        found = [self.view.update[name] for name in names if name in self.view.update]
-        scaled = [tensor.to(self.encoder.position_rows) / tensor.norm() for tensor in found if tensor.any()]
-        return torch.cat(scaled) if scaled else None
+        update = self.view.update
+        return {name: update[name] for name in names if name in update and update[name].any()}
 
     def can_centre(self, layer: nn.Module) -> bool:
         """Signs and pruning leave the bias on another scale than the weight."""

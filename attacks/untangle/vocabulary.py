@@ -6,7 +6,7 @@ import torch
 
 from attacks._engine.lengths import SHORTEST, longest_record
 from attacks._engine.tokens import leaked_tokens, table_gradient
-from attacks.untangle.adapters import pursue_tokens, split_rows, used
+from attacks.untangle.adapters import pursue_tokens, split_rows
 from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from fedsim import NotApplicable
@@ -84,15 +84,17 @@ def _from_adapters(gradients: Gradients, encoder: Encoder, positions: int) -> Vo
             "or pruning. Try confirm."
         )
     positions = min(positions, gradient.shape[1] // 3)
-    tokens = pursue_tokens(gradient, encoder, positions)
+    tokens = pursue_tokens(gradient, encoder, positions, gradients.adapter_noise(encoder.readers))
     rows = split_rows(
         gradient, encoder, torch.cat([encoder.words[tokens].double(), encoder.position_rows[:positions]])
     )
-    # Dropout leaves some weight on every position, and then only the tokens' number bounds the length.
-    last = max([0, *used(rows)[len(tokens) :].nonzero()[:, 0].tolist()])
-    return Vocabulary(
-        tokens, max(SHORTEST, last + 1 if last + 1 < positions else min(positions, len(tokens)))
-    )
+    # Rounding leaves a little weight on unused positions, so the end is where the weights fall for good.
+    weights = rows[len(tokens) :].norm(dim=1)[SHORTEST - 1 :]
+    falls = weights[:-1] / weights.flip(0).cummax(0).values.flip(0)[1:].clamp_min(1e-300)
+    if len(falls) and falls.max() > _MIN_GAP:
+        return Vocabulary(tokens, SHORTEST + int(falls.argmax()))
+    # Dropout leaves much on every position, and then only the tokens' number bounds the length.
+    return Vocabulary(tokens, max(SHORTEST, min(positions, len(tokens))))
 
 
 def _used_positions(distances: torch.Tensor) -> int:

@@ -159,6 +159,14 @@ def test_lora_shows_its_text_in_the_first_round_and_later(tmp_path, freeze_a):
         local_run.warm_up([RECORDS[2:]], lr=1e-3)
 
 
+@pytest.mark.parametrize("lr", [1e-1, 1e-2, 1e-3, 3e-4])
+def test_the_rounding_of_loras_weights_does_not_lengthen_a_record(tmp_path, lr):
+    local_run = LocalRun(tmp_path, model_plan("ner"), entries(["lora"]))
+    local_run.warm_up([RECORDS[2:]], lr=1e-3)
+    local_run.capture("a", RECORDS[1:2], Training(batch_size=1, dropout=0, upload="weights", lr=lr))
+    assert attack(local_run.folder, "untangle")["exact"] == 100
+
+
 def test_loras_b_alone_after_adam_is_refused_for_that_reason(tmp_path):
     adam = {"upload": "weights", "optimizer": "adamw", "lr": 1e-3, "steps": 2, "batch_size": 1}
     row = attack(
