@@ -27,9 +27,11 @@ class GateTripped(Exception):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or else all of them."""
     choices = sorted(known)
-    close = difflib.get_close_matches(name, choices, n=1)
+    close = difflib.get_close_matches(name, choices)
     if close:
-        return f"Did you mean '{close[0]}'?"
+        # A name that starts alike is likelier to be meant than one that ends alike.
+        likeliest = max(close, key=lambda each: sum(map(str.__eq__, each, name)))
+        return f"Did you mean '{likeliest}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "There is nothing to choose from."
 
 

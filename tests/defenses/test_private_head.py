@@ -199,7 +199,7 @@ def test_it_brings_the_settings_that_the_user_leaves_out(given, rounds, strategy
         ({"upload": "gradients", "server": {"lr": 1e-3}}, "plain mean"),
         ({"task": "mlm"}, "learns from labels"),
         ({"defenses": ["private_head", "dp_sgd"]}, "another defense computes"),
-        ({"defenses": ["lora", "private_head"]}, "Drop lora"),
+        ({"defenses": ["lora", "private_head"]}, "Drop the adapter"),
         ({"defenses": ["private_head", "lora"]}, "lora"),
         ({"defenses": [{"name": "private_head", "layers": 3}]}, "of only 2"),
         ({"defenses": [{"name": "private_head", "target_epsilon": -1}]}, "greater than 0"),

@@ -236,7 +236,7 @@ def test_a_starved_attack_takes_nothing_from_a_fair_one(drowned):
             "2 local steps",
         ),
         ({"defenses": [NOISE, "prune"]}, "weak against dropped entries"),
-        ({"defenses": ["lora"]}, "gave no result"),
+        ({"defenses": ["biases_only"]}, "gave no result"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -40,7 +40,7 @@ def own(*defenses):
         ({"defenses": ["math:sqrt"]}, "nor a Flower mod"),
         ({"defenses": ["dp_sgd", "dp_sgd"]}, "listed twice"),
         ({"defenses": ["lora", "freeze_embeddings"]}, "Drop freeze_embeddings"),
-        ({"defenses": ["freeze_embeddings", "lora"]}, "Drop freeze_embeddings"),
+        ({"defenses": ["freeze_embeddings", "lora"]}, "lora decides whether embeddings train"),
         ({"defenses": [{"name": "lora", "target_modules": ["query", "vlaue"]}]}, "Did you mean 'value'"),
         ({"defenses": [{"name": "dp_sgd", "noise_multiplier": 1, "target_epsilon": 1}]}, "not both"),
         ({"defenses": [{"name": "dp_sgd", "target_epsilon": 0.1}]}, "Set `accountant: prv`"),
