@@ -77,8 +77,9 @@ class Placement:
     def is_likeliest_form(self) -> torch.Tensor:
         """One token for each word."""
         mass = self.probs.sum(1) + self.rates.sum(1)
-        rivals = torch.where(self.words[:, None] == self.words, mass, -1)
-        return rivals.argmax(1) == torch.arange(len(mass), device=mass.device)
+        order = mass.argsort(descending=True, stable=True).argsort()
+        first = order.new_full((int(self.words.max()) + 1,), len(order))
+        return order == first.scatter_reduce(0, self.words, order, "amin")[self.words]
 
     def rows_of(self, tokens: torch.Tensor) -> torch.Tensor:
         return (tokens[:, None] == self.tokens).int().argmax(1)

@@ -238,3 +238,11 @@ def test_rows_that_agree_wherever_pruning_left_them_place_a_token(tmp_path):
     rows, positions = stages.placement.exact.nonzero().T
     assert len(rows) > len(stages.records[0]) / 2
     assert stages.placement.tokens[rows].tolist() == stages.truth.tokens[positions].tolist()
+
+
+def test_each_word_keeps_its_likeliest_form_and_the_first_of_equals(stages):
+    words = torch.randint(7, (len(stages.placement.tokens),))
+    mass = torch.randint(3, (len(words), 1)).float()
+    placement = replace(stages.placement, words=words, probs=mass, rates=mass)
+    plain = torch.where(words[:, None] == words, mass[:, 0], -1).argmax(1) == torch.arange(len(words))
+    assert placement.is_likeliest_form().tolist() == plain.tolist()
