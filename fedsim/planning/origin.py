@@ -11,6 +11,7 @@ from fedsim.base.files import FORMAT, read_json, write_json, write_text
 from fedsim.config.loading import load_config
 from fedsim.config.schema import Config
 from fedsim.config.yaml_text import dump_yaml
+from fedsim.data.formats.folder import CLUTTER
 from fedsim.defense.stacking import load_stack
 from fedsim.store.folder import RunFolder
 
@@ -48,13 +49,20 @@ def _digests(config: Config) -> dict[str, str]:
     ]
     names = [
         *(entry.path for entry in config.clients.values()),
-        *(each.name.rpartition(":")[0] for each in defenses),
+        *filter(lambda name: name.endswith(".py"), (each.name.rpartition(":")[0] for each in defenses)),
     ]
-    digests = {}
-    for name in (name for name in dict.fromkeys(names) if os.path.isfile(name)):  # noqa: PTH113
-        with Path(name).open("rb") as file:
-            digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
+    return {name: _digest(Path(name)) for name in dict.fromkeys(names) if os.path.exists(name)}  # noqa: PTH110
+
+
+def _digest(path: Path) -> str:
+    if path.is_dir():
+        names = sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
+        kept = (name for name in names if not any(map(CLUTTER.fullmatch, name.parts)))
+        return hashlib.sha256(
+            repr([(name.parts, _digest(path / name)) for name in kept]).encode()
+        ).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def binding_keys(settings: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from fedsim.data.source import DataSource
 from fedsim.data.text import check_size, decode, read_bytes
 
 # What systems, editors and brat put beside the notes.
-_CLUTTER = re.compile(r"(?i)[.~].*|__macosx|thumbs\.db|desktop\.ini|.*\.conf")
+CLUTTER = re.compile(r"(?i)[.~].*|__macosx|thumbs\.db|desktop\.ini|.*\.conf")
 _ABOUT_THE_FOLDER = ("readme", "license", "licence")
 _SUFFIXES = (".txt", ".text", "", ".xml", ".ann")
 _SPLITS = ("train", "training", "dev", "val", "valid", "validation", "test", "testing")
@@ -60,9 +60,9 @@ def _find(folder: Path, notes: Notes) -> list[Path]:
 
     found, size = [], 0
     for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if not _CLUTTER.fullmatch(name)]
+        folders[:] = [name for name in folders if not CLUTTER.fullmatch(name)]
         links = [name for name in folders if Path(parent, name).is_symlink()]
-        for path in (Path(parent, name) for name in (*names, *links) if not _CLUTTER.fullmatch(name)):
+        for path in (Path(parent, name) for name in (*names, *links) if not CLUTTER.fullmatch(name)):
             is_about = path.parent == folder and path.stem.lower() in _ABOUT_THE_FOLDER
             if path.suffix.lower() in _SUFFIXES and path.is_file() and not is_about:
                 check_size(notes.name, size := size + path.stat().st_size)

@@ -5,6 +5,9 @@ import shutil
 import pytest
 
 from fedsim import Client, InputError, RunError, load_model
+from fedsim.config.loading import load_config
+from fedsim.planning.origin import record_start, require_same_sources
+from fedsim.store.folder import RunFolder
 from fedsim.workflow.audit import AttackSettings, attack_stored
 from fedsim.workflow.reporting import report_on
 from tests.experiments.running import assert_same_run, results
@@ -54,6 +57,29 @@ def test_a_run_whose_data_has_changed_is_not_resumed(tmp_path):
     write_records(tmp_path / "a.jsonl", RECORDS[:3])
     with pytest.raises(InputError, match=r"a\.jsonl has changed"):
         run_job(tmp_path / "run", resume=True, **job)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda notes: (notes / "ill/1.txt").write_text("another note"),
+        lambda notes: (notes / "well/9.txt").write_text("one more note"),
+        lambda notes: (notes / "ill/1.txt").rename(notes / "well/1.txt"),
+    ],
+    ids=["edited", "added", "relabelled"],
+)
+def test_a_changed_folder_of_notes_is_noticed_and_clutter_is_not(tmp_path, change):
+    notes = tmp_path / "notes"
+    for number, record in enumerate(RECORDS):
+        (ward := notes / ("well", "ill")[number % 2]).mkdir(parents=True, exist_ok=True)
+        (ward / f"{number}.txt").write_text(record.text)
+    folder, config = RunFolder(tmp_path / "run"), load_config({"clients": {"a": str(notes)}})
+    record_start(folder, config)
+    (notes / "ill/.DS_Store").write_bytes(b"\0")
+    require_same_sources(folder, config)
+    change(notes)
+    with pytest.raises(InputError, match="notes has changed"):
+        require_same_sources(folder, config)
 
 
 @pytest.fixture(scope="module")
