@@ -20,22 +20,16 @@ from fedsim.base import terminal
 from fedsim.config.schema import DEFAULT_ATTACK_FOR, Config, PluginEntry
 from fedsim.decision import follow_up
 from fedsim.decision.gate import Gate
-from fedsim.scoring.results import given_names
 from fedsim.store.attack_result import CLIENT, OBSERVERS, RELEASED, SERVER
-from fedsim.store.attendance import rounds_sent
 from fedsim.store.evidence import Kind
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ServerPlan
 from fedsim.store.results import Results
 from fedsim.store.sums import MOST_STRETCHES
-from fedsim.store.truth import read_truth
+from fedsim.workflow.captured import Captured
 from fedsim.workflow.results import update_results
 from fedsim.workflow.stage import AttackStage
 
-# The most by which an update that untangle has read exceeded its reach is a third.
-_FAR_BEYOND_REACH = 2
-# From this many weights in its layers, as in BERT-base, a test of membership takes minutes for each client.
-_SLOW_MODEL = 50e6
 # A client's first, second and last captures.
 _SAMPLED = 3
 _READ = "the server read this client's text, which already tells which records it holds."
@@ -66,7 +60,6 @@ class Schedule:
     _announced: set[str] = field(default_factory=set)
     _done: set[tuple[int, str, str, int]] = field(default_factory=set)
     _skipped: set[tuple[int, str, str, int]] = field(default_factory=set)
-    _tokens: dict[tuple[str, int], int] = field(default_factory=dict)
     _results: Results | None = None
 
     def run(self) -> None:
@@ -77,7 +70,7 @@ class Schedule:
             self._read_text(readers)
             self._test_membership(tests, alone=not readers)
         if RELEASED in observers:
-            self._test_observer(tests, Released(), self._clients)
+            self._test_observer(tests, Released(), self._captured.clients)
         if CLIENT in observers:
             self._read_as_fellow(readers, everything_listed=SERVER not in observers or self._gates(CLIENT))
         self._run_controls()
@@ -97,8 +90,10 @@ class Schedule:
         self._attack([each for each in readers if not _if_needed(each)], time_share=0.5)
         for planned in (each for each in readers if _if_needed(each) and each not in cheap):
             promising = functools.partial(self._is_promising, planned)
-            self._attack([planned], _all_of(promising, self._is_probe), time_share=0.5)
-            fruitless = self._all_among(follow_up.leaking_but_unread(self.results, planned.entry.name))
+            self._attack([planned], _all_of(promising, self._captured.is_probe), time_share=0.5)
+            fruitless = self._captured.all_among(
+                follow_up.leaking_but_unread(self.results, planned.entry.name)
+            )
             self._attack([planned], _all_of(promising, _not(fruitless)), time_share=0.5)
             self._skip([planned], _all_of(promising, fruitless), _NO_SIGNAL)
 
@@ -108,26 +103,28 @@ class Schedule:
         self._attack(listed, observer=ServerSums())
         if waiting := [each for each in tests if each not in listed]:
             read = follow_up.read_in_full(self.results.attacks)
-            self._test_server(waiting, self._with_truth - read)
-            self._skip(waiting, self._all_among(read), _READ)
+            self._test_server(waiting, self._captured.with_truth - read)
+            self._skip(waiting, self._captured.all_among(read), _READ)
 
     def _test_server(self, tests: Sequence[PlannedAttack], clients: Collection[str]) -> None:
-        wanted = self._among(clients)
+        wanted = self._captured.among(clients)
         self._attack(tests, wanted, ServerSums())
         # A sum can drown one round that a defense left open, so an all-clear needs single rounds too.
-        unconfirmed = self._among(set(clients) - follow_up.confirmed(self.results.attacks))
-        is_spared = _all_of(self._all_among(follow_up.leaking(self.results)), _not(self._is_first))
-        self._attack(tests, _all_of(unconfirmed, self._is_sampled, _not(is_spared)))
+        unconfirmed = self._captured.among(set(clients) - follow_up.confirmed(self.results.attacks))
+        is_spared = _all_of(
+            self._captured.all_among(follow_up.leaking(self.results)), _not(self._captured.is_first)
+        )
+        self._attack(tests, _all_of(unconfirmed, self._captured.is_sampled, _not(is_spared)))
         self._skip(tests, _all_of(wanted, _not(unconfirmed)), _SUM_LEAKS)
         self._skip(tests, _all_of(unconfirmed, is_spared), _FIRST_IS_ENOUGH)
 
     def _settle(self, readers: Sequence[PlannedAttack], tests: Sequence[PlannedAttack]) -> None:
         """What was put off runs after all where the verdict is still open."""
         for planned in (each for each in readers if _if_needed(each) and not self._is_quick(each)):
-            is_open = self._among(follow_up.undecided(self.results))
-            self._attack([planned], _all_of(is_open, self._is_sampled))
-            self._skip([planned], self._is_sampled, _TOO_LARGE)
-            self._skip([planned], _not(self._is_sampled), _LIKE_OTHER_ROUNDS)
+            is_open = self._captured.among(follow_up.undecided(self.results))
+            self._attack([planned], _all_of(is_open, self._captured.is_sampled))
+            self._skip([planned], self._captured.is_sampled, _TOO_LARGE)
+            self._skip([planned], _not(self._captured.is_sampled), _LIKE_OTHER_ROUNDS)
         if not tests and self.control:
             # No client gets `no leak found` without such a test, whichever attacks were listed.
             self._test_server([_default("membership")], follow_up.lacking_only_membership(self.results))
@@ -142,7 +139,7 @@ class Schedule:
     def _test_as_fellow(self, tests: Sequence[PlannedAttack]) -> None:
         clients = follow_up.undecided(self.results, CLIENT)
         if SERVER not in self.observers or self._gates(CLIENT):
-            clients = self._clients
+            clients = self._captured.clients
         self._test_observer(tests, FellowSums(), clients)
 
     def _test_observer(
@@ -153,23 +150,23 @@ class Schedule:
             each for each in tests if each.entry.name == name and not each.entry.options.get("candidates")
         ]
         ours = ours[:1] or ([_default("membership")] if is_gated else [])
-        clients = {each for each in clients if each in self._with_truth}
-        if ours and _if_needed(ours[0]) and not is_gated and self._is_slow_model:
+        clients = {each for each in clients if each in self._captured.with_truth}
+        if ours and _if_needed(ours[0]) and not is_gated and self._captured.is_slow_model:
             read = follow_up.read_in_full(self.results.attacks) & clients
-            self._skip(ours, self._among(read), _READ_AND_SLOW, observer)
+            self._skip(ours, self._captured.among(read), _READ_AND_SLOW, observer)
             clients -= read
-        self._attack(ours, self._among(clients), observer)
+        self._attack(ours, self._captured.among(clients), observer)
 
     def _serve_gate(self) -> None:
         """A gate on a score needs an attack that gives it."""
         for kinds in self.gate.needs if self.gate.observer == SERVER else ():
-            lacking = self._clients - follow_up.served(self.results.attacks, SERVER, kinds)
+            lacking = self._captured.clients - follow_up.served(self.results.attacks, SERVER, kinds)
             name = DEFAULT_ATTACK_FOR[kinds[-1]]["name"]
             listed = (each for each in self.stage.attacks if each.entry.name == name)
             planned = next(listed, None) or _default(kinds[-1])
-            self._attack([planned], self._among(lacking))
+            self._attack([planned], self._captured.among(lacking))
             if kinds == ("membership",):
-                self._attack([planned], self._among(lacking), ServerSums())
+                self._attack([planned], self._captured.among(lacking), ServerSums())
 
     # The control.
 
@@ -177,17 +174,19 @@ class Schedule:
         """For a client that leaks, the control is only a comparison. It is left out where it costs much."""
         if not self.control:
             return
-        leaks = self._all_among(follow_up.leaking(self.results))
+        leaks = self._captured.all_among(follow_up.leaking(self.results))
 
         def is_worth_it(planned: PlannedAttack, each: Observation) -> bool:
             if not _if_needed(planned):
                 return True
             in_time = self.stage.clock.allowed != 0
-            return in_time and self._is_sampled(each) and not (leaks(each) and self._is_large(each))
+            return in_time and self._captured.is_sampled(each) and not (leaks(each) and self._is_large(each))
 
         pending: dict[int, tuple[PlannedAttack, set[tuple[str, int]]]] = {}
         for planned, wanted in self._ran:
-            chosen = (each for each in self._observations if wanted(each) and is_worth_it(planned, each))
+            chosen = (
+                each for each in self._captured.observations if wanted(each) and is_worth_it(planned, each)
+            )
             pairs = {(name, each.round) for each in chosen for name in each.contributors}
             pairs -= self._controlled[id(planned)]
             self._controlled[id(planned)] |= pairs
@@ -234,7 +233,9 @@ class Schedule:
         if isinstance(observer, Server):
             self._ran += [(each, _one_of(fresh)) for each in attacks]
         elif any(each.rounds for each in seen):
-            first = _holding({(name, rounds[0]) for name, rounds in self._rounds.items() if name in names})
+            first = _holding(
+                {(name, rounds[0]) for name, rounds in self._captured.rounds.items() if name in names}
+            )
             self._ran += [(each, first) for each in attacks]
         self._results = None
         self._announce()
@@ -270,57 +271,11 @@ class Schedule:
         return self._results
 
     @functools.cached_property
-    def _observations(self) -> list[Observation]:
-        return CaptureFolder(self.folder.captures).observations()
-
-    @functools.cached_property
-    def _rounds(self) -> dict[str, list[int]]:
-        """Each client's captured rounds."""
-        rounds = defaultdict(list)
-        for observation in self._observations:
-            for name in observation.contributors:
-                rounds[name].append(observation.round)
-        return dict(rounds)
-
-    @functools.cached_property
-    def _names(self) -> dict[str, str]:
-        """From each client's name in the folder's files to the one that results show."""
-        stored = [*self._rounds, *(rounds_sent(self.folder) or ())]
-        return {name: name for name in stored} | given_names(self.folder, stored)
-
-    @property
-    def _clients(self) -> set[str]:
-        return set(self._names.values())
-
-    @functools.cached_property
-    def _with_truth(self) -> set[str]:
-        return {
-            shown
-            for name, shown in self._names.items()
-            if self.folder.holdings(name).exists()
-            or any(self.folder.truth(name, each).exists() for each in self._rounds.get(name, ()))
-        }
-
-    def _among(self, clients: Collection[str]) -> Wanted:
-        return lambda each: any(self._names[name] in clients for name in each.contributors)
-
-    def _all_among(self, clients: Collection[str]) -> Wanted:
-        return lambda each: all(self._names[name] in clients for name in each.contributors)
+    def _captured(self) -> Captured:
+        return Captured(self.folder)
 
     def _gates(self, observer: str) -> bool:
         return bool(self.gate.flags) and self.gate.observer == observer
-
-    def _is_sampled(self, observation: Observation) -> bool:
-        """The first round may be special, as LoRA's is, and by the last the model has learned."""
-        rounds = (self._rounds[name] for name in observation.contributors)
-        return any(observation.round in (*each[:2], each[-1]) for each in rounds)
-
-    def _is_first(self, observation: Observation) -> bool:
-        return any(observation.round == self._rounds[name][0] for name in observation.contributors)
-
-    def _is_probe(self, observation: Observation) -> bool:
-        """The second capture, if there is one, since the first may be special."""
-        return any(observation.round == self._rounds[name][:2][-1] for name in observation.contributors)
 
     def _is_quick(self, planned: PlannedAttack) -> bool:
         """An attack with a reach searches, and one without reads its answer off the update."""
@@ -328,27 +283,10 @@ class Schedule:
         return _if_needed(planned) and not searches and not isinstance(planned.attack, MembershipAttack)
 
     def _is_promising(self, planned: PlannedAttack, observation: Observation) -> bool:
-        return self._is_sampled(observation) and not self._is_beyond(planned, observation)
+        return self._captured.is_sampled(observation) and not self._captured.is_beyond(planned, observation)
 
     def _is_large(self, observation: Observation) -> bool:
-        return self._is_beyond(_default("text"), observation)
-
-    def _is_beyond(self, planned: PlannedAttack, observation: Observation) -> bool:
-        reach = planned.attack.reach(observation)
-        return bool(reach and self._tokens_in(observation) > _FAR_BEYOND_REACH * reach.tokens)
-
-    def _tokens_in(self, observation: Observation) -> int:
-        """Without the truth, only the number of records is known, and each has some tokens."""
-        if (key := (observation.client, observation.round)) not in self._tokens:
-            truth = read_truth(self.folder, observation.contributors, observation.round)
-            lengths = [len(each.as_trained.ids) for each in truth.records] if truth else []
-            self._tokens[key] = sum(lengths) if truth else 4 * observation.records
-        return self._tokens[key]
-
-    @functools.cached_property
-    def _is_slow_model(self) -> bool:
-        config = self._observations[0].model_config
-        return bool(12 * config.num_hidden_layers * config.hidden_size**2 > _SLOW_MODEL)
+        return self._captured.is_beyond(_default("text"), observation)
 
 
 def updates_expected(plan: ServerPlan, attacks: Sequence[PlannedAttack], config: Config) -> int:
