@@ -45,10 +45,7 @@ class Sweeps:
         # Every anchor is a candidate at its position, however many stand there.
         crowd = int(anchors.positions.bincount().max())
         boost = torch.zeros_like(counts).index_put_((anchors.rows, anchors.positions), counts.max())
-        # A token that is placed exactly, and nowhere else, is a candidate only there.
-        possible = int((counts > placement.rates.min()).sum(0).max())
-        width = max(min(_CANDIDATES, possible), 3 * crowd)
-        rows = (counts + boost).T.topk(min(width, len(counts) - 2)).indices
+        rows = (counts + boost).T.topk(min(max(_CANDIDATES, 3 * crowd), len(counts) - 2)).indices
         self._prior = F.normalize(counts.T.gather(1, rows), p=1).log()
         # Each position's candidates, with the end token last.
         self._rows = torch.cat([rows, end.expand(length, 1)], 1).index_fill_(0, start.new_zeros(1), start)
