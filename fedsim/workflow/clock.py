@@ -30,10 +30,12 @@ class Clock:
     Args:
         limit: In seconds from now, after which attacks stop.
         updates_expected: How many updates are still to be attacked, beyond those in the queue.
+        controls_expected: The same, for the control.
     """
 
     limit: float | None = None
     updates_expected: int = 0
+    controls_expected: int = 0
     _start: float = field(default_factory=time.monotonic)
     _seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     _queue: list[Step] = field(default_factory=list)
@@ -61,7 +63,11 @@ class Clock:
 
     def begin_attacks(self, steps: Sequence[Step]) -> None:
         self.begin(steps)
-        self.updates_expected = max(0, self.updates_expected - sum(each.size for each in steps))
+        left = self.updates_expected - sum(each.size for each in steps)
+        self.updates_expected, self.controls_expected = (
+            max(0, left),
+            max(0, self.controls_expected + min(0, left)),
+        )
 
     def watching(self, track: Tracker) -> Tracker:
         """`track`, through which the clock also learns how far the current step is."""
@@ -86,21 +92,19 @@ class Clock:
         self._step_start, self._step_share = now, 0.0
 
     def left(self) -> float | None:
-        """None before anything is measured. A kind of step that has not run yet counts as the longest that
-        has.
-        """
+        """None until the current kind of step is measured. A later kind counts as the longest so far."""
         spent, typical = time.monotonic() - self._step_start, self._typical()
         working = min(spent, time.monotonic() - self._set_up_until)
         rest = working / self._step_share - working if self._step_share else None
         if self._queue and rest is not None:
             typical.setdefault(self._queue[0].kind, (spent + rest) / self._queue[0].size)
-        if not typical:
+        if not typical or (self._queue and self._queue[0].kind not in typical):
             return None
         unknown = max(typical.values())
         steps = [typical.get(kind, unknown) * size for kind, size in self._queue]
         if steps:
             steps[0] = max(0.0, steps[0] - spent) if rest is None else rest
-        return sum(steps) + self.updates_expected * unknown
+        return sum(steps) + (self.updates_expected + self.controls_expected) * unknown
 
     def _typical(self) -> dict[str, float]:
         # The first step of a kind also waits for processes to start and models to load.

@@ -34,7 +34,7 @@ from fedsim.workflow.audit import attack_folder
 from fedsim.workflow.clock import Clock, Step
 from fedsim.workflow.opening import show_plan
 from fedsim.workflow.results import describe_plan, describe_progress, forget_dropouts, update_results
-from fedsim.workflow.schedule import Schedule, updates_expected
+from fedsim.workflow.schedule import Schedule, expect_attacks
 from fedsim.workflow.stage import AttackStage
 
 
@@ -111,7 +111,7 @@ class Job:
 
     def _carry_out(self, folder: RunFolder, attacks: Sequence[PlannedAttack], trained: bool) -> Results:
         config = self.config
-        self.clock.updates_expected = updates_expected(ServerPlan.load(folder.server_plan), attacks, config)
+        expect_attacks(self.clock, ServerPlan.load(folder.server_plan), attacks, config)
         try:
             if not trained:
                 update_results(folder, status="running", error=None)

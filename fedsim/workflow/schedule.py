@@ -27,6 +27,7 @@ from fedsim.store.plans import ServerPlan
 from fedsim.store.results import Results
 from fedsim.store.sums import MOST_STRETCHES
 from fedsim.workflow.captured import Captured
+from fedsim.workflow.clock import Clock
 from fedsim.workflow.results import update_results
 from fedsim.workflow.stage import AttackStage
 
@@ -260,6 +261,10 @@ class Schedule:
         """No later attack takes a leak back."""
         settled = follow_up.leaking(self.results) - self._announced
         self._announced |= settled
+        if settled and self.stage.clock.controls_expected and self._announced >= self._captured.clients:
+            first = filter(self._captured.is_first, self._captured.observations)
+            if all(map(self._is_large, first)):
+                self.stage.clock.controls_expected = 0
         for verdict in (each for each in self.results.verdicts if each.client in settled and not self.quiet):
             terminal.say(f"Settled: {verdict.client} leaks. {verdict.reasons[0]}", "bold")
 
@@ -289,8 +294,8 @@ class Schedule:
         return self._captured.is_beyond(_default("text"), observation)
 
 
-def updates_expected(plan: ServerPlan, attacks: Sequence[PlannedAttack], config: Config) -> int:
-    """For the estimate: how many updates the attacks that take time will most likely be run on."""
+def expect_attacks(clock: Clock, plan: ServerPlan, attacks: Sequence[PlannedAttack], config: Config) -> None:
+    """Tell the clock how many updates the attacks that take time will most likely be run on."""
     captures = 1 if plan.capture_only else len(plan.capture_rounds)
     is_defended = any([config.defenses, *(each.defenses for each in config.clients.values())])
     count = captures * sum(not _if_needed(each) for each in attacks)
@@ -298,8 +303,8 @@ def updates_expected(plan: ServerPlan, attacks: Sequence[PlannedAttack], config:
         is_read = config.upload == "gradients" and not is_defended
         # Where the text is not read, the stretches and the released model are tested.
         count += min(captures, _SAMPLED) if is_read else min(plan.rounds, MOST_STRETCHES) + 1
-    controls = 2 if config.control and is_defended else 1
-    return count * controls * (1 if plan.masking else len(plan.clients))
+    clock.updates_expected = count * (1 if plan.masking else len(plan.clients))
+    clock.controls_expected = clock.updates_expected if config.control and is_defended else 0
 
 
 def _if_needed(planned: PlannedAttack) -> bool:

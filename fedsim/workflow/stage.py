@@ -11,6 +11,8 @@ from fedsim.attack.loading import PlannedAttack
 from fedsim.attack.observation import CaptureFolder, Wanted, everything
 from fedsim.attack.observer import Observer, Server
 from fedsim.attack.pipeline import AttackRun
+from fedsim.base import terminal
+from fedsim.base.progress import untracked
 from fedsim.base.tensors import choose_device
 from fedsim.config.schema import Device, PluginEntry, RaySettings
 from fedsim.display.progress import progress_bars
@@ -52,7 +54,7 @@ class AttackStage:
     clock: Clock = field(default_factory=Clock)
     # How much of the time that a limit leaves this stage may take.
     time_share: float = 1.0
-    # Whether its attacks take too little time to count in the estimate.
+    # Whether its attacks take too little time to count in the estimate, or to get a bar each.
     is_quick: bool = False
 
     def run(self, folder: RunFolder, wanted: Wanted = everything) -> list[str]:
@@ -113,10 +115,15 @@ class AttackStage:
         clock, allowed = self.clock, self.clock.allowed
         kept = None if allowed is None else allowed * (1 - self.time_share)
         clock.begin_attacks([] if self.is_quick else [job.step for job in jobs])
+        if self.is_quick and jobs:
+            names = ", ".join(dict.fromkeys(job.work.name for job in jobs))
+            terminal.say(f"{names} on the captures, observer {self.observer.name}")
         for place, job in enumerate(jobs):
             seconds = None if kept is None else max(0.0, (clock.allowed or 0) - kept) / (len(jobs) - place)
             if is_skipped := clock.allowed == 0 and job.work.attack.when == "needed":
                 yield job, job.work.skipped(job.stems, _OUT_OF_TIME)
+            elif self.is_quick:
+                yield job, job.work.attempt(job.stems, untracked, seconds)
             else:
                 with progress_bars(clock.left) as track:
                     yield job, job.work.attempt(job.stems, clock.watching(track), seconds)

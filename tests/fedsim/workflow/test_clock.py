@@ -26,6 +26,8 @@ def test_the_estimate_is_silent_until_it_has_measured_and_then_covers_the_whole_
     assert clock.left() == pytest.approx(8 * 5 + 2 * 5)
     clock.begin_attacks([Step("confirm")] * 2)
     wait(10)
+    # A round's time says nothing of this attack's.
+    assert clock.left() is None
     clock.watching(untracked)("confirm")(1, 4)
     assert clock.left() == pytest.approx(30 + 40)
 
@@ -48,6 +50,14 @@ def test_updates_that_are_attacked_together_are_expected_no_longer_and_share_the
     wait(80)
     clock.step_done()
     assert clock.left() == pytest.approx(2 * 10 + 2 * 10)
+
+
+def test_attacks_beyond_those_expected_count_as_the_controls(wait):
+    clock = Clock(updates_expected=2, controls_expected=2)
+    clock.begin_attacks([Step("dlg", 3)])
+    wait(30)
+    clock.step_done()
+    assert clock.left() == pytest.approx(10)
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("1h30m", 5400), ("1.5m", 90)])
