@@ -82,7 +82,7 @@ class Ends:
     def _scores(self, draft: Draft, slots: torch.Tensor, margins: torch.Tensor) -> torch.Tensor:
         """The score of ending at each position. An end that drops an exactly placed token is ruled out."""
         is_end = draft.tokens[slots] == self.token
-        count = len(slots) + int(not is_end[-1])
+        count = min(len(slots) + int(not is_end[-1]), len(self.scores))
         scores = torch.cat([margins.new_zeros(1), margins[slots].cumsum(0)])[:count] + self.scores[:count]
         earliest = (draft.positions[slots] + ~is_end)[draft.exact[slots]].tolist()
         scores[: min(count - 1, max([SHORTEST - 1, *earliest]))] = -torch.inf

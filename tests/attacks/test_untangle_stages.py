@@ -246,3 +246,9 @@ def test_each_word_keeps_its_likeliest_form_and_the_first_of_equals(stages):
     placement = replace(stages.placement, words=words, probs=mass, rates=mass)
     plain = torch.where(words[:, None] == words, mass[:, 0], -1).argmax(1) == torch.arange(len(words))
     assert placement.is_likeliest_form().tolist() == plain.tolist()
+
+
+def test_a_record_of_the_greatest_length_gets_its_end_back_without_growing():
+    draft = draft_of([[101, 5, 6, 7, 8]])
+    moved, _ = Ends(SPECIAL.end, torch.zeros(5)).move(draft, torch.ones(5), TokenCount())
+    assert moved.texts() == [[101, 5, 6, 7, 102]]
