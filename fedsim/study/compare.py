@@ -1,7 +1,7 @@
 """`fedsim compare`: a study of one defense beside the shipped ones, at equal utility."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,32 +84,33 @@ def _utilities(name: str, finished: Sequence[Finished]) -> tuple[float, ...]:
 
 
 def _rankings(name: str, study: Study, summary: Summary) -> Iterator[str]:
-    metric = next((each for each in study.metrics if each in MEMBERSHIP_METRICS), study.metrics[0])
-    digits = 2 if metric in MEMBERSHIP_METRICS else 1
+    """By the study's first score of text, and its first of membership. A defense may hide only one."""
     if not study.at_utility:
         yield "There is no utility to compare at: the model learnt nothing, or has no test split."
+    firsts = {each in MEMBERSHIP_METRICS: each for each in reversed(study.metrics)}
     for utility in study.at_utility:
         rows = {
             str(row["defense"]): row
             for row in summary.figures
-            if row.get(metric) is not None
-            and (
-                row.get("strength") == f"for utility {utility:g}"
-                or (row["defense"], row.get("strength") or "") == (name, "")
-            )
+            if row.get("strength") == f"for utility {utility:g}"
+            or (row["defense"], row.get("strength") or "") == (name, "")
         }
         if name not in rows or len(rows) < 2:
             yield f"The sweeps do not reach a utility of {utility:g}. Widen them with `ranges`."
             continue
-        scores = {each: float(row[metric] or 0) for each, row in rows.items()}
-        listed = ", ".join(
-            f"{each} {scores[each]:.{digits}f}" for each in sorted(scores, key=scores.__getitem__)
-        )
-        rival = min(scores.keys() - {name}, key=lambda each: (scores[each], each))
-        margins = [rows[each][f"{metric}_margin"] for each in (name, rival)]
-        gap = scores[name] - scores[rival]
-        if None in margins or abs(gap) <= sum(float(each or 0) for each in margins):
-            finding = f"The intervals do not tell {name} from {rival}."
-        else:
-            finding = f"{name} gives away {'more' if gap > 0 else 'less'} than {rival}."
-        yield f"{ALL_METRICS[metric]} at a utility of {utility:g}: {listed}. {finding}"
+        for _, metric in sorted(firsts.items()):
+            yield f"{ALL_METRICS[metric]} at a utility of {utility:g}: {_ranking(name, rows, metric)}"
+
+
+def _ranking(name: str, rows: Mapping[str, Mapping[str, str | float | None]], metric: str) -> str:
+    scores = {each: float(score) for each, row in rows.items() if (score := row.get(metric)) is not None}
+    if name not in scores or len(scores) < 2:
+        return "no attack gave this score for both sides."
+    digits = 2 if metric in MEMBERSHIP_METRICS else 1
+    listed = ", ".join(f"{each} {scores[each]:.{digits}f}" for each in sorted(scores, key=scores.__getitem__))
+    rival = min(scores.keys() - {name}, key=lambda each: (scores[each], each))
+    margins = [rows[each][f"{metric}_margin"] for each in (name, rival)]
+    gap = scores[name] - scores[rival]
+    if None in margins or abs(gap) <= sum(float(each or 0) for each in margins):
+        return f"{listed}. The intervals do not tell {name} from {rival}."
+    return f"{listed}. {name} gives away {'more' if gap > 0 else 'less'} than {rival}."

@@ -110,3 +110,15 @@ def test_a_ranking_is_claimed_only_where_the_intervals_part(mine, margin, findin
     study = Study(title="t", metrics=("auc",), sweep=2, at_utility=(80,))
     (line,) = compare._rankings("Mine", study, Summary("", [], [], figures, "", []))
     assert finding in line and line.endswith("noise.")
+
+
+def test_text_is_ranked_where_membership_ties():
+    figures = [
+        {"defense": name, "strength": "for utility 80", "auc": 1, "auc_margin": 0}
+        | {"rougeL": score, "rougeL_margin": 5}
+        for name, score in (("Mine", 20), ("noise", 60))
+    ]
+    study = Study(title="t", metrics=("auc", "rougeL", "token_recovery"), sweep=2, at_utility=(80,))
+    text, membership = compare._rankings("Mine", study, Summary("", [], [], figures, "", []))
+    assert text.endswith("Mine 20.0, noise 60.0. Mine gives away less than noise.")
+    assert membership.endswith("do not tell Mine from noise.")
