@@ -14,7 +14,7 @@ from fedsim.defense.loading import load_defense
 from fedsim.models.hub import hub_access
 from fedsim.store.evidence import ALL_METRICS, MEMBERSHIP_METRICS
 from fedsim.study.grid import cells_of, stack_name
-from fedsim.study.lines import UTILITY, Finished, Line
+from fedsim.study.lines import UNDERSTATING, UTILITY, Finished, Line
 from fedsim.study.loading import LoadedStudy, load_study, studies_folder, undefended
 from fedsim.study.running import run_study
 from fedsim.study.schema import Study
@@ -108,9 +108,17 @@ def _ranking(name: str, rows: Mapping[str, Mapping[str, str | float | None]], me
         return "no attack gave this score for both sides."
     digits = 2 if metric in MEMBERSHIP_METRICS else 1
     listed = ", ".join(f"{each} {scores[each]:.{digits}f}" for each in sorted(scores, key=scores.__getitem__))
-    rival = min(scores.keys() - {name}, key=lambda each: (scores[each], each))
+    # A score below chance shows no more than one at chance.
+    leads = {each: max(0, scores[each] - float(rows[each].get(f"{metric}_chance") or 0)) for each in scores}
+    rival = min(scores.keys() - {name}, key=lambda each: (leads[each], scores[each], each))
     margins = [rows[each][f"{metric}_margin"] for each in (name, rival)]
-    gap = scores[name] - scores[rival]
-    if None in margins or abs(gap) <= sum(float(each or 0) for each in margins):
+    lower, higher = sorted((name, rival), key=leads.__getitem__)
+    if None in margins or leads[higher] - leads[lower] <= sum(float(each or 0) for each in margins):
         return f"{listed}. The intervals do not tell {name} from {rival}."
-    return f"{listed}. {name} gives away {'more' if gap > 0 else 'less'} than {rival}."
+    if caveats := _caveats(rows[lower]) - _caveats(rows[higher]):
+        return f"{listed}. The lower score of {lower} decides nothing: {', '.join(sorted(caveats))}."
+    return f"{listed}. {name} gives away {'more' if higher == name else 'less'} than {rival}."
+
+
+def _caveats(row: Mapping[str, object]) -> set[str]:
+    return set(str(row.get("remarks")).split("; ")) & UNDERSTATING.keys()

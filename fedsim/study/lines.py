@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fedsim.decision.decide import decide_all
@@ -15,6 +15,13 @@ from fedsim.study.intervals import Estimate, estimate
 from fedsim.study.schema import Study
 
 UTILITY = "utility"
+# The remarks that warn of a score that may be too low.
+UNDERSTATING: dict[str, Callable[[AttackResult], object]] = {
+    "failed": lambda row: row.outcome.status == "failed",
+    "reduced budget": lambda row: row.outcome.cut_short,
+    "known to be weak here": lambda row: row.outcome.weaknesses or row.is_beyond_reach,
+    "non-adaptive": lambda row: row.outcome.status == "ok" and not row.outcome.adaptive,
+}
 _LEAKED: dict[str | None, str] = {"tokens": " tokens", "membership": " membership"}
 
 
@@ -83,10 +90,7 @@ class Line:
             f"strongest that keeps {study.keep_utility or 0:.0%}": self.finished.chosen,
             f"keeps less than {study.keep_utility or 0:.0%}": self.finished.falls_short,
             "not applicable": any(row.outcome.status == "not_applicable" for row in rows),
-            "failed": any(row.outcome.status == "failed" for row in rows),
-            "reduced budget": any(row.outcome.cut_short for row in rows),
-            "known to be weak here": any(row.outcome.weaknesses or row.is_beyond_reach for row in rows),
-            "non-adaptive": any(row.outcome.status == "ok" and not row.outcome.adaptive for row in rows),
+            **{mark: any(map(holds, rows)) for mark, holds in UNDERSTATING.items()},
             "tampered model, not honest-but-curious": any(row.update.tampered for row in rows),
             f"given {' and '.join(rows[0].method.knowledge)}": bool(rows[0].method.knowledge),
         }

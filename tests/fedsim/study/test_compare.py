@@ -122,3 +122,18 @@ def test_text_is_ranked_where_membership_ties():
     text, membership = compare._rankings("Mine", study, Summary("", [], [], figures, "", []))
     assert text.endswith("Mine 20.0, noise 60.0. Mine gives away less than noise.")
     assert membership.endswith("do not tell Mine from noise.")
+
+
+@pytest.mark.parametrize(
+    ("mine", "finding"),
+    [
+        ({"rougeL": 0}, "do not tell Mine from noise"),
+        ({"rougeL": 0, "rougeL_chance": 0}, "do not tell Mine from noise"),
+        ({"rougeL": 90}, "The lower score of noise decides nothing: non-adaptive."),
+        ({"rougeL": 90, "remarks": "non-adaptive"}, "Mine gives away more"),
+    ],
+)
+def test_neither_a_score_below_chance_nor_a_weaker_attack_wins(mine, finding):
+    row = {"rougeL": 27, "rougeL_chance": 25, "rougeL_margin": 2}
+    rows = {"Mine": row | mine, "noise": row | {"remarks": "given candidates; non-adaptive"}}
+    assert finding in compare._ranking("Mine", rows, "rougeL")
