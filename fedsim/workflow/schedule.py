@@ -67,6 +67,12 @@ class Schedule:
         tests = [each for each in self.stage.attacks if isinstance(each.attack, MembershipAttack)]
         readers = [each for each in self.stage.attacks if each not in tests]
         observers = {*self.observers, *([self.gate.observer] if self.gate.flags else [])}
+        clock, captured = self.stage.clock, self._captured
+        if clock.controls_expected and all(
+            map(self._is_large, filter(captured.is_first, captured.observations))
+        ):
+            # Such updates have a control only where the client does not leak.
+            clock.controls_expected = 0
         if SERVER in observers:
             self._read_text(readers)
             self._test_membership(tests, alone=not readers)
@@ -261,10 +267,6 @@ class Schedule:
         """No later attack takes a leak back."""
         settled = follow_up.leaking(self.results) - self._announced
         self._announced |= settled
-        if settled and self.stage.clock.controls_expected and self._announced >= self._captured.clients:
-            first = filter(self._captured.is_first, self._captured.observations)
-            if all(map(self._is_large, first)):
-                self.stage.clock.controls_expected = 0
         for verdict in (each for each in self.results.verdicts if each.client in settled and not self.quiet):
             terminal.say(f"Settled: {verdict.client} leaks. {verdict.reasons[0]}", "bold")
 
