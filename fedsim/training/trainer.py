@@ -18,7 +18,10 @@ def trainer_keys(args: Any) -> dict[str, Any]:
     if not hasattr(args, "per_device_train_batch_size"):
         raise InputError(f"Expected transformers' TrainingArguments, and got {type(args).__name__}.")
     given = vars(args)
-    optimizer, schedule = (getattr(given[key], "value", given[key]) for key in ("optim", "lr_scheduler_type"))
+    # Early releases of Python 3.11 store an Enum's name, which is its value in capitals.
+    optimizer, schedule = (
+        getattr(given[key], "value", given[key]).lower() for key in ("optim", "lr_scheduler_type")
+    )
     by_epochs = given["max_steps"] <= 0
     unknown = [f"{key}={given[key]}" for key in _NOT_REPLAYED if given.get(key)]
     if optimizer not in _OPTIMIZERS:

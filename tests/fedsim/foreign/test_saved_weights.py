@@ -21,7 +21,8 @@ from fedsim.attack.observation import CaptureFolder
 from fedsim.foreign.declared import Declared
 from fedsim.foreign.recorder import Recorder
 from fedsim.models.hub import load_tokenizer
-from fedsim.models.weight_files import read_weights
+from fedsim.models.weight_files import read_pickle, read_weights
+from fedsim.training.trainer import trainer_keys
 from fedsim.workflow.pair import import_pair
 from tests.fedsim.models.untrained import untrained
 
@@ -261,6 +262,14 @@ def test_a_file_too_large_to_unpack_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("fedsim.models.weight_files.free_memory", lambda: 10**6)
     with pytest.raises(InputError, match="more than the free memory"):
         read_weights(tmp_path / "zeros.npz")
+
+
+def test_settings_whose_enums_were_stored_by_name_read_the_same(tmp_path, monkeypatch):
+    arguments = transformers.TrainingArguments(tmp_path, lr_scheduler_type="cosine", use_cpu=True)
+    for kind in (type(arguments.optim), type(arguments.lr_scheduler_type)):
+        monkeypatch.setattr(kind, "__reduce_ex__", lambda self, _: (getattr, (type(self), self.name)))
+    torch.save(arguments, tmp_path / "arguments.bin")
+    assert trainer_keys(read_pickle(tmp_path / "arguments.bin")) == trainer_keys(arguments)
 
 
 def test_the_settings_come_from_trainers_own_file(tmp_path, base):
