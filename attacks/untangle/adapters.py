@@ -38,14 +38,18 @@ def pursue_tokens(gradient: torch.Tensor, encoder: Encoder, positions: int, nois
         basis, residual = torch.cat([basis, added], 1), residual - residual @ added @ added.T
         words -= words @ added.float() @ added.T.float()
     embeddings = torch.cat([encoder.words[chosen].double(), encoder.position_rows[:positions]])
-    inverse = torch.linalg.pinv(_with_bias(encoder, embeddings))[:, : len(embeddings)]
+    inverse = _inverse(encoder, embeddings)
     weights, errors = (gradient @ inverse).norm(dim=0), noise * inverse.norm(dim=0)
     return chosen[(weights > (_ABOVE_NOISE * errors).clamp_min(_UNUSED * weights.max()))[: len(chosen)]]
 
 
 def split_rows(gradient: torch.Tensor, encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:
     """Each embedding's weights in the gradient's rows."""
-    return (gradient @ torch.linalg.pinv(_with_bias(encoder, embeddings))).T[: len(embeddings)]
+    return (gradient @ _inverse(encoder, embeddings)).T
+
+
+def _inverse(encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.pinv(_with_bias(encoder, embeddings))[:, : len(embeddings)]
 
 
 def _with_bias(encoder: Encoder, embeddings: torch.Tensor) -> torch.Tensor:

@@ -29,7 +29,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     choices = sorted(known)
     close = difflib.get_close_matches(name, choices)
     if close:
-        # A name that starts alike is likelier to be meant than one that ends alike.
+        # The most letters in the same places: for "pruning", prune before prompt_tuning.
         likeliest = max(close, key=lambda each: sum(map(str.__eq__, each, name)))
         return f"Did you mean '{likeliest}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "There is nothing to choose from."

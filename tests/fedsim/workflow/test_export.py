@@ -100,17 +100,8 @@ def test_the_project_holds_nothing_private(tmp_path, job):
     done = export(tmp_path, **job, defenses=["dp_sgd"], private_seed=987654321, privacy_ledger="accounts")
     assert "private_seed is left out" in done.stderr
     everything = "".join(file.read_text() for file in (tmp_path / "project").rglob("*.*"))
-    for private in (
-        "Zelda",
-        "alpha",
-        "beta.csv",
-        "ward-",
-        "987654321",
-        "accounts",
-        "canaries",
-        str(tmp_path),
-    ):
-        assert private not in everything
+    for private in ("Zelda", "alpha", "beta", "ward-", "987654321", "accounts", "canaries", str(tmp_path)):
+        assert private not in everything.replace("adam_beta", "")
     config = yaml.safe_load((tmp_path / "project/federation/config.yaml").read_text())
     assert config["labels"] == ["ill", "well"]
     assert sorted((name, entry["weight"]) for name, entry in config["clients"].items())[0] == ("a", 1)
