@@ -26,5 +26,7 @@ class TokenSet(Attack):
             row for row in dict.fromkeys([*labels.tolist(), *rows.indices.tolist()]) if row not in special
         ]
         # Every record has a [CLS]. Without its row, what stands out is something else than the batch.
-        proven = self.adaptive and rows.complete and observation.tokenizer.cls_token_id in rows.indices
+        proven = (
+            self.adaptive and rows.complete and observation.tokenizer.cls_token_id in rows.indices.tolist()
+        )
         return Reconstruction(token_set=tokens, notes=notes, certified=[proven] * len(tokens))

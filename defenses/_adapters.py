@@ -1,6 +1,8 @@
 """What the tunings that add tensors through peft have in common."""
 
-from fedsim import Model
+from typing import Any
+
+from fedsim import Model, family_of
 
 
 def require_untuned(model: Model, name: str) -> None:
@@ -8,12 +10,12 @@ def require_untuned(model: Model, name: str) -> None:
         raise ValueError(f"{name} decides whether embeddings train. Drop the other defense that does.")
 
 
-def inject(model: Model, config: object) -> None:
+def inject(model: Model, config: Any) -> None:
     """peft freezes all but the adapter. The head trains as well."""
     import peft
 
-    in_encoder = {id(tensor) for tensor in model.base_model.parameters()}
-    head = [tensor for tensor in model.parameters() if id(tensor) not in in_encoder]
+    family = family_of(model.config)
+    head, config.fan_in_fan_out = family.head_tensors(model), family.transposes_weights
     peft.inject_adapter_in_model(config, model)
     for tensor in head:
         tensor.requires_grad_(True)

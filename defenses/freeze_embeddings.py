@@ -14,4 +14,7 @@ class FreezeEmbeddings(Tuning):
         if hasattr(model, "peft_config"):
             raise ValueError("An adapter decides whether embeddings train. Drop freeze_embeddings beside it.")
         family = family_of(model.config)
-        family.module(model, family.words if self.words_only else family.embeddings).requires_grad_(False)
+        for layer in (
+            [family.module(model, family.words)] if self.words_only else family.embedding_layers(model)
+        ):
+            layer.requires_grad_(False)

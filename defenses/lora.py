@@ -32,5 +32,5 @@ class Lora(Tuning):
             # peft starts an embedding's adapter the other way round: its A is zero, and its B random.
             if ".lora_A." in name or ".lora_embedding_B." in name:
                 tensor.requires_grad_(False)
-        if self.train_embeddings:
-            family.module(model, family.embeddings).requires_grad_(True)
+        for layer in family.embedding_layers(model) if self.train_embeddings else ():
+            layer.requires_grad_(True)

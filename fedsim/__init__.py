@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from fedsim.attack.base import Reconstruction as Reconstruction
     from fedsim.attack.contract import check_attack as check_attack
     from fedsim.attack.defense_contract import check_defense as check_defense
+    from fedsim.attack.extraction import ExtractionAttack as ExtractionAttack
     from fedsim.attack.membership import MembershipAttack as MembershipAttack
     from fedsim.attack.observation import Candidate as Candidate
     from fedsim.attack.observation import Observation as Observation
+    from fedsim.attack.observation import Prompt as Prompt
     from fedsim.base.errors import InputError as InputError
     from fedsim.base.errors import Refusal as Refusal
     from fedsim.base.errors import RunError as RunError
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from fedsim.base.tensors import Tensors as Tensors
     from fedsim.base.tensors import total_norm as total_norm
     from fedsim.config.schema import Config as Config
+    from fedsim.data.encoding import next_token_labels as next_token_labels
     from fedsim.data.records import Entity as Entity
     from fedsim.data.records import Language as Language
     from fedsim.data.records import Record as Record
@@ -68,6 +71,7 @@ if TYPE_CHECKING:
     from fedsim.models import Tokenizer as Tokenizer
     from fedsim.models import trained_tensors as trained_tensors
     from fedsim.models.building import task_of as task_of
+    from fedsim.models.families import LINEAR_LAYERS as LINEAR_LAYERS
     from fedsim.models.families import Block as Block
     from fedsim.models.families import Family as Family
     from fedsim.models.families import Head as Head

@@ -31,6 +31,8 @@ class Matcher:
                 f"under {task.name} a label is any word of the vocabulary, and gradient matching learns"
                 " labels only among a few classes. Try untangle."
             )
+        if family_of(model.config).is_causal:
+            raise NotApplicable("gradient matching covers encoders only. Try untangle.")
         if family_of(model.config).virtual_tokens(model):
             raise NotApplicable("gradient matching does not cover a learnt prompt or prefix. Try confirm.")
         self.model = model

@@ -35,7 +35,7 @@ def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[i
 def trained_layers(
     model: Model, update: Tensors, kinds: tuple[type[torch.nn.Module], ...]
 ) -> dict[str, torch.nn.Module]:
-    """By their weights' names. A masked-LM decoder is left out: it is as wide as the vocabulary."""
+    """By their weights' names. An output layer that is as wide as the vocabulary is left out."""
     layers = {f"{name}.weight": layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
     return {
         name: layer

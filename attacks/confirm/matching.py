@@ -43,7 +43,8 @@ class Matcher:
         }
         self._dtype = path.quick_dtype
         norm = total_norm({name: view.update[name] for name in filters})
-        self._plain = {name: path.fixed(view.update[name].to(path.model.device) / norm) for name in filters}
+        plain = ((name, view.family.as_linear(name, view.update[name]).contiguous()) for name in filters)
+        self._plain = {name: path.fixed(each.to(path.model.device) / norm) for name, each in plain}
         vectors = trained_vectors(path.model, view)
         self._vectors = Vectors(path.model, view, vectors) if vectors else None
         of_vectors = self._vectors.weight if self._vectors else 0.0

@@ -18,7 +18,7 @@ from attacks.confirm.roster import Roster
 from attacks.confirm.session import Session
 from attacks.confirm.updates import Update, Updates, likeness
 from attacks.confirm.vectors import record_gradients, trained_vectors
-from fedsim import Batch, Candidate, Tensors
+from fedsim import LINEAR_LAYERS, Batch, Candidate, Tensors
 
 # From this cosine between gradients at both ends of a training, those at its middle have 0.95 with either.
 _ALIKE = 0.8
@@ -123,11 +123,13 @@ class _Folding:
         self._clipped = view.unknown_record_scales
         self._vectors = trained_vectors(path.model, view)
         matrices = {name: each for name, each in view.update.items() if name not in self._vectors}
-        self._layers = trained_layers(path.model, matrices, (torch.nn.Linear, torch.nn.Embedding))
+        self._layers = trained_layers(path.model, matrices, (*LINEAR_LAYERS, torch.nn.Embedding))
         self._targets, self._signs, self._places = {}, {}, {}
         for name in (*self._layers, *self._vectors):
-            tensor = view.update[name].to(path.model.device)
-            shape = view.noise_shape(name).to(tensor) if view.noise_shape else 1.0
+            tensor = view.family.as_linear(name, view.update[name]).contiguous().to(path.model.device)
+            shape = (
+                view.family.as_linear(name, view.noise_shape(name)).to(tensor) if view.noise_shape else 1.0
+            )
             # A tensor without noise of its own still holds other records.
             deviation = (view.noise.get(name) or float(tensor.square().mean().sqrt().clamp_min(TINY))) * shape
             self._targets[name] = tensor / deviation / deviation

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from attacks.confirm.labels import guessed, readings, with_any_labels
 from attacks.confirm.masks import Masks
 from attacks.confirm.path import Path, Point
 from attacks.confirm.updates import Update
-from fedsim import Candidate, Tensors
+from fedsim import Candidate, Tensors, next_token_labels
 
 # Reference records that are scored beside the candidates, to show what no membership looks like.
 _UNUSED = 64
@@ -32,7 +33,11 @@ class Roster:
         self.unused = torch.arange(len(scored)) >= self.count
         self.as_given: Callable[[Sequence[Candidate]], list[Candidate]] = list
         task = observation.objective
-        if task.is_self_supervised:
+        if task.is_causal:
+            self._records = [
+                replace(each, labels=each.labels or next_token_labels(each.ids)) for each in self._records
+            ]
+        if task.masks_tokens:
             self.as_given = Masks(observation, update.view, self.all_text).on
         self._unlabelled = [
             place

@@ -64,7 +64,8 @@ class _Trial:
         update, roster = self._update, self._roster
         with self._session.seeded(update.observation, "filters"):
             filters = layer_filters(self._path, update.view, self.points, roster.as_given(roster.sample))
-        roster.read_labels({name: each.matrix for name, each in filters.items()} or update.view.update)
+        whitened = {name: update.view.family.as_linear(name, each.matrix) for name, each in filters.items()}
+        roster.read_labels(whitened or update.view.update)
         return Matcher(self._path, update.view, filters, self._vocabulary)
 
     def match(self, point: Point, with_baselines: bool) -> Tensors:

@@ -11,7 +11,7 @@ from attacks._engine.matmul import product
 from attacks._engine.spectra import gram_eigh
 from attacks.confirm.gradients import TINY, Factors, batches, factors, trained_layers
 from attacks.confirm.path import Path, Point, unit
-from fedsim import Candidate, View, total_norm
+from fedsim import LINEAR_LAYERS, Candidate, View, total_norm
 
 # Shares of the mean eigenvalue. A covariance of few tokens for its width is trusted less.
 _DAMPING = 0.01
@@ -54,7 +54,7 @@ class Moments:
 
 
 class Filter(NamedTuple):
-    # Shaped like the weight. Its product with a gradient, over that gradient's whitened norm, is about
+    # With the axes (output, input). Its product with a gradient, over that gradient's whitened norm, is about
     # standard normal for a record that has nothing to do with the update.
     matrix: torch.Tensor
     # Each whitens a side and projects it to a few dimensions, which keeps norms and angles roughly.
@@ -67,8 +67,11 @@ class Filter(NamedTuple):
 def layer_filters(
     path: Path, view: View, points: Sequence[Point], text: Sequence[Candidate]
 ) -> dict[str, Filter]:
-    layers = trained_layers(path.model, view.update, (torch.nn.Linear,))
-    moments = {name: Moments.of(path.model.get_parameter(name)) for name in layers}
+    layers = trained_layers(path.model, view.update, LINEAR_LAYERS)
+    moments = {
+        name: Moments.of(view.family.as_linear(name, view.update[name]).to(path.model.device))
+        for name in layers
+    }
     if view.training.dropout != 0 and not any(each.dropout for each in points):
         # Dropout spreads gradients into directions that would otherwise seem to hold nothing.
         points = [*points, points[-1]._replace(dropout=True)]
@@ -84,9 +87,8 @@ def layer_filters(
     noise, filters = noise_to_signal(view) * energy, {}
     for name in sizes:
         layer_moments = moments.pop(name)
-        filters[name] = layer_filter(
-            view.update[name].to(layer_moments.inputs.device), layer_moments, noise / layer_moments.energy
-        )
+        update = view.family.as_linear(name, view.update[name]).to(path.model.device)
+        filters[name] = layer_filter(update, layer_moments, noise / layer_moments.energy)
         if ".lora_A." in name:
             filters[name] = filters[name]._replace(weight=_LORA_A_WEIGHT * filters[name].weight)
     return filters

@@ -21,6 +21,8 @@ from attacks.untangle.key_spans import read_key_spans
 from attacks.untangle.lengths import likely_sizes, record_count
 from attacks.untangle.pairs import by_text
 from attacks.untangle.placement import embedding_rows, place
+from attacks.untangle.prefixes.decoder import Decoder
+from attacks.untangle.prefixes.reading import read_prefixes
 from attacks.untangle.reading import TokenCount, read_spans, sample_activations, token_count
 from attacks.untangle.search import Search
 from attacks.untangle.vocabulary import find_vocabulary
@@ -28,6 +30,7 @@ from fedsim import (
     Attack,
     AttackContext,
     Language,
+    Model,
     NotApplicable,
     Observation,
     Reach,
@@ -63,7 +66,8 @@ class Untangle(Attack):
     works_when = (
         "An encoder with its first layers trained, and little noise. Up to a third as many tokens in an "
         "update as a feed-forward layer is wide, or four fifths with dropout off. One local step, or a few "
-        "of SGD. Under random pruning, a single record."
+        "of SGD. Under random pruning, a single record. A decoder without dropout, up to as many tokens as it is "
+        "wide, or under LoRA as its rank."
     )
 
     layers: int = Field(3, ge=1)
@@ -74,6 +78,9 @@ class Untangle(Attack):
     def reach(self, observation: Observation) -> Reach:
         config, family = observation.model_config, family_of(observation.model_config)
         width = getattr(config, "intermediate_size", 4 * config.hidden_size)
+        if family.is_causal:
+            # A span has a dimension for each token, up to the model's width. A norm takes two.
+            return Reach(tokens=config.hidden_size - 3)
         if family.shares_layers:
             # Its gradient holds every token once for each depth.
             return Reach(tokens=width // 3 // config.num_hidden_layers)
@@ -96,18 +103,27 @@ class Untangle(Attack):
     @torch.no_grad()
     def read(self, observation: Observation, view: View, context: AttackContext) -> Reconstruction:
         began, model = time.monotonic(), observation.model().to(context.device)
-        encoder = Encoder(model, self.layers)
+        kind = Decoder if view.family.is_causal else Encoder
+        encoder = kind(model, self.layers)
         if not observation.records or not any(tensor.any() for tensor in view.update.values()):
             raise NotApplicable("the update is all zeros, or the batch is empty.")
         sent = observation.weights() if observation.training.upload == "weights" else None
         gradients = Gradients(view, sent, encoder)
-        weaknesses = _weaknesses(gradients, observation.pairs)
+        weaknesses = _weaknesses(gradients, observation.pairs and kind is Encoder)
         read = [list(map(encoder.name_of, layers)) for layers in (encoder.readers, *encoder.span_layers)]
-        if self.adaptive and (inverted := without_adam(observation, view, read)):
+        if inverted := without_adam(observation, view, read) if self.adaptive else None:
             gradients = Gradients(inverted, None, encoder)
-        elif encoder.has_positions and not gradients.shows_activations():
+        if isinstance(encoder, Decoder):
+            if not inverted:
+                deeper = Decoder(
+                    model, _DEPTH_FACTOR * self.layers, outputs=not gradients.shows_activations()
+                )
+                gradients = Gradients(view, sent, deeper)
+            return self._grow(observation, gradients, model, weaknesses, context)
+        can_deepen = encoder.has_positions and not inverted
+        if can_deepen and not gradients.shows_activations():
             gradients = Gradients(view, sent, Encoder(model, _DEPTH_FACTOR * self.layers, outputs=True))
-        elif encoder.has_positions and gradients.is_distorted(encoder.layers[0].contract):
+        elif can_deepen and gradients.is_distorted(encoder.layers[0].contract):
             gradients = Gradients(view, sent, Encoder(model, _DEPTH_FACTOR * self.layers))
 
         def report(spent: float, total: float) -> None:
@@ -118,6 +134,20 @@ class Untangle(Attack):
         found = self._rebuild(observation, gradients, replace(context, progress=report))
         ids = [[token % len(encoder.words) for token in record] for record in found.ids or ()]
         return replace(found, ids=ids, weaknesses=weaknesses)
+
+    def _grow(
+        self,
+        observation: Observation,
+        gradients: Gradients,
+        model: Model,
+        weaknesses: list[str],
+        context: AttackContext,
+    ) -> Reconstruction:
+        longest = max(observation.lengths or [observation.training.max_length])
+        found, notes = read_prefixes(gradients, model, observation.records, longest, self.layers, context)
+        if gradients.dropout_rate:
+            weaknesses = [*weaknesses, "dropout in a decoder"]
+        return replace(_unsearched(found, SpecialTokens(-1, -1), notes, context), weaknesses=weaknesses)
 
     def _rebuild(
         self, observation: Observation, gradients: Gradients, context: AttackContext

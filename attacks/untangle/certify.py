@@ -12,7 +12,7 @@ from attacks.untangle.placement import Placement
 from attacks.untangle.spans import Span
 
 # A true token's activations lie within about 1e-4 of the span. One wrong token moves some by more than 1e-2.
-_SPAN_TOLERANCE = 2e-3
+SPAN_TOLERANCE = 2e-3
 # A certified record fits this many times better than its small edits do.
 CERTIFICATE_MARGIN = 20
 _MAX_UNCERTIFIED_CONFIDENCE = 0.99
@@ -84,7 +84,7 @@ def _on_the_spans(evaluation: Evaluation) -> torch.Tensor:
     # A nearly full span also contains wrong tokens, and one far smaller than the batch contains none.
     if 2 * rank > width or evaluation.draft.size > 2 * rank:
         return torch.zeros_like(evaluation.draft.exact)
-    return _distances(evaluation.spans, evaluation.units) < _SPAN_TOLERANCE
+    return _distances(evaluation.spans, evaluation.units) < SPAN_TOLERANCE
 
 
 def order_is_identified(evaluation: Evaluation, slots: torch.Tensor) -> bool:

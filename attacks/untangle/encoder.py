@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import cast
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,8 @@ from fedsim import Block, Model, NotApplicable, family_of
 
 # Bounds the memory of one pass through the layers.
 TOKENS_AT_ONCE = 512
+# For memory, where a model has no table of positions.
+_MOST_POSITIONS = 8192
 
 # From a layer's depth and its input to its attention's output, with the axes (head, token, width).
 Attend = Callable[[int, torch.Tensor], torch.Tensor]
@@ -56,11 +58,10 @@ class Encoder:
             return family.module(model, path) if path and family.has_module(model, path) else None
 
         self.norm = cast(nn.LayerNorm, family.module(model, family.embedding_norm))
-        self.dropout_rate = cast(nn.Dropout, family.module(model, family.embedding_dropout)).p
+        self.dropout_rate: float = getattr(part(family.embedding_dropout), "p", 0.0)
         self.words = embedding_table(family.module(model, family.words))
-        self.norm_bias = (
-            self.words.new_zeros(self.words.shape[1]) if self.norm.bias is None else self.norm.bias
-        )
+        bias = getattr(self.norm, "bias", None)
+        self.norm_bias = self.words.new_zeros(self.words.shape[1]) if bias is None else bias
         self._projection, first = part(family.embedding_projection), self.layers[0]
         # The linear layers whose inputs are the normalised embeddings.
         self.readers = [self._projection] if self._projection else first.readers
@@ -71,7 +72,9 @@ class Encoder:
         self.position_rows = (
             embedding_table(positions)[self.first_position :].double()
             if positions
-            else self.norm_bias.new_zeros(family.longest_input(model), len(self.norm_bias)).double()
+            else self.norm_bias.new_zeros(
+                min(_MOST_POSITIONS, family.longest_input(model)), len(self.norm_bias)
+            ).double()
         )
         if types:
             self.position_rows = self.position_rows + embedding_table(types)[0]
@@ -82,7 +85,7 @@ class Encoder:
         self._position_rows = self.position_rows.float()
         self._names = {module: name for name, module in model.named_modules()}
 
-    def first_layers(self, count: int) -> "Encoder":
+    def first_layers(self, count: int) -> Self:
         first = copy.copy(self)
         first.layers = self.layers[:count]
         return first

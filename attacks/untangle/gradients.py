@@ -123,7 +123,7 @@ class Gradients:
         It sums each token's input, weighted by its `grad_output`, and the bias's gradient sums those.
         """
         name = self.encoder.name_of(layer)
-        weight = self.view.update[f"{name}.weight"].to(centre)
+        weight = self._weight(layer).to(centre)
         if not self.can_centre(layer):
             return weight
         return weight - self.view.update[f"{name}.bias"].to(centre)[:, None] * centre
@@ -138,9 +138,11 @@ class Gradients:
         return row_space(matrix, (sum(variances) / len(layers)) ** 0.5)
 
     def stacked(self, layers: list[nn.Module]) -> torch.Tensor:
-        return torch.cat([self.view.update[self._weight_name(layer)] for layer in layers]).to(
-            self.encoder.device
-        )
+        return torch.cat(list(map(self._weight, layers))).to(self.encoder.device)
+
+    def _weight(self, layer: nn.Module) -> torch.Tensor:
+        name = self._weight_name(layer)
+        return self.view.family.as_linear(name, self.view.update[name])
 
     def _weight_name(self, layer: nn.Module) -> str:
         return f"{self.encoder.name_of(layer)}.weight"

@@ -61,7 +61,8 @@ def _suits_ghost_clipping(model: Model) -> bool:
         family = family_of(model.config)
         if family.shares_layers or not family.has_batch_axis:
             return False
-    has_tied = len(list(model.named_parameters(remove_duplicate=False))) > len(list(model.parameters()))
+    uses = sum(tensor.requires_grad for _, tensor in model.named_parameters(remove_duplicate=False))
+    has_tied = uses > len(trained_tensors(model))
     return not has_tied and all(
         # Opacus fails on a norm without a bias.
         type(layer) in (nn.Linear, nn.Embedding) or (type(layer) is nn.LayerNorm and layer.bias is not None)

@@ -22,7 +22,8 @@ def as_stock(model: Model) -> Model | None:
     """None for NER, whose window and decoding no stock class has, and for families whose layers differ."""
     head, config, family = head_of(model), copy.deepcopy(model.config), family_of(model.config)
     count, width, stock_head = len(head.labels), config.hidden_size, family.sequence_head
-    if head.per_token or family.shares_layers or stock_head.norm or 2 * count > width:
+    has_room = stock_head.hidden and not stock_head.norm and 2 * count <= width
+    if head.per_token or family.shares_layers or not has_room:
         return None
     layer = family.layer(config.num_hidden_layers)
     config.num_hidden_layers += 1

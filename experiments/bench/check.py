@@ -18,7 +18,7 @@ from attacks.untangle.encoder import Encoder
 from attacks.untangle.gradients import Gradients
 from attacks.untangle.placement import place
 from attacks.untangle.vocabulary import find_vocabulary
-from experiments.bench.untrained import untrained_bert
+from experiments.bench.untrained import untrained_bert, untrained_decoder
 from fedsim import AttackContext, RunError, Tensors, Training
 from fedsim.attack.loading import load_attack
 from fedsim.attack.local_run import LocalRun
@@ -30,7 +30,7 @@ from fedsim.base.seeds import seeded
 from fedsim.base.tensors import choose_device, total_norm
 from fedsim.config.schema import Device, PluginEntry
 from fedsim.data.records import Entity, Record
-from fedsim.data.tasks import tasks
+from fedsim.data.tasks import find_task, tasks
 from fedsim.defense.agreed import AgreedModel
 from fedsim.store.attempts import Attempt
 
@@ -47,6 +47,10 @@ _BATCH, _CLASSES, _TAGS = 3, ("no", "yes"), ("O", "B-NAME", "I-NAME")
 _MODEL = {
     **{"vocab_size": 200, "hidden_size": 128, "intermediate_size": 512, "max_position_embeddings": 32},
     **{"num_hidden_layers": 3, "num_attention_heads": 2, "initializer_range": 0.08},
+}
+_DECODERS: dict[str, dict[str, object]] = {
+    "gpt2": {"n_embd": 64, "n_layer": 3, "n_head": 2, "n_positions": 32},
+    "llama": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2},
 }
 _BRIEF = {"steps": 3, "knowledge": ["labels", "lengths"]}
 _BRIEF_LAMP = {**_BRIEF, "init_draws": 4, "moves_every": 2, "move_candidates": 4, "lm_weight": 0}
@@ -135,6 +139,11 @@ def _score_error(expected: Attempt, found: Attempt) -> float:
     return _relative_error(*({"": torch.tensor(each.scores)} for each in (expected, found)))
 
 
+def _completion_difference(expected: Attempt, found: Attempt) -> float:
+    pairs = list(zip(expected.completions or (), found.completions or (), strict=True))
+    return sum(first != second for first, second in pairs) / len(pairs)
+
+
 _ENTRIES, _SIZES = (
     Measure("entries", _relative_error, 1e-3),
     Measure("size", _log_norm_ratio, 0.1, _SEEDS_FOR_RANDOM_WORK),
@@ -145,21 +154,28 @@ _TEXT = Measure("text", _bigram_difference, 0.25, _SEEDS_FOR_RANDOM_WORK)
 _WORDS = Measure("words", _word_difference, 0.25, _SEEDS_FOR_RANDOM_WORK)
 _PLACES = _ENTRIES._replace(tolerance=0.05)
 _SCORES = Measure("scores", _score_error, 0.05)
+_COMPLETIONS = Measure("completions", _completion_difference, 0.25)
 
 
 class Check:
     def __init__(self, device: Device, scratch: Path) -> None:
         self._device, self._scratch, self._folders = device, scratch, itertools.count()
         self._model = untrained_bert(scratch / "model", " ".join(_TEXTS), **_MODEL)
+        self._decoders = {
+            kind: untrained_decoder(scratch / kind, kind, " ".join(_TEXTS), initializer_range=0.08, **sizes)
+            for kind, sizes in _DECODERS.items()
+        }
 
     def rows(self) -> Iterator[Row]:
         with mock.patch.dict(os.environ, FEDSIM_CACHE=str(self._scratch / "cache")):
-            for task in tasks():
+            for task in (name for name, task in tasks().items() if not task.is_causal):
                 yield self._compare(f"Task {task}", _ENTRIES, partial(self._update, task=task))
             for name in _shipped("defense"):
                 yield self._defense(name)
             for name in _shipped("attack"):
                 yield from self._attack(name)
+            for kind in self._decoders:
+                yield from self._decoder(kind)
             for setting, changes in _UNTANGLED.items():
                 # Its search is random, and need not settle in these.
                 work = partial(self._attempt, PluginEntry(name="untangle", rounds=7), **changes)
@@ -173,10 +189,26 @@ class Check:
 
     def _attack(self, name: str) -> Iterator[Row]:
         entry = PluginEntry(name=name, **_ATTACKS.get(name, {}))
+        if name == "extract":
+            yield self._compare(f"Attack {name}", _COMPLETIONS, partial(self._completions, entry))
+            return
         measure = _SCORES if name == "confirm" else _TEXT
         yield self._compare(f"Attack {name}", measure, partial(self._attempt, entry))
         if name in ("dlg", "tag", "lamp"):
             yield self._compare(f"Attack {name}, one step", _ENTRIES, partial(self._step, entry))
+
+    def _decoder(self, kind: str) -> Iterator[Row]:
+        update = partial(self._update, task="causal_lm", decoder=kind)
+        yield self._compare(f"Task causal_lm, {kind}", _ENTRIES, update)
+        private = [PluginEntry(name="lora"), PluginEntry(name="dp_sgd", noise_multiplier=0)]
+        yield self._compare(f"Defenses lora and dp_sgd, {kind}", _ENTRIES, partial(update, defenses=private))
+        for name, measure in (("token_set", _WORDS), ("untangle", _TEXT), ("confirm", _SCORES)):
+            work = partial(self._attempt, PluginEntry(name=name), decoder=kind)
+            yield self._compare(f"Attack {name}, {kind}", measure, work)
+
+    def _completions(self, entry: PluginEntry, device: Device, seed: int) -> Attempt:
+        """A client's own weights stand for a released model."""
+        return self._attempt(entry, device, seed, decoder="llama", upload="weights")
 
     def _compare(self, work: str, measure: Measure[Output], run: Callable[[Device, int], Output]) -> Row:
         for seed in range(measure.seeds):
@@ -191,24 +223,40 @@ class Check:
         remark = f"It was tried with {seed + 1} seeds." if seed else ""
         return Row(work, measure.name, measure.tolerance, difference, time.perf_counter() - start, remark)
 
-    def _local_run(self, device: Device, task: str, defenses: Sequence[PluginEntry | str]) -> LocalRun:
-        labels = {"ner": _TAGS, "mlm": ()}.get(task, _CLASSES)
-        plan = AgreedModel(name=self._model, task=task, language="en", labels=labels)
+    def _local_run(
+        self, device: Device, task: str, defenses: Sequence[PluginEntry | str], decoder: str = ""
+    ) -> LocalRun:
+        labels = () if find_task(task).is_self_supervised else _TAGS if task == "ner" else _CLASSES
+        plan = AgreedModel(
+            name=self._decoders.get(decoder, self._model), task=task, language="en", labels=labels
+        )
         entries = [PluginEntry(name=each) if isinstance(each, str) else each for each in defenses]
         return LocalRun(self._scratch / str(next(self._folders)), plan, entries, device=device)
 
     def _update(
-        self, device: Device, seed: int, task: str = "classification", defenses: Sequence[PluginEntry] = ()
+        self,
+        device: Device,
+        seed: int,
+        task: str = "classification",
+        defenses: Sequence[PluginEntry] = (),
+        decoder: str = "",
     ) -> Tensors:
-        local_run = self._local_run(device, task, defenses)
+        local_run = self._local_run(device, task, defenses, decoder)
         _capture(local_run, seed)
         return CaptureFolder(local_run.folder.captures).observations()[0].update()
 
     def _attempt(
-        self, entry: PluginEntry, device: Device, seed: int, defenses: Sequence[str] = (), **training: object
+        self,
+        entry: PluginEntry,
+        device: Device,
+        seed: int,
+        defenses: Sequence[str] = (),
+        decoder: str = "",
+        **training: object,
     ) -> Attempt:
         """The update comes from the CPU, so that both sides attack the same one."""
-        attack, local_run = load_attack(entry), self._local_run("cpu", "classification", defenses)
+        task = "causal_lm" if decoder else "classification"
+        attack, local_run = load_attack(entry), self._local_run("cpu", task, defenses, decoder)
         if attack.tampers():
             local_run.tamper(attack)
         _capture(local_run, 0, **training)
@@ -266,5 +314,10 @@ def _capture(local_run: LocalRun, seed: int = 0, **training: object) -> None:
     ]
     if local_run.plan.task == "multilabel":
         records = [each.with_labels(_CLASSES[: 1 + index % 2]) for index, each in enumerate(records)]
+    if local_run.plan.objective.is_causal:
+        # A first word has no text before it to complete.
+        records = [
+            Record(text, sensitive=(Entity(text.rindex(" ") + 1, len(text), "LAST"),)) for text in _TEXTS
+        ]
     settings = Training(**{"batch_size": _BATCH, "dropout": 0, "max_length": 16, **training})
     local_run.capture("check", records[:_BATCH], settings, records[_BATCH:], seed)

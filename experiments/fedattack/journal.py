@@ -1,16 +1,18 @@
 """The server's record of a run: what each round carried, and how good the model is."""
 
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 
 from experiments.fedattack.roster import Roster
 from fedsim.base.plugins import short_name
+from fedsim.data.tasks import find_task
 from fedsim.flower.header import Header
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Progress, ServerPlan
 from fedsim.training.evaluation import Counts
+from fedsim.training.perplexity import Losses
 
 
 class Journal:
@@ -70,14 +72,18 @@ class Journal:
         )
         replies = grid.send_and_receive(Message(content, node, MessageType.EVALUATE) for node in roster.names)
         counts = {
-            roster.names[reply.metadata.src_node_id]: {
-                part: Counts(*cast(list[int], totals)) for part, totals in reply.content["metrics"].items()
-            }
+            roster.names[reply.metadata.src_node_id]: cast(dict[str, list[Any]], reply.content["metrics"])
             for reply in replies
         }
-        pooled = {part: Counts.total(each[part] for each in counts.values()).f1 for part in ("dev", "test")}
+
+        def score(totals: list[list[Any]]) -> float | None:
+            if find_task(self.plan.model.task).is_causal:
+                return Losses.total(Losses(*each) for each in totals).perplexity
+            return Counts.total(Counts(*each) for each in totals).f1
+
+        pooled = {part: score([each[part] for each in counts.values()]) for part in ("dev", "test")}
         clients = {
-            name: {part: totals.f1 for part, totals in counts[name].items()}
+            name: {part: score([totals]) for part, totals in counts[name].items()}
             for name in self.plan.clients
             if name in counts
         }

@@ -35,7 +35,7 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Reconstruction:
-    """What an attack recovered: exactly one of `texts`, `ids`, `token_set` and `scores`.
+    """What an attack recovered: exactly one of `texts`, `ids`, `token_set`, `scores` and `completions`.
 
     Args:
         texts, ids: Each record's text or token ids.
@@ -49,6 +49,7 @@ class Reconstruction:
         scores: One a candidate, higher for a member.
         baselines: Simpler tests' scores, by name.
         lineup_scores: One list a lineup.
+        completions, base_completions: The token ids that the released model and its base add to each prompt.
     """
 
     texts: Sequence[str] | None = None
@@ -63,12 +64,16 @@ class Reconstruction:
     scores: Sequence[float] | None = None
     baselines: Mapping[str, Sequence[float]] = field(default_factory=dict)
     lineup_scores: Sequence[Sequence[float]] = ()
+    completions: Sequence[Sequence[int]] | None = None
+    base_completions: Sequence[Sequence[int]] = ()
 
     def __post_init__(self) -> None:
-        given = [value for value in (self.texts, self.ids, self.token_set, self.scores) if value is not None]
+        outputs = (self.texts, self.ids, self.token_set, self.scores, self.completions)
+        given = [value for value in outputs if value is not None]
         if len(given) != 1 or isinstance(given[0], str):
             raise ValueError(
-                "A Reconstruction takes exactly one of texts, ids, token_set and scores, as a list."
+                "A Reconstruction takes exactly one of texts, ids, token_set, scores and completions, as a"
+                " list."
             )
         if any(each is not None and len(each) != len(given[0]) for each in (self.confidence, self.certified)):
             raise ValueError("confidence and certified take one entry for each record.")

@@ -6,15 +6,15 @@ from dataclasses import replace
 from fedsim.attack.candidates import Grant
 from fedsim.attack.observation import Candidate, Observation
 from fedsim.base.errors import InputError
-from fedsim.data.corpus import read_corpus
+from fedsim.data.corpus import read_for
 from fedsim.data.encoding import IGNORED, encode
 from fedsim.data.notes import without_examples
-from fedsim.data.pieces import tokenize
 from fedsim.data.records import Record
 from fedsim.data.relabel import match_labels, relabel
 from fedsim.data.source import DataSource
 from fedsim.data.tags import tag_set
 from fedsim.data.tasks import Task, find_task
+from fedsim.data.tokenizing import tokenize
 from fedsim.data.windows import as_windows
 from fedsim.store.people import Ids
 
@@ -22,9 +22,9 @@ from fedsim.store.people import Ids
 def read_candidates(source: str | DataSource, observation: Observation) -> Grant:
     """In the file's order, and truncated or cut into windows as the client's records were."""
     task = find_task(observation.task)
-    multilabel = task.learns_from == "labels"
-    corpus = read_corpus(DataSource.model_validate(source), observation.language, multilabel)
-    if not observation._folder.plan.pairs and any(len(each.parts) == 2 for each in corpus.records):
+    corpus = read_for(task, DataSource.model_validate(source), observation.language)
+    takes_pairs = observation.pairs or task.is_causal
+    if not takes_pairs and any(len(each.parts) == 2 for each in corpus.records):
         raise corpus.notes.error(
             "it holds pairs of texts, and the captures are of single ones. Name one column as `text`, or give"
             " `audit` or `import` the key `pairs`."
@@ -109,6 +109,8 @@ def _with_names(
 
 
 def _without_labels(records: Sequence[Record], observation: Observation) -> list[Candidate]:
+    if observation.objective.is_causal:
+        return _encoded(records, (), observation)
     whole = tokenize(records, observation.tokenizer)
     kept = (pieces.first(pieces.room(observation.training.max_length)) for pieces in whole)
     return [Candidate(pieces.all_ids) for pieces in kept]

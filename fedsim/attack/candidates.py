@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedsim.attack.base import NotApplicable
-from fedsim.attack.observation import Candidate
-from fedsim.data.pieces import tokenize
+from fedsim.attack.observation import Candidate, Prompt
+from fedsim.data.encoding import IGNORED, next_token_labels
 from fedsim.data.records import Record
+from fedsim.data.tokenizing import tokenize
 from fedsim.decision.policy import POLICY
 from fedsim.models import Tokenizer
 from fedsim.store.people import Ids, Person, people_of, secret_generator
@@ -29,6 +30,7 @@ class Grant:
     reference: list[Candidate] = field(default_factory=list)
     # Each with the type of the value on trial.
     lineups: list[tuple[str, list[Candidate]]] = field(default_factory=list)
+    prompts: list[Prompt] = field(default_factory=list)
     # For candidates from a file: the line or row where each starts.
     places: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -38,7 +40,9 @@ class Grant:
     is_rewritten: bool = False
 
 
-def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bool) -> Grant:
+def draw_grant(
+    truths: Sequence[Sequence[Truth]], max_length: int, per_token: bool, is_causal: bool = False
+) -> Grant:
     """`truths` has, for each contributor, the truth of each round. No person stands on both sides."""
     if not any(truth.records for rounds in truths for truth in rounds):
         raise NotApplicable("the update holds no record.")
@@ -74,7 +78,8 @@ def draw_grant(truths: Sequence[Sequence[Truth]], max_length: int, per_token: bo
         compared = _tested(shown, len(unused) - spared, most_records)
         grant.candidates += map(_candidate, _records([shown[place] for place in sorted(compared)]))
         grant.reference += map(_candidate, _rest(unused, compared)[: share(_MOST_REFERENCE)])
-        grant.lineups += _lineups(_rest(members, tested), max_length, per_token, rng)[: share(_MOST_LINEUPS)]
+        lineups = _lineups(_rest(members, tested), max_length, per_token, is_causal, rng)
+        grant.lineups += lineups[: share(_MOST_LINEUPS)]
     grant.candidates = [grant.candidates[place] for place in rng.permutation(len(grant.candidates))]
     # Labels on one side alone would mark it.
     if any(each.labels is None for each in grant.candidates):
@@ -155,7 +160,7 @@ def _candidate(record: TrueRecord) -> Candidate:
 
 
 def _lineups(
-    records: Sequence[TrueRecord], max_length: int, per_token: bool, rng: np.random.Generator
+    records: Sequence[TrueRecord], max_length: int, per_token: bool, is_causal: bool, rng: np.random.Generator
 ) -> list[tuple[str, list[Candidate]]]:
     """One for each record that can have one. Its values are all in the update, so tokens are no help."""
     values = defaultdict(list)
@@ -172,12 +177,22 @@ def _lineups(
         for start, end, kind in spans:
             # Drawn by their frequency, as the true value was.
             drawn = [values[kind][place] for place in rng.permutation(len(values[kind]))]
+            if is_causal and record.own_labels:
+                # A value is its own label, wherever the true value carries a loss.
+                has_loss = record.own_labels[end - 1] != IGNORED
+                drawn = [(ids, _as_labels(ids, has_loss, is_first=not start)) for ids, _ in drawn]
             lineup = _lineup(record, start, end, drawn, max_length, per_token)
             if len(lineup) >= POLICY.smallest_lineup:
                 lineups.append((kind, [lineup[place] for place in rng.permutation(len(lineup))]))
                 counts[kind] += 1
                 break
     return lineups
+
+
+def _as_labels(ids: list[int], has_loss: bool, is_first: bool) -> list[int]:
+    if not has_loss:
+        return [IGNORED] * len(ids)
+    return next_token_labels(ids) if is_first else ids
 
 
 def _lineup(

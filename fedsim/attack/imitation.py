@@ -13,8 +13,8 @@ from fedsim.attack.candidates import Grant
 from fedsim.attack.observation import Candidate, Observation
 from fedsim.base.plugins import short_name
 from fedsim.base.seeds import derive_seed
-from fedsim.data.pieces import tokenize
 from fedsim.data.records import PAIR_DIVIDER, Record
+from fedsim.data.tokenizing import tokenize
 from fedsim.decision.policy import POLICY
 from fedsim.defense.hooks import DefenseError, Defenses
 from fedsim.defense.rewriting import (

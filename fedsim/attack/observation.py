@@ -51,6 +51,18 @@ class Candidate:
     label_names: list[str | None] | None = None
 
 
+class Prompt(NamedTuple):
+    """The start of a record, up to one of its identifiers.
+
+    Args:
+        ids: With any special tokens before it.
+        new_tokens: How many to add. It is the same for all prompts.
+    """
+
+    ids: list[int]
+    new_tokens: int
+
+
 class Allowance(NamedTuple):
     """How a view of the update allowed for the defenses."""
 
@@ -76,7 +88,7 @@ class CaptureFolder:
         folder = (self.path / captures.MODEL_FOLDER).absolute()
         # Without its settings, transformers would fall back on those of another tokenizer.
         refuse_damaged(folder / "tokenizer_config.json")
-        return load_tokenizer(str(folder))
+        return self.plan.for_the_task(load_tokenizer(str(folder)))
 
     @cached_property
     def _changes(self) -> list[Change]:
@@ -114,6 +126,7 @@ class Observation:
         candidates, reference: Records to score for membership, and others that were not trained on. Where
             a defense rewrites records, these and the lineups have been through its `imitate_rewrite`.
         lineups: Lists of records that differ in one span. One of each was trained on.
+        prompts: For an `ExtractionAttack`.
     """
 
     _folder: CaptureFolder
@@ -125,6 +138,7 @@ class Observation:
     candidates: Sequence[Candidate] = ()
     reference: Sequence[Candidate] = ()
     lineups: Sequence[Sequence[Candidate]] = ()
+    prompts: Sequence[Prompt] = ()
     _inexact_candidates: bool = False
     # The pipeline labels an attack that never asks for the view as non-adaptive.
     _on_view: Callable[[Allowance], None] = lambda allowance: None
@@ -300,7 +314,7 @@ class Observation:
         if inexact and self.training.upload == "weights":
             sent, reply = self.weights(), self.reply()
             for name in filter(family.is_embedding_table, sent):
-                # A masked-LM head gives every word's row a gradient.
+                # A language model's head gives every word's row a gradient.
                 if name != family.word_table or not self.objective.is_self_supervised:
                     received.update[name][unused_rows(sent[name], reply[name])] = 0
 

@@ -91,6 +91,12 @@ def recovered(found: Reconstruction, tokenizer: Tokenizer, grant: Grant) -> dict
         fields["certified"] = [bool(each) for each in found.certified]
     if found.scores is not None:
         return fields | _scores(found, found.scores, grant)
+    if found.completions is not None:
+        if not len(grant.prompts) == len(found.completions) == len(found.base_completions) > 0:
+            raise ValueError("only an ExtractionAttack has prompts, and each model completes every one once.")
+        both = {"completions": found.completions, "base_completions": found.base_completions}
+        lists = {key: [list(map(int, ids)) for ids in each] for key, each in both.items()}
+        return {"prompts": [each.ids for each in grant.prompts], **lists}
     if found.token_set is not None:
         tokens = [int(token) for token in found.token_set]
         return fields | {

@@ -18,6 +18,7 @@ from fedsim.attack.base import Attack, AttackContext, NotApplicable, Reconstruct
 from fedsim.attack.candidate_files import read_candidates
 from fedsim.attack.candidates import Grant, add_sources, draw_grant
 from fedsim.attack.cleanup import memory_returned
+from fedsim.attack.extraction import ExtractionAttack, draw_prompts
 from fedsim.attack.imitation import Imitator
 from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import Allowance, CaptureFolder, Observation, Wanted, everything
@@ -32,12 +33,11 @@ from fedsim.base.errors import LESS_MEMORY, InputError, is_out_of_memory
 from fedsim.base.plugins import is_shipped, short_name
 from fedsim.base.progress import Tracker
 from fedsim.base.seeds import derive_seed, seeded
-from fedsim.data.tasks import find_task
 from fedsim.store.attack_result import SERVER
 from fedsim.store.attempts import Attempt, attempt_folder
 from fedsim.store.attendance import truths_behind
 from fedsim.store.folder import RunFolder
-from fedsim.store.truth import read_truth, read_truths
+from fedsim.store.truth import Truth, read_truth, read_truths
 
 
 @dataclass(frozen=True)
@@ -180,6 +180,7 @@ class AttackRun:
                 candidates=tuple(given.candidates),
                 reference=tuple(given.reference),
                 lineups=tuple(records for _, records in given.lineups),
+                prompts=tuple(given.prompts),
                 _inexact_candidates=imitator.is_inexact,
                 _on_view=functools.partial(allowances.__setitem__, place),
             )
@@ -206,7 +207,11 @@ class AttackRun:
         return {"status": "failed", "reason": reason}
 
     def _grant(self, group: Sequence[Observation]) -> Grant:
-        """A test of membership's candidates. From truth/, they come shuffled and unmarked."""
+        """Candidates or prompts. From truth/, they come shuffled and unmarked."""
+        if isinstance(self.attack, ExtractionAttack):
+            if not (rounds := self._truths(group)):
+                raise NotApplicable("truth/ has nothing on this client to take prompts from.")
+            return Grant(prompts=draw_prompts(list(zip(*rounds, strict=True))))
         if not isinstance(self.attack, MembershipAttack):
             return Grant()
         listed, reference = self._files
@@ -224,15 +229,16 @@ class AttackRun:
         sources = (attack.candidates, attack.reference) if isinstance(attack, MembershipAttack) else ()
         return [read_candidates(each, self.captures.observations()[0]) if each else None for each in sources]
 
-    def _drawn(self, group: Sequence[Observation]) -> Grant:
+    def _truths(self, group: Sequence[Observation]) -> Sequence[Sequence[Truth]]:
         names, summed = group[0].contributors, [number for each in group for number in each.rounds]
         if summed:
-            rounds = truths_behind(self.folder, names, summed, summed=True)
-        else:
-            rounds = [parts for each in group if (parts := read_truths(self.folder, names, each.round))]
-        if rounds:
-            per_token, max_length = find_task(group[0].task).per_token, group[0].training.max_length
-            grant = draw_grant(list(zip(*rounds, strict=True)), max_length, per_token)
+            return truths_behind(self.folder, names, summed, summed=True)
+        return [parts for each in group if (parts := read_truths(self.folder, names, each.round))]
+
+    def _drawn(self, group: Sequence[Observation]) -> Grant:
+        if rounds := self._truths(group):
+            task, max_length = group[0].objective, group[0].training.max_length
+            grant = draw_grant(list(zip(*rounds, strict=True)), max_length, task.per_token, task.is_causal)
             add_sources(grant, [each for parts in rounds for each in parts], group[0].tokenizer, max_length)
             return grant
         advice = "Name the records to test, as in --set candidates=FILE --set reference=FILE."
@@ -269,6 +275,10 @@ class AttackRun:
         defenses += observation._capture.uneven_defenses
         not_allowed_for = list(Counter(defenses) - Counter(allowance.defenses))
         tests_membership = isinstance(self.attack, MembershipAttack)
+        extracts = isinstance(self.attack, ExtractionAttack)
+        granted = ["candidates"] if tests_membership else ["prompts"] if extracts else []
+        # A prompt needs no allowance for the defenses.
+        not_allowed_for = [] if extracts else not_allowed_for
         return Attempt(
             attack=short_name(self.reference),
             options=self.options,
@@ -283,7 +293,7 @@ class AttackRun:
             max_length=observation.training.max_length,
             defenses=defenses,
             tampered=observation.tampered,
-            knowledge=[*self.attack.knowledge, *(["candidates"] if tests_membership else [])],
+            knowledge=[*self.attack.knowledge, *granted],
             noise_share=round(allowance.noise_share, 4),
             decisive=self.attack.decisive,
             knows_no_records=self.attack.knows_no_records,

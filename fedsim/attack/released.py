@@ -87,7 +87,7 @@ def public_start(first: Tensors, last: Tensors) -> Tensors:
     def is_new_layer(name: str) -> bool:
         # transformers starts every bias at zero, and training leaves none there.
         bias = first.get(f"{name.rpartition('.')[0]}.bias")
-        is_head = family.is_in_head(name) or not family.is_in_encoder(name)
+        is_head = family.is_in_head(name) or not (family.is_in_encoder(name) or name == family.output_table)
         return is_head and not is_adapter_tensor(name) and (bias is None or not bias.any())
 
     def is_random_factor(name: str) -> bool:

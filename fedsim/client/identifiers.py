@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fedsim.data.offsets import occurrences
-from fedsim.data.pieces import tokenize
 from fedsim.data.records import PAIR_DIVIDER, PAIR_SEPARATOR, Record
+from fedsim.data.tokenizing import tokenize
 from fedsim.defense.rewriting import with_repeats
 from fedsim.models import Tokenizer
 from fedsim.models.text import HAN

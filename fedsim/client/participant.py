@@ -21,12 +21,14 @@ from fedsim.defense.loading import Mod
 from fedsim.defense.rewriting import prepare_rewriting, rewrite_record, rewrites
 from fedsim.defense.stacking import Listed
 from fedsim.models import Model, Tokenizer, trained_tensors
+from fedsim.models.building import task_of
 from fedsim.store.canaries import CanaryEvidence
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import ClientPlan
-from fedsim.store.truth import Tallies
+from fedsim.store.truth import LossTallies, Tallies
 from fedsim.training.batches import draw_records
 from fedsim.training.evaluation import Counts, evaluate
+from fedsim.training.perplexity import Losses, LossTally, measure_losses
 from fedsim.training.settings import Training
 
 
@@ -97,15 +99,30 @@ class Participant:
         """Those of the agreed model's trained tensors."""
         return self._shared()[2]
 
-    def evaluate(self, weights: Tensors, round_number: int) -> dict[str, Counts]:
+    def evaluate(self, weights: Tensors, round_number: int) -> dict[str, Counts] | dict[str, Losses]:
         """Returns the totals on dev and test. The counts by label stay with the truth."""
         model, agreed = self._shared()[0], self.plan.model
         load_weights(model, weights)
+        if task_of(model).is_causal:
+            return self._measure_losses(model, round_number)
         dev, test = (
             evaluate(model, self._as_given(self._encode(records), agreed.seed), agreed.task, agreed.labels)
             for records in (self.splits.dev, self.splits.test)
         )
         Tallies(dev=dev, test=test).save(self.folder.tallies(self.plan.name, round_number))
+        return {"dev": dev.overall, "test": test.overall}
+
+    def _measure_losses(self, model: Model, round_number: int) -> dict[str, Losses]:
+        parts = [self._encode(records) for records in (self.splits.dev, self.splits.test)]
+        files = (self.folder.tallies(self.plan.name, number) for number in range(1, round_number))
+        if earlier := next((LossTallies.load(file) for file in files if file.exists()), None):
+            of_base = [earlier.dev.of_base, earlier.test.of_base]
+        else:
+            # Without the tunings, since a new prompt is random and makes the model worse.
+            base = AgreedModel.of(self.plan.model).model_copy(update={"tunings": ()}).build().to(model.device)
+            of_base = [measure_losses(base, records) for records in parts]
+        dev, test = map(LossTally, (measure_losses(model, records) for records in parts), of_base)
+        LossTallies(dev=dev, test=test).save(self.folder.tallies(self.plan.name, round_number))
         return {"dev": dev.overall, "test": test.overall}
 
     def _batches(

@@ -17,7 +17,7 @@ from fedsim.base.options import Options
 from fedsim.data.limits import MAX_CANARIES
 from fedsim.data.records import Language
 from fedsim.data.source import Column, DataSource
-from fedsim.data.tasks import TaskName
+from fedsim.data.tasks import TaskName, find_task
 
 DEFAULT_MODELS = {"en": "google-bert/bert-base-uncased", "zh": "google-bert/bert-base-chinese"}
 DEFAULT_CLIENTS = {domain: f"builtin:{domain}" for domain in ("medical", "legal", "resume")}
@@ -25,9 +25,15 @@ DEFAULT_SERVER_LR = 5e-5
 DEFAULT_RISK_LIMIT = 10.0
 DEFAULT_ATTACK_FOR = {
     kind: {"name": name, "when": "needed"}
-    for kind, name in (("tokens", "token_set"), ("text", "untangle"), ("membership", "confirm"))
+    for kind, name in (
+        ("tokens", "token_set"),
+        ("text", "untangle"),
+        ("membership", "confirm"),
+        ("extraction", "extract"),
+    )
 }
-DEFAULT_ATTACKS = list(DEFAULT_ATTACK_FOR.values())
+# Where the model writes, `extract` runs with `confirm`.
+DEFAULT_ATTACKS = [DEFAULT_ATTACK_FOR[kind] for kind in ("tokens", "text", "membership")]
 
 
 def _refuse_boolean(value: object) -> object:
@@ -193,6 +199,9 @@ class Config(Options):
     head: Literal["keep", "new"] = "keep"
     offline: bool = False
     task: TaskName = "ner"
+    # These two are for a causal task. None: the tokenizer's own template.
+    answers_only: bool = False
+    chat_template: str | None = Field(None, min_length=1)
     language: Language = "en"
     clients: dict[str, ClientEntry] = Field(DEFAULT_CLIENTS, min_length=1, validate_default=True)
     # None: the checkpoint's own, or else those of the data.
@@ -299,6 +308,9 @@ class Config(Options):
             faults.append("server.central_dp needs `upload: weights`.")
         if self.offline and (hub := [name for name, entry in self.clients.items() if entry.is_on_hub]):
             faults.append(f"clients.{hub[0]} is on the hub, but offline is true. Save it to a folder first.")
+        if not find_task(self.task).is_causal:
+            given = (key for key in ("answers_only", "chat_template") if getattr(self, key))
+            faults += [f"{key} needs `task: causal_lm`." for key in given]
         if not self.split[0]:
             faults.append("split leaves nothing to train on. Its first number must be above 0.")
         listed = () if isinstance(self.capture.rounds, str) else self.capture.rounds

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass, field
 
+from fedsim.data import chats
 from fedsim.data.fields import Field, Roles
 from fedsim.data.formats.rows import Row, Rows
 from fedsim.data.labels import is_multi_hot, label_studio_choices, read_labels
@@ -45,6 +46,7 @@ class Draft:
     entities: list[Entity] = field(default_factory=list)
     mentions: list[Mention] = field(default_factory=list)
     sensitive: list[Mention] = field(default_factory=list)
+    turns: tuple[Entity, ...] = ()
 
     @property
     def is_link(self) -> bool:
@@ -94,7 +96,8 @@ class RecordBuilder:
 
     def draft(self, row: Row, place: int) -> Draft | None:
         """None for a record without text."""
-        text, offsets = self._text(row)
+        text, turns = self._chat(row) if self._roles.is_chat else ("", ())
+        text, offsets = (text, None) if self._roles.is_chat else self._text(row)
         if len(text) > MAX_RECORD_CHARACTERS:
             raise BadRecord(
                 f"its text has {len(text):,} characters, over the limit of {MAX_RECORD_CHARACTERS:,}."
@@ -111,7 +114,7 @@ class RecordBuilder:
             self._notes.warn("half of a surrogate pair, which is no character, became U+FFFD", place)
             text = _SURROGATE.sub("\ufffd", text)
         tidy = PAIR_SEPARATOR.join(map(self._tidy, text.split(PAIR_SEPARATOR))) if self._tidies else text
-        draft = Draft(tidy, self._labels(row))
+        draft = Draft(tidy, self._labels(row), turns=turns)
         for found, layer in self._layers.items():
             tags = as_sequence(unpacked(found.get(row)))
             draft.entities += layer.entities(tags, offsets or implied_tokens(text, len(tags)))
@@ -131,8 +134,15 @@ class RecordBuilder:
             )
         marked, _ = locate(draft.text, draft.sensitive, self._notes, place)
         spans = tuple(sorted(draft.entities + entities)), tuple(sorted(marked + repeats))
-        record = Record(draft.text, draft.labels[0] if draft.labels else None, *spans)
+        record = Record(draft.text, draft.labels[0] if draft.labels else None, *spans, turns=draft.turns)
         return record.with_labels(draft.labels) if len(draft.labels) > 1 else record
+
+    def _chat(self, row: Row) -> tuple[str, tuple[Entity, ...]]:
+        fields = filter(None, (self._roles.text, self._roles.second))
+        messages = [
+            (role, _string(text)) for each in fields for role, text in chats.read_messages(each.get(row))
+        ]
+        return chats.joined([(role, self._tidy(text) if self._tidies else text) for role, text in messages])
 
     def _text(self, row: Row) -> tuple[str, Offsets | None]:
         """The text, and where the record's tokens lie in it if it has any."""
@@ -140,9 +150,10 @@ class RecordBuilder:
         for found in (text_field or tokens_field, self._roles.second):
             if found and found.path[0] not in row:
                 raise BadRecord(f"it has no field {excerpt(found.name)}.")
-        text = PAIR_SEPARATOR.join(
-            _string(found.get(row)) for found in (text_field, self._roles.second) if found
-        )
+        parts = [_string(found.get(row)) for found in (text_field, self._roles.second) if found]
+        if self._roles.input and not is_blank(more := _string(self._roles.input.get(row))):
+            parts[0] = f"{parts[0].rstrip()}\n\n{more.lstrip()}"
+        text = PAIR_SEPARATOR.join(parts)
         if tokens_field is None or (text_field and not self._layers):
             return text, None
         values = as_sequence(unpacked(tokens_field.get(row)))
@@ -187,7 +198,7 @@ class RecordBuilder:
         mentions = self._finder.find(value, text, takes_bare_values=found in self._roles.values)
         if not mentions and not isinstance(value, list | dict):
             raise BadRecord(f"its {excerpt(found.name)} is {excerpt(value)}, where other records have spans.")
-        if self._roles.second:
+        if PAIR_SEPARATOR in text:
             mentions = [_in_pair(mention, text) for mention in mentions]
         # A column of plain values names their type.
         column_type = (

@@ -3,8 +3,10 @@
 import random
 import string
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from fedsim.data.records import Entity, Language, Record
+from fedsim.data.chats import joined
+from fedsim.data.records import ASSISTANT, PAIR_SEPARATOR, USER, Entity, Language, Record
 
 _TEMPLATES: dict[Language, tuple[str, ...]] = {
     "en": (
@@ -20,6 +22,7 @@ _TEMPLATES: dict[Language, tuple[str, ...]] = {
         "{DATE}，{NAME}要求回电{PHONE}。",
     ),
 }
+_REQUESTS = {"en": "What is on file?", "zh": "档案里写了什么？"}
 
 
 def make_canaries(
@@ -40,6 +43,20 @@ def make_canaries(
                 text += secret
         canaries.append(Record(text, rng.choice(labels), sensitive=tuple(secrets)))
     return canaries
+
+
+def as_an_answer(canary: Record, like: Record, language: Language) -> Record:
+    """In the form of `like`, so that a canary carries a loss even where only answers do."""
+    if not like.turns and len(like.parts) == 1:
+        return canary
+    request = _REQUESTS[language]
+    text, turns = joined([(USER, request), (ASSISTANT, canary.text)])
+    moved = tuple(
+        Entity(start + turns[1].start, end + turns[1].start, kind) for start, end, kind in canary.sensitive
+    )
+    if like.turns:
+        return replace(canary, text=text, sensitive=moved, turns=turns)
+    return replace(canary, text=PAIR_SEPARATOR.join([request, canary.text]), sensitive=moved)
 
 
 def _secret_makers(language: Language, rng: random.Random) -> dict[str, Callable[[], str]]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from fedsim.base.errors import InputError
-from fedsim.data.canaries import make_canaries
-from fedsim.data.corpus import Corpus, read_corpus
+from fedsim.data.canaries import as_an_answer, make_canaries
+from fedsim.data.corpus import Corpus, read_for
 from fedsim.data.labels import NO_LABEL, ambiguous_label, look_alikes
 from fedsim.data.notes import excerpt, listed
 from fedsim.data.partition import partition, split_records, unique_name
@@ -71,7 +71,7 @@ def load_clients(
     names = label_map or {}
     taken = {entry.casefold() for entry in sources}
     for entry, source in sources.items():
-        corpus = read_corpus(source, language, multilabel=objective.learns_from == "labels")
+        corpus = read_for(objective, source, language)
         if objective.learns_from == "label":
             drop_classes(corpus, {label for label, target in names.items() if target is None})
         trains_on_sensitive = _check_targets(corpus, source, objective)
@@ -82,6 +82,8 @@ def load_clients(
                 label for record in splits.train for label in _labels_of(record, objective) or _UNLABELLED
             ]
             canaries = make_canaries(source.sensitive.canaries, language, classes, rng)
+            if objective.is_causal:
+                canaries = [as_an_answer(each, splits.train[0], language) for each in canaries]
             for canary in with_ids(canaries, "canary-"):
                 splits.train.insert(rng.randint(0, len(splits.train)), canary)
             if trains_on_sensitive:

@@ -21,6 +21,7 @@ from fedsim.data.records import Language, Record, Splits, with_ids
 from fedsim.data.review import drop_withdrawn
 from fedsim.data.sensitive import Marker
 from fedsim.data.source import BUILTIN_PREFIX, DataSource, SpanFields
+from fedsim.data.tasks import Task
 from fedsim.data.units import check_whole_words, find_convention
 from fedsim.data.values import as_name, unpacked
 
@@ -55,14 +56,23 @@ class Corpus:
         self.places, self.groups = list(compress(self.places, wanted)), list(compress(self.groups, wanted))
 
 
-def read_corpus(source: DataSource, language: Language = "en", multilabel: bool = False) -> Corpus:
-    """`language` matters only to built-in domains. Under `multilabel`, a record has any number of labels."""
+def read_for(task: Task, source: DataSource, language: Language) -> Corpus:
+    return read_corpus(source, language, task.learns_from == "labels", task.is_causal)
+
+
+def read_corpus(
+    source: DataSource, language: Language = "en", multilabel: bool = False, with_answers: bool = False
+) -> Corpus:
+    """`language` matters only to built-in domains. Under `multilabel`, a record has any number of labels.
+
+    `with_answers` makes a pair of columns that are named like an instruction and its response.
+    """
     notes = Notes(source.path, source.skip_bad_records)
     marker = Marker(source.sensitive, notes)
     corpus = (
         _read_builtin(source, language, marker, notes)
         if source.is_builtin
-        else _read_file(source, marker, notes, multilabel)
+        else _read_file(source, marker, notes, multilabel, with_answers)
     )
     marker.report_unmatched()
     return corpus
@@ -109,7 +119,9 @@ def _without_cycle_collection() -> Iterator[None]:
 
 
 @_without_cycle_collection()
-def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: bool) -> Corpus:
+def _read_file(
+    source: DataSource, marker: Marker, notes: Notes, multilabel: bool, with_answers: bool
+) -> Corpus:
     rows = read_rows(source, notes)
     source = source.model_copy(
         update={key: value for key, value in rows.defaults.items() if getattr(source, key) is None}
@@ -118,7 +130,7 @@ def _read_file(source: DataSource, marker: Marker, notes: Notes, multilabel: boo
     if not rows.items:
         raise _no_records(notes)
     fields = Fields(rows)
-    roles = fields.assign_roles(source)
+    roles = fields.assign_roles(source, with_answers)
     sensitive = {name: fields.named(name, "sensitive.columns") for name in source.sensitive.columns}
     by = source.partition.by if source.partition else None
     group = fields.named(by, "partition.by") if by and by != "label" else None
@@ -209,7 +221,7 @@ def _in_characters(drafts: Drafts, span: SpanFields, had_crlf: bool, notes: Note
 
 def _describe(fields: Fields, roles: Roles, sensitive: list[Field]) -> dict[str, list[str]]:
     described: dict[str, list[Field | None]] = {
-        "text": [roles.text or roles.tokens, roles.second],
+        "text": [roles.text or roles.tokens, roles.input, roles.second],
         "label": [roles.label],
         "person": [roles.person],
         "entities": [*roles.tags, *roles.spans],

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from fedsim.data.pieces import tokenize
 from fedsim.data.records import Record
 from fedsim.data.tasks import find_task
+from fedsim.data.tokenizing import tokenize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -63,12 +63,17 @@ def encode(
     return encoded
 
 
+def next_token_labels(ids: Sequence[int]) -> list[int]:
+    """Those of a causal task, with the loss on every token."""
+    return [IGNORED, *ids[1:]]
+
+
 def as_given(
     records: Sequence[Encoded], tokenizer: "PreTrainedTokenizerBase", task: str, seed: int
 ) -> list[Encoded]:
     """The records as one step sees them. Under `mlm`, `seed` draws their masks."""
     goal, rng, given = find_task(task), random.Random(seed), []
-    if not goal.is_self_supervised:
+    if not goal.masks_tokens:
         return list(records)
     for record in records:
         ids, targets = goal.for_a_step(record.ids, tokenizer, rng)

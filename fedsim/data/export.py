@@ -29,12 +29,19 @@ def write_records(records: Iterable[Record], path: Path, with_persons: bool = Fa
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def text_fields(record: Record) -> dict[str, str]:
+def text_fields(record: Record) -> dict[str, object]:
+    if record.turns:
+        return {
+            "messages": [
+                {"role": role, "content": record.text[start:end]} for start, end, role in record.turns
+            ]
+        }
     return dict(zip(("text", "text_pair"), record.parts, strict=False))
 
 
 def _as_line(record: Record, with_person: bool) -> str:
-    fields = {key: value for key, value in record.to_json().items() if key not in ("text", "id", "person")}
+    left_out = ("text", "turns", "id", "person")
+    fields = {key: value for key, value in record.to_json().items() if key not in left_out}
     fields = text_fields(record) | fields | ({"person": record.person} if with_person else {})
     # Beside an emoji or CRLF, or in a pair, offsets alone may not show how they count.
     if "text_pair" in fields or COUNTED_DIFFERENTLY.search(record.text):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fedsim.base.errors import suggest
 from fedsim.data import names
+from fedsim.data.chats import is_chat
 from fedsim.data.formats.rows import Row, Rows
 from fedsim.data.labels import label_studio_choices
 from fedsim.data.limits import MAX_COLUMNS
@@ -63,6 +64,10 @@ class Roles:
     text: Field | None = None
     # The second text of a pair.
     second: Field | None = None
+    # What follows an instruction in the first text.
+    input: Field | None = None
+    # Whether `text` and `second` hold lists of messages.
+    is_chat: bool = False
     tokens: Field | None = None
     label: Field | None = None
     tags: list[Field] = field(default_factory=list)
@@ -73,7 +78,7 @@ class Roles:
     person: Field | None = None
 
     def in_use(self) -> list[Field]:
-        single = [self.text, self.second, self.tokens, self.label, self.sensitive, self.person]
+        single = [self.text, self.input, self.second, self.tokens, self.label, self.sensitive, self.person]
         return [*filter(None, single), *self.tags, *self.spans]
 
 
@@ -124,7 +129,7 @@ class Fields:
             f"`{option}` names {excerpt(name)}, which the file lacks. {suggest(name, known)}"
         )
 
-    def assign_roles(self, source: DataSource) -> Roles:
+    def assign_roles(self, source: DataSource, with_answers: bool = False) -> Roles:
         roles = Roles(person=self.named(source.person, "person") if source.person else None)
         if self._rows.has_token_per_line:
             roles.tokens, *roles.tags = (found for found in self._samples if found != roles.person)
@@ -132,7 +137,10 @@ class Fields:
         self._keep_person_apart(roles.person, source)
         if source.label:
             roles.label = self.named(source.label, "label")
-        self._find_text(roles, source)
+        if not self._find_chat(roles, source) and not (
+            with_answers and self._find_instruction(roles, source)
+        ):
+            self._find_text(roles, source)
         self._find_entities(roles, source)
         if roles.second and roles.tags:
             raise self._notes.error("its tags could be those of either text. Set `text` to one column.")
@@ -154,7 +162,9 @@ class Fields:
         # Beside spans, another text is a masked copy or the like.
         if not (roles.tags or (roles.spans and text.key in names.SURELY_TEXT)):
             used = [found.path for found in (*roles.in_use(), *self._in_options(source))]
-            check_other_texts(self._samples[text], text.path, used, bool(roles.second), self._notes)
+            check_other_texts(
+                self._samples[text], text.path, used, bool(roles.second) or roles.is_chat, self._notes
+            )
 
     def _in_options(self, source: DataSource) -> list[Field]:
         named = [self.named(name, "sensitive.columns") for name in source.sensitive.columns]
@@ -174,6 +184,37 @@ class Fields:
 
     def _values(self, found: Field) -> list[Value]:
         return [unpacked(found.get(row)) for row in self._samples[found]]
+
+    def _find_chat(self, roles: Roles, source: DataSource) -> bool:
+        """Two lists of messages make one chat if they are named, or are a prompt and its completion."""
+        named = [self.named(name, "text") for name in source.texts]
+        chats = [found for found in named or self._samples if any(map(is_chat, self._values(found)))]
+        if not chats or (
+            not named and any(each.key in names.SURELY_TEXT and each not in chats for each in self._samples)
+        ):
+            return False
+        if len(chats) < len(named):
+            raise self._notes.error("`text` names a chat and a plain text. Name the chat alone.")
+        if not named and len(chats) > 1:
+            chats.sort(key=lambda found: found.key in names.RESPONSE)
+            if len(chats) > 2 or chats[0].key not in names.INSTRUCTION or chats[1].key not in names.RESPONSE:
+                raise several_texts([found.path for found in chats], self._notes)
+        roles.is_chat, (roles.text, roles.second, *_) = True, (*chats, None)
+        return True
+
+    def _find_instruction(self, roles: Roles, source: DataSource) -> bool:
+        known = {
+            found.key: found for found, sample in self._samples.items() if sample and len(found.path) == 1
+        }
+        first, second = (
+            next((known[key] for key in keys if key in known), None)
+            for keys in (names.INSTRUCTION, names.RESPONSE)
+        )
+        if source.text or not first or not second:
+            return False
+        inputs = (known[key] for key in names.INSTRUCTION_INPUT if known.get(key, first) != first)
+        roles.text, roles.input, roles.second = first, next(inputs, None), second
+        return True
 
     def _find_text(self, roles: Roles, source: DataSource) -> None:
         named, roles.second, *_ = *(self.named(name, "text") for name in source.texts), None, None

@@ -24,6 +24,10 @@ PAIRS = [
         "question+context question+answer query+passage query+document claim+evidence 句子1+句子2"
     )
 ]
+# For a model that learns to answer: the request, what may come with it, and the answer.
+INSTRUCTION = _names("instruction prompt question query input")
+INSTRUCTION_INPUT = _names("input context")
+RESPONSE = _names("response output completion answer")
 ONE_OF_A_PAIR = re.compile(
     r"(?:text|sentence|premise|hypothesis|question|answer|query|context|passage|reply|response)(?:[ab\d]|pair)?"
 )

@@ -8,6 +8,7 @@ Language = Literal["en", "zh"]
 """`en` or `zh`."""
 # Between the two texts of a pair in `Record.text`, and what people see in its place.
 PAIR_SEPARATOR, PAIR_DIVIDER = "\x1f", " ||| "
+USER, ASSISTANT, TURN_SEPARATOR = "user", "assistant", "\n"
 _KEYS = ("id", "person", "window_of")
 
 
@@ -25,7 +26,7 @@ class Entity(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One text, or a pair of texts, with its annotations.
+    """One text, a pair of texts or a chat, with its annotations.
 
     Two records are equal if their texts, labels and spans are. An `id` is made of the record's position in
     its source, never of its text, and is empty for a record that was not read from a source.
@@ -35,6 +36,7 @@ class Record:
         label, labels: Its class, or several joined with `+` and also listed.
         entities: Spans, which may nest. NER trains on the outermost; all count for NERR.
         sensitive: Spans that count for NERR and are not trained on.
+        turns: Of a chat, each message's span, with its role as the type. A line break divides them.
         id: Unique within a client.
         person: Equal for the records of one person. It is made of a position, never of the file's own ids.
         window_of: The `id` of the long record that it was cut from, if any.
@@ -46,6 +48,7 @@ class Record:
     entities: tuple[Entity, ...] = ()
     sensitive: tuple[Entity, ...] = ()
     labels: tuple[str, ...] = ()
+    turns: tuple[Entity, ...] = field(default=(), kw_only=True)
     id: str = field(default="", compare=False, kw_only=True)
     person: str = field(default="", compare=False, kw_only=True)
     window_of: str = field(default="", compare=False, kw_only=True)
@@ -93,6 +96,7 @@ class Record:
             text="".join([*pieces, self.text[cursor:]]),
             entities=tuple(moved(self.entities)),
             sensitive=tuple(moved(self.sensitive)),
+            turns=tuple(moved(self.turns)),
             replaced=(*moved(self.replaced), *(Entity(*move[2:], "") for move in moves)),
         )
 
@@ -115,8 +119,9 @@ class Record:
             "label": list(self.labels) or self.label,
             "entities": [entity._asdict() for entity in self.entities],
         }
-        if self.sensitive:
-            fields["sensitive"] = [span._asdict() for span in self.sensitive]
+        for key in ("sensitive", "turns"):
+            if spans := getattr(self, key):
+                fields[key] = [span._asdict() for span in spans]
         return fields | {key: value for key in _KEYS if (value := getattr(self, key))}
 
     @classmethod
@@ -128,6 +133,7 @@ class Record:
             None if isinstance(label, list) else label,
             tuple(Entity(**entity) for entity in fields["entities"]),
             tuple(Entity(**span) for span in fields.get("sensitive", ())),
+            turns=tuple(Entity(**span) for span in fields.get("turns", ())),
             **{key: fields.get(key, "") for key in _KEYS},
         )
         return record.with_labels(label) if isinstance(label, list) else record

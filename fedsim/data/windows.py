@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from fedsim.base.errors import InputError
 from fedsim.data.encoding import coverage_warnings, measure_coverage, share
-from fedsim.data.pieces import Pieces, tokenize
+from fedsim.data.pieces import Pieces
 from fedsim.data.records import PAIR_SEPARATOR, Entity, Record
+from fedsim.data.tokenizing import tokenize
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -119,6 +120,7 @@ def _window(record: Record, ranges: Ranges) -> Record:
             offset += last - first + len(PAIR_SEPARATOR)
 
     text = PAIR_SEPARATOR.join(record.text[start:end] for start, end in ranges)
-    return replace(
-        record, text=text, entities=(*moved(record.entities),), sensitive=(*moved(record.sensitive),)
+    entities, sensitive, turns = (
+        tuple(moved(each)) for each in (record.entities, record.sensitive, record.turns)
     )
+    return replace(record, text=text, entities=entities, sensitive=sensitive, turns=turns)

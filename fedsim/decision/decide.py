@@ -180,7 +180,7 @@ def _contradicts(audit: Decision, policy: Policy) -> bool:
 
 def _gravity(result: AttackResult, observer: str, policy: Policy) -> tuple[float, ...]:
     """An honest server's finding comes first, since it holds against more people."""
-    kind = ("membership", "tokens", "text").index(result.leak or "")
+    kind = ("membership", "tokens", "extraction", "text").index(result.leak or "")
     margins = margin(result, "rougeL", policy), margin(result, "auc", policy)
     is_own = result.update.observer == observer
     return not result.update.tampered, kind, result.kind == result.leak, is_own, *margins

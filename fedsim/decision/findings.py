@@ -19,6 +19,7 @@ class Basis(Enum):
     WORDS_NAMED = auto()
     RANKING = auto()
     LINEUPS = auto()
+    COMPLETIONS = auto()
     # Without the truth, a certificate shows a leak and not its size.
     PROOF = auto()
 
@@ -42,12 +43,32 @@ def exposures(
 ) -> dict[Harm, Exposure | None]:
     """None for a harm that no attack tested. `test` is the one of membership that the counts go by."""
     text, words = _text(results, policy), _words(results, policy)
-    return {
+    found: dict[Harm, Exposure | None] = {
         "text": text,
         "words": words,
         "membership": _membership(results, test, text, policy),
         "linking": _linking(results, text, policy),
     }
+    # Only a model that writes has this harm.
+    if extraction := _extraction(results, policy):
+        found["extraction"] = extraction
+    return found
+
+
+def _extraction(results: Sequence[AttackResult], policy: Policy) -> Exposure | None:
+    found = (
+        Exposure(
+            Basis.COMPLETIONS,
+            each,
+            bool(each.leak),
+            test.exposed_records,
+            test.by_type,
+            shows_a_sign(each, policy),
+        )
+        for each in results
+        if (test := each.extraction)
+    )
+    return _greatest(found, _records)
 
 
 def _greatest(found: Iterable[Exposure], size: Callable[[Exposure], float]) -> Exposure | None:

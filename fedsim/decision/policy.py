@@ -109,7 +109,8 @@ class Policy:
     refuting_p: float = 1e-4
     """A floor above the ceiling fails the run, so its level must almost never accuse a sound one."""
     words_margin: float = 20
-    """A leak of words is more than a faint signal from so many points of token recovery above chance."""
+    """A leak of words is more than a faint signal from so many points of token recovery above chance, and
+    extraction from so many of 100 members more than of unused people."""
 
     def threshold_rank(self, others: int) -> int:
         """The place from the top of the unused score that comes nearest to `false_positive_rate`."""

@@ -217,7 +217,7 @@ def _works_elsewhere(result: AttackResult, everyones: Sequence[AttackResult], po
 
 def _about_text(results: Sequence[AttackResult], every_round: bool) -> list[Reason]:
     """One captured round on which the attacks on text had a fair chance will do, unless `every_round`."""
-    attacks = [each for each in results if not each.method.tests_membership]
+    attacks = [each for each in results if each.method.reads_text]
     by_round = [list(_about_a_round(each)) for each in _grouped(attacks, lambda each: each.round) or [[]]]
     return [reason for reasons in by_round for reason in reasons] if every_round or all(by_round) else []
 

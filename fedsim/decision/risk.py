@@ -93,4 +93,7 @@ def is_more_than_a_signal(result: AttackResult, policy: Policy) -> bool:
         return False
     if result.evidence is None or result.evidence.proven or result.leak == "text":
         return True
+    if test := result.extraction:
+        shares = (100 * each.exposed / max(1, each.of) for each in (test.exposed_records, test.unused))
+        return next(shares) - next(shares) >= policy.words_margin
     return margin(result, "token_recovery", policy) >= policy.words_margin

@@ -6,10 +6,11 @@ from typing import Self
 
 from fedsim.base.seeds import derive_seed, seeded
 from fedsim.data.corpus import read_corpus
-from fedsim.data.encoding import IGNORED, Encoded, as_given
+from fedsim.data.encoding import IGNORED, Encoded, as_given, next_token_labels
 from fedsim.data.source import DataSource
 from fedsim.data.synthetic import DOMAINS, generate
 from fedsim.data.tasks import Task, find_task
+from fedsim.data.turns import set_writing
 from fedsim.defense.loading import load_tunings
 from fedsim.models import Model, Tokenizer
 from fedsim.models.adapters import inject_adapter, load_adapter
@@ -50,7 +51,13 @@ class AgreedModel(ModelPlan):
 
     def tokenizer(self) -> Tokenizer:
         has_tokenizer = self.adapter_folder and Path(self.adapter_folder, "tokenizer_config.json").is_file()
-        return load_tokenizer(str(self.adapter_folder) if has_tokenizer else self.name)
+        return self.for_the_task(load_tokenizer(str(self.adapter_folder) if has_tokenizer else self.name))
+
+    def for_the_task(self, tokenizer: Tokenizer) -> Tokenizer:
+        # It changes `tokenizer`.
+        if self.objective.is_causal:
+            set_writing(tokenizer, self.answers_only, self.chat_template)
+        return tokenizer
 
     def fingerprint(self) -> list[list[tuple[str, int, int]]]:
         """A cache key that changes with its files of weights."""
@@ -67,5 +74,6 @@ class AgreedModel(ModelPlan):
         for record in rng.choices(records, k=count):
             ids = tokenizer(*record.parts, truncation=True, max_length=max_length).input_ids
             labels = rng.choices(range(classes or 1), k=len(ids) - 2 if task.per_token else targets)
-            encoded.append(Encoded(ids, [IGNORED, *labels, IGNORED] if task.per_token else labels, []))
+            labels = [IGNORED, *labels, IGNORED][: len(ids)] if task.per_token else labels
+            encoded.append(Encoded(ids, next_token_labels(ids) if task.is_causal else labels, []))
         return as_given(encoded, tokenizer, self.task, seed)

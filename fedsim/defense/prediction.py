@@ -8,9 +8,10 @@ import torch
 
 from fedsim.base.errors import InputError
 from fedsim.data.encoding import IGNORED, Encoded, encode
-from fedsim.data.pieces import Pieces, tokenize
+from fedsim.data.pieces import Pieces
 from fedsim.data.records import PAIR_SEPARATOR, Entity, Record
 from fedsim.data.tags import outermost, spans_from_tags
+from fedsim.data.tokenizing import tokenize
 from fedsim.data.windows import Ranges, cut_up
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.trained import PLAN, load_model

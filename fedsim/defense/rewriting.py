@@ -8,8 +8,9 @@ import torch
 
 from fedsim.base.errors import Refusal
 from fedsim.base.seeds import derive_seed, torch_generator
+from fedsim.data.chats import joined
 from fedsim.data.offsets import occurrences
-from fedsim.data.records import PAIR_SEPARATOR, Entity, Record
+from fedsim.data.records import PAIR_SEPARATOR, TURN_SEPARATOR, Entity, Record
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Defense
 from fedsim.defense.faults import record_fault
@@ -31,11 +32,11 @@ def prepare_rewriting(defenses: Defenses, model: AgreedModel, seed: int) -> None
 
 
 def rewrite_record(defenses: Defenses, seed: int, record: Record, hook: Hook = "rewrite") -> Record:
-    """`seed` must be the same in every round. The texts of a pair are rewritten one by one."""
+    """`seed` must be the same in every round. The texts of a pair or a chat are rewritten one by one."""
     for place, name, defense in having("rewrite", defenses):
         generator = torch_generator(derive_seed(seed, "rewrite", place, record.id))
         with blaming(name):
-            new = _joined([_rewritten(defense, hook, part, generator) for part in _parts(record)])
+            new = _joined([_rewritten(defense, hook, part, generator) for part in _parts(record)], record)
         # A hook may build a new record, which must still be clipped with its person's others.
         record = replace(new, id=record.id, person=record.person, window_of=record.window_of)
     return record
@@ -84,9 +85,9 @@ def _rewritten(defense: Defense, hook: Hook, record: Record, generator: torch.Ge
 
 
 def _parts(record: Record) -> Iterator[Record]:
-    first = 0
-    for text in record.parts:
-        last = first + len(text)
+    ends = [len(record.parts[0]), len(record.text)][: len(record.parts)]
+    starts = [0, ends[0] + len(PAIR_SEPARATOR)]
+    for first, last, *_ in record.turns or zip(starts, ends, strict=False):
         spans: dict[str, Any] = {
             key: tuple(
                 Entity(max(start, first) - first, min(end, last) - first, kind)
@@ -95,15 +96,14 @@ def _parts(record: Record) -> Iterator[Record]:
             )
             for key in _SPANS
         }
-        yield replace(record, text=text, **spans)
-        first = last + len(PAIR_SEPARATOR)
+        yield replace(record, text=record.text[first:last], turns=(), **spans)
 
 
-def _joined(parts: Sequence[Record]) -> Record:
-    """It has the first one's labels."""
-    record = parts[0]
+def _joined(parts: Sequence[Record], original: Record) -> Record:
+    """It has the first one's labels, and the roles of `original`."""
+    record, separator = parts[0], TURN_SEPARATOR if original.turns else PAIR_SEPARATOR
     for part in parts[1:]:
-        shift = len(record.text) + len(PAIR_SEPARATOR)
+        shift = len(record.text) + len(separator)
         spans: dict[str, Any] = {
             key: (
                 *getattr(record, key),
@@ -111,5 +111,6 @@ def _joined(parts: Sequence[Record]) -> Record:
             )
             for key in _SPANS
         }
-        record = replace(record, text=record.text + PAIR_SEPARATOR + part.text, **spans)
-    return record
+        record = replace(record, text=record.text + separator + part.text, **spans)
+    _, turns = joined([(turn.type, part.text) for turn, part in zip(original.turns, parts, strict=False)])
+    return replace(record, turns=turns)

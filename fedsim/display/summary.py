@@ -35,7 +35,7 @@ _EXAMPLES_SHOWN = 12
 def show_results(results: Results, folder: RunFolder, show_text: bool = False) -> None:
     """The verdicts come last. Private text stays out of logs, unless `show_text`."""
     rows, may_show_text = results.attacks, terminal.shows_text(show_text)
-    recovering = [row for row in rows if not row.method.tests_membership and row.outcome.status != "skipped"]
+    recovering = [row for row in rows if row.method.reads_text and row.outcome.status != "skipped"]
     if any(row.outcome.texts for row in rows) and may_show_text:
         terminal.out.print(_examples(rows, {client.name for client in results.clients if client.synthetic}))
     if recovering:
@@ -191,8 +191,9 @@ def _federation_lines(results: Results) -> list[str]:
             f" test {beside_baseline(utility)}"
         )
     if is_trivial(utility):
+        rival = "the base model" if utility.is_perplexity else "one answer for every record"
         lines.append(
-            "The model has learnt nothing yet: one answer for every record does as well. Leakage is measured"
+            f"The model has learnt nothing yet: {rival} does as well. Leakage is measured"
             " all the same; to measure utility too, raise `rounds` or the learning rate."
         )
     if results.baseline:

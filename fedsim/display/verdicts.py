@@ -13,6 +13,7 @@ _HARMS: dict[Harm, str] = {
     "words": "identifiers exposed as words",
     "membership": "people confirmed",
     "linking": "values linked to their record",
+    "extraction": "people with an identifier that the model writes",
 }
 _VALUES_NAMED = 5
 
@@ -26,7 +27,7 @@ def verdict_lines(results: Results, folder: RunFolder, may_show_text: bool = Fal
         # A pass holds for all harms together, and rests on the test of membership.
         only_membership = first.answer in PASSING or is_of_a_model
         for harm in _HARMS:
-            if (cell := first.cell(harm)) and (harm == "membership" or not only_membership):
+            if (cell := first.cell(harm)) and (harm in ("membership", "extraction") or not only_membership):
                 lines.append(_finding_line(harm, first, cell, "Control" if is_of_a_model else "Undefended"))
         lines += _rewriting_lines(group, may_show_text)
         lines.append(f"  Of 100 people, confirmed at 1% false alarms (the limit is {results.risk_limit:g}):")

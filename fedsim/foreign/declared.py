@@ -31,6 +31,8 @@ class Declared(TrainerKeys):
     # Whether records are pairs of texts, and get token_type_ids. The update or `RecordTruth` may show both.
     pairs: bool = False
     segment_ids: bool = True
+    # Whether a language model learns from answers alone. Files of candidates are read accordingly.
+    answers_only: bool = False
     upload: Upload = "weights"
     language: Language = "en"
     # The defenses that the clients run, so that attacks allow for them and a control is made.

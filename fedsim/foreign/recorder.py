@@ -27,9 +27,9 @@ from fedsim.foreign.names import Naming
 from fedsim.models import Model, Tokenizer
 from fedsim.models.adapters import adapter_options
 from fedsim.models.building import blank_model, check_tokenizer, task_of
-from fedsim.models.encoders import check_encoder
 from fedsim.models.families import family_of
 from fedsim.models.names import is_spare_copy
+from fedsim.models.supported import check_supported
 from fedsim.store.captures import MODEL_FOLDER, MODEL_PLAN, CaptureWriter, Sender, Sent
 from fedsim.store.folder import RunFolder
 from fedsim.training.settings import Training, training_of
@@ -71,7 +71,7 @@ class Recorder:
         plan = _plan_of(model, self._core, declared.language)
         check_tokenizer(tokenizer, self._core.config)
         own = {"tunings": built_by, "pairs": declared.pairs, "segment_ids": declared.segment_ids}
-        self.plan = plan.model_copy(update=own)
+        self.plan = plan.model_copy(update={**own, "answers_only": declared.answers_only})
         self._refuse_unknown_architecture()
         self._described, self._repeats = False, noise.Repeats()
         self._has_shown_segments = False
@@ -237,7 +237,7 @@ class Recorder:
         if differing := sorted(model_names ^ set(rebuilt.state_dict())):
             raise InputError(
                 f"Attacks rebuild the model from its config, and that differs from yours in {differing[0]}. "
-                "Only transformers' own encoders, with or without one adapter, can be audited."
+                "Only transformers' own models, with or without one adapter, can be audited."
             )
 
 
@@ -256,12 +256,13 @@ def _same(reply: torch.Tensor, sent: torch.Tensor) -> bool:
 
 def _plan_of(model: Model, core: Model, language: Language) -> AgreedModel:
     if not isinstance(core, transformers.PreTrainedModel):
-        raise InputError(f"The model is a {type(core).__name__}. Pass a transformers encoder, such as BERT.")
-    check_encoder(core.config)
+        raise InputError(f"The model is a {type(core).__name__}. Pass a transformers model, such as BERT.")
+    check_supported(core.config)
     adapters = list(getattr(model, "peft_config", {}).values())
     if len(adapters) > 1:
         raise InputError("The model has several adapters, and fedsim audits one.")
     task = task_of(core)
+    family_of(core.config).check_task(core.config, task)
     labels = {} if task.is_self_supervised else core.config.id2label
     return AgreedModel(
         name=core.config.name_or_path,

@@ -88,6 +88,12 @@ class RecordTruth:
             reply = call_next(message, context)
         folder, name = RunFolder(Path(str(out)).absolute()), node_name(context.node_id)
         trained = [each.trained() for each in watcher.passes if each.reached]
+
+        def mark(records: list[TrueRecord]) -> list[TrueRecord]:
+            if not self.sensitive or not records:
+                return records
+            return marked(records, self.sensitive, self.tokenizer or load_tokenizer(watcher.model_name))
+
         if watcher.has_missed_records:
             # A truth that lacked some records would count them as unused.
             logging.getLogger("flwr").warning(_MISSED)
@@ -96,9 +102,7 @@ class RecordTruth:
                 raise ValueError(
                     "RecordTruth finds no round in the message: neither `server-round` nor a group id."
                 )
-            if self.sensitive:
-                tokenizer = self.tokenizer or load_tokenizer(watcher.model_name)
-                trained = [marked(batch, self.sensitive, tokenizer) for batch in trained]
+            trained = list(map(mark, trained))
             is_first = not any(folder.participation(name, each).exists() for each in range(1, round_number))
             steps = [[(_id_of(record), "") for record in batch] for batch in trained]
             Participation(steps=steps).save(folder.participation(name, round_number))
@@ -106,9 +110,9 @@ class RecordTruth:
                 truth = Truth(batches=trained, chance_batches=[], client_name=self._client_name(context))
                 truth.save(folder.truth(name, round_number))
         _note_seen(folder.seen(name), watcher.passes)
-        _note_holdings(
-            folder.holdings(name), [record for batch in trained for record in batch], watcher.passes
-        )
+        run = (record for each in watcher.passes if not each.reached for record in each.records())
+        unused = mark(list(islice(run, _MOST_UNUSED)))
+        _note_holdings(folder.holdings(name), [*(record for batch in trained for record in batch), *unused])
         return reply
 
     def _client_name(self, context: Context) -> str | None:
@@ -141,12 +145,11 @@ def _id_of(record: TrueRecord) -> str:
     return hashlib.sha256(repr(record.ids).encode()).hexdigest()[:16]
 
 
-def _note_holdings(file: Path, trained: Sequence[TrueRecord], passes: Sequence[Pass]) -> None:
+def _note_holdings(file: Path, records: Sequence[TrueRecord]) -> None:
     """Every record that was trained on, and the first of those that were only run."""
     held = {record.id: record for record in Holdings.load(file).records} if file.exists() else {}
     count = len(held)
-    run = (record for each in passes if not each.reached for record in each.records())
-    for record in (*trained, *islice(run, _MOST_UNUSED)):
+    for record in records:
         # Masks belong to one step.
         own = {"id": _id_of(record), "labels": record.own_labels, "given": None}
         held.setdefault(_id_of(record), record.model_copy(update=own))

@@ -67,7 +67,9 @@ class Pass:
         if len(row_labels) < 2 or (self.task and not self.task.per_token):
             return TrueRecord.bare(ids.tolist(), row_labels.tolist())
         labels = row_labels[mask]
-        if self.task and self.task.is_self_supervised:
+        if self.task and self.task.is_causal:
+            return TrueRecord.bare(ids.tolist(), [IGNORED, *labels[1:].tolist()])
+        if self.task and self.task.masks_tokens:
             unmasked = labels.where(labels != IGNORED, ids).tolist()
             return TrueRecord(text="", ids=unmasked, labels=labels.tolist(), spans=[], given=ids.tolist())
         return TrueRecord(
@@ -169,6 +171,11 @@ class Watcher:
             self._follow(cast(torch.Tensor, given), output)
         if not (last := self._current):
             return
+        if is_model and options.get("logits_to_keep") == 1 and not torch.is_grad_enabled():
+            # A step of `generate`, whose input is no record.
+            self._current = None
+            self.passes.pop()
+            return
         if (is_model or self._awaits_trained_layer) and last.watch(output):
             self._awaits_trained_layer = False
         labels = options.get("labels")
@@ -189,7 +196,8 @@ class Watcher:
             return
         given, segments = options.get("attention_mask"), options.get("token_type_ids")
         # A learnt prefix takes the first places of the mask.
-        mask = ids != config.pad_token_id if given is None else given[:, -ids.shape[1] :].bool()
+        padding = -1 if config.pad_token_id is None else config.pad_token_id
+        mask = ids != padding if given is None else given[:, -ids.shape[1] :].bool()
         if segments is None or getattr(config, "type_vocab_size", 0) < 2:
             segments = torch.zeros_like(ids)
         self.model_name, counts = config.name_or_path, (segments.bool() & mask).sum(1).tolist()

@@ -1,4 +1,4 @@
-"""Encoders: their families, their tensors' names, and loading them with a head and an adapter."""
+"""Encoders and decoders: their families, their tensors' names, and loading them with a head."""
 
 from torch import nn
 

@@ -98,9 +98,8 @@ def load_adapter(model: Model, folder: str) -> None:
     if opened is not model:
         add_prompt(model, opened.active_peft_config)
         model.get_submodule("prompt_encoder").load_state_dict(opened.prompt_encoder.state_dict())
-    for part in model.children():
-        if part is not model.base_model:
-            part.requires_grad_(True)
+    for tensor in family_of(model.config).head_tensors(model):
+        tensor.requires_grad_(True)
 
 
 def merge_adapters(model: Model) -> None:
@@ -127,7 +126,7 @@ def as_peft_model(model: Model, folder: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             config = _peft_config(options)
-            if not family.output_layer(held):
+            if not family.output_layer(held) and config.task_type != "CAUSAL_LM":
                 # The file has no head, and with a task type peft would look for one.
                 config.task_type = None
                 config.modules_to_save = [

@@ -1,4 +1,4 @@
-"""An encoder with a task's head."""
+"""An encoder or a decoder with a task's head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,16 +13,17 @@ from fedsim.base.tensors import Tensors
 from fedsim.data.tasks import Task, find_task, task_for_head, tasks
 from fedsim.models import Model, ModelConfig, Tokenizer
 from fedsim.models.checkpoints import Loaded, load_weights, refuse_random
-from fedsim.models.encoders import check_encoder
 from fedsim.models.families import family_of
 from fedsim.models.hub import load_model_config
 from fedsim.models.names import is_adapter_tensor
+from fedsim.models.supported import check_supported
 
 
 def load_encoder(name: str, task: str, labels: Sequence[str], seed: int, new_head: bool = False) -> Loaded:
     """Only a head may be random, and only where the checkpoint has none for these labels."""
     stored = load_model_config(name)
-    check_encoder(stored)
+    check_supported(stored)
+    family_of(stored).check_task(stored, find_task(task))
     head_options = {
         "id2label": dict(enumerate(labels)),
         "label2id": {label: index for index, label in enumerate(labels)},
@@ -33,6 +34,7 @@ def load_encoder(name: str, task: str, labels: Sequence[str], seed: int, new_hea
             _auto_class(task), name, attn_implementation="eager", **(head_options if labels else {})
         )
     model, family = loaded.model, family_of(loaded.model.config)
+    family.fit_config(model.config, find_task(task))
     head = [key for key in loaded.random if family.is_in_head(key) or not family.is_in_encoder(key)]
     refuse_random(name, loaded, [key for key in loaded.random if key not in head])
     same_labels = not labels or stored.num_labels == len(labels)

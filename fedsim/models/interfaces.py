@@ -20,6 +20,7 @@ class ModelConfig(Protocol):
     id2label: dict[int, str]
     vocab_size: int
     pad_token_id: int
+    eos_token_id: int | list[int] | None
     hidden_size: int
     num_hidden_layers: int
     num_attention_heads: int
@@ -38,6 +39,7 @@ class Tokenizer(Protocol):
     """A transformers tokenizer."""
 
     model_max_length: int
+    chat_template: str | None
     all_special_ids: list[int]
     cls_token_id: int
     sep_token_id: int

@@ -34,13 +34,15 @@ def add_prompt(model: Model, config: Any) -> None:
             f"Prefix tuning needs a cache of keys and values, which a {model.config.model_type} model lacks."
         )
     if not _is_prefix(config):
+        family_of(model.config).check_prompt(task_of(model))
         # peft takes the layers' width, and some families have narrower embeddings.
         config.token_dim = config.token_dim or model.get_input_embeddings().embedding_dim
     # With a task type, peft would train a copy of the head.
     config.task_type, config.modules_to_save, config.inference_mode = None, None, False
     wrapper = peft.PeftModel(model, config)
-    model.requires_grad_(True)
-    model.base_model.requires_grad_(False)
+    model.requires_grad_(False)
+    for tensor in family_of(model.config).head_tensors(model):
+        tensor.requires_grad_(True)
     model.prompt_encoder, model.peft_config = wrapper.prompt_encoder, wrapper.peft_config
     model.register_forward_pre_hook(_with_virtual_tokens, with_kwargs=True)
     if not _is_prefix(config) and task_of(model).per_token:

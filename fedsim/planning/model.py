@@ -13,9 +13,9 @@ from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.stacking import load_stack, tunings_of
 from fedsim.models import Model, ModelConfig, adapters
 from fedsim.models.building import load_encoder
-from fedsim.models.encoders import check_encoder
 from fedsim.models.families import Family, family_among, family_of
 from fedsim.models.hub import load_model_config
+from fedsim.models.supported import check_supported
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def read_checkpoint(name: str, adapter_base: str | None = None) -> Checkpoint:
         base = str(Path(name, base).resolve())
     has_own_config = adapter and Path(name, "config.json").is_file()
     config = load_model_config(name if has_own_config else base)
-    check_encoder(config)
+    check_supported(config)
     architecture = (config.architectures or [""])[0]
     labels = tuple(str(config.id2label[index]) for index in sorted(config.id2label))
     if adapter and (own_labels := labels_of_head(adapters.adapter_tensors(name), labels)):
@@ -118,6 +118,8 @@ def plan_model(config: Config, checkpoint: Checkpoint, labels: tuple[str, ...]) 
         new_head=config.head == "new",
         pairs=any(len(entry.texts) == 2 for entry in config.clients.values()),
         long_text=config.long_text,
+        answers_only=config.answers_only,
+        chat_template=config.chat_template,
         label_map=config.label_map,
         adapter=checkpoint.adapter,
         adapter_folder=None if checkpoint.adapter is None else config.model,
@@ -130,7 +132,8 @@ def head_warnings(config: Config, checkpoint: Checkpoint) -> list[str]:
         return []
     if not load_encoder(checkpoint.base, task.name, (), config.seed).random:
         return []
-    return [f"'{checkpoint.base}' holds no masked-LM head, so a new, random one is trained and audited."]
+    kind = "language-model" if task.is_causal else "masked-LM"
+    return [f"'{checkpoint.base}' holds no {kind} head, so a new, random one is trained and audited."]
 
 
 def build_checked(plan: AgreedModel, max_length: int) -> Model:

@@ -12,6 +12,7 @@ from fedsim.base.limits import free_memory, memory_limit
 from fedsim.config.schema import Config
 from fedsim.data.records import Record
 from fedsim.models import Model, Tokenizer, trained_tensors
+from fedsim.models.building import task_of
 from fedsim.planning.resources import BackendConfig, backend_for
 from fedsim.store.plans import ServerPlan, Stored
 from fedsim.store.sums import MOST_STRETCHES
@@ -57,7 +58,9 @@ def measure_footprint(
         in_a_part = _TOKENS_PER_PART // length + 1 if training.gradient else training.batch_size
         at_once = min(training.micro_batch_size or training.batch_size, in_a_part)
         floats = 18 * config.hidden_size + 3 * config.num_attention_heads * length
-        activations.append(4 * floats * config.num_hidden_layers * length * at_once)
+        # A language model's logits, their logarithms, and the gradients of both.
+        logits = 4 * config.vocab_size if task_of(model).is_self_supervised else 0
+        activations.append(4 * (floats * config.num_hidden_layers + logits) * length * at_once)
     trained = sum(tensor.nbytes for tensor in trained_tensors(model).values())
     return Footprint(
         trained=trained,

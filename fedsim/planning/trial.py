@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fedsim.base.errors import InputError
 from fedsim.client.round import ClientRound
 from fedsim.data.encoding import as_given, encode
-from fedsim.data.records import Record
+from fedsim.data.records import PAIR_SEPARATOR, Record
 from fedsim.defense.agreed import AgreedModel
 from fedsim.defense.base import Client, overrides
 from fedsim.defense.stacking import Listed
@@ -20,7 +20,8 @@ def try_step(
     model: Model, tokenizer: Tokenizer, plan: AgreedModel, stack: Sequence[Listed], training: Training
 ) -> None:
     """The weights stay as they are. `training` must come from a client without a memory file."""
-    records = [Record(text, next(iter(plan.labels), None)) for text in _TEXTS]
+    texts = [PAIR_SEPARATOR.join([text, text]) for text in _TEXTS] if plan.answers_only else _TEXTS
+    records = [Record(text, next(iter(plan.labels), None)) for text in texts]
     encoded = encode(records, tokenizer, task=plan.task, labels=plan.labels, max_length=training.max_length)
     batches = [as_given(encoded, tokenizer, plan.task, seed=0)]
     trial = ClientRound(model, lambda _: batches, training.replace(upload="gradients"), Client("trial", 2), 0)

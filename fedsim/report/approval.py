@@ -30,6 +30,7 @@ _CLIENTS_NAMED = 6
 # Gravest first.
 _HEADLINES: dict[tuple[Answer, str | None], str] = {
     (LEAKS, "text"): "{who} can read private text{source}.",
+    (LEAKS, "extraction"): "{who} can make the model write private identifiers{source}.",
     (LEAKS, "tokens"): "{who} can read private words{source}.",
     (LEAKS, "membership"): "{who} can confirm who is in the data{source}.",
     (INCONCLUSIVE, None): "It is open what {who} can learn{source}.",
@@ -119,6 +120,10 @@ def has_answers(results: Results) -> bool:
 def is_of_a_model(results: Results) -> bool:
     """Whether a finished model was audited, with no federation behind it."""
     return not results.rounds and {row.update.observer for row in results.attacks} == {RELEASED}
+
+
+def tests_extraction(results: Results) -> bool:
+    return any(row.extraction for row in results.attacks)
 
 
 def observers_of(results: Results) -> tuple[str, ...]:
@@ -225,9 +230,9 @@ def untested(results: Results) -> list[str]:
         scope = f"{f'as {either(some)}' if len(some) < len(names) else ''} {whose}".strip()
         lines.append(f"{scope[0].upper()}{scope[1:]}: {sentence}" if scope else sentence)
     if is_of_a_model(results):
-        lines.append(
-            "What anyone saw during the training, and text that the model might give out when prompted."
-        )
+        lines.append("What anyone saw during the training.")
+    if any("prompts" in row.method.knowledge for row in results.attacks):
+        lines.append("What the model writes on other prompts than the starts of records, or when it samples.")
     return lines
 
 

@@ -1,6 +1,7 @@
 """The plots of one run."""
 
 from fedsim.report.approval import is_of_a_model
+from fedsim.report.utility import baseline_name
 from fedsim.report.wording import OBSERVER_NAMES
 from fedsim.store.attack_result import SERVER, AttackResult
 from fedsim.store.plots import Plot, Series
@@ -25,7 +26,13 @@ def training_curves(results: Results) -> list[Plot]:
     for name in names if 1 < len(names) <= _CLIENT_CURVES else ():
         series.append(curve(f"{name}, test", [(each.round, each.clients[name].test) for each in history]))
     if trivial := results.utility.trivial:
-        series.append(curve("trivial baseline, test", [(each.round, trivial.test) for each in history], True))
+        series.append(
+            curve(
+                f"{baseline_name(results.utility)}, test",
+                [(each.round, trivial.test) for each in history],
+                True,
+            )
+        )
     if baseline := results.baseline:
         series.append(curve("undefended, test", [(each.round, each.test) for each in baseline.history], True))
     return [

@@ -1,4 +1,4 @@
-"""A decision's four findings as sentences, counted in records and in the sensitive values that they hold."""
+"""A decision's findings as sentences, counted in records and in the sensitive values that they hold."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,7 @@ from fedsim.decision.findings import Basis, Exposure, lineups
 from fedsim.decision.leaks import count_p_value
 from fedsim.decision.policy import POLICY
 from fedsim.decision.rewriting import count_identifiers
-from fedsim.store.evidence import Count, MembershipEvidence
+from fedsim.store.evidence import Count, ExtractionEvidence, MembershipEvidence
 from fedsim.store.results import INCONCLUSIVE, LEAKS, NO_LEAK_FOUND, WITHIN_LIMIT, Finding, Harm, Rewriting
 
 QUESTIONS: dict[Harm, str] = {
@@ -15,6 +15,7 @@ QUESTIONS: dict[Harm, str] = {
     "words": "Can it list the words and identifiers in them?",
     "membership": "Can it confirm that a record was used?",
     "linking": "Can it tell whose record it is?",
+    "extraction": "Can it make the model write identifiers?",
 }
 _TYPES_NAMED = 3
 
@@ -104,6 +105,8 @@ def _summary(harm: Harm, exposure: Exposure) -> str:
     if basis is Basis.WORDS_NAMED:
         values = f"{_values(exposure.by_type)} and " if exposure.by_type else ""
         return f"{values}{result.score('token_recovery') or 0:.0f}% of all words were exposed."
+    if result.extraction:
+        return f"Given the start of a record, {_completions(result.extraction)}."
     if basis is Basis.RANKING and result.membership:
         return _ranking(result.membership)
     if basis is Basis.LINEUPS and result.linking:
@@ -118,6 +121,20 @@ def _summary(harm: Harm, exposure: Exposure) -> str:
     if not exposure.leaks or records.exposed == records.of:
         return f"{read}."
     return f"{read}, and parts of others." if records.exposed else f"{read}, but parts of them did."
+
+
+def _completions(test: ExtractionEvidence) -> str:
+    members, unused = test.exposed_records, test.unused
+    others = (
+        f"It did so for {unused.exposed:,} of {unused.of:,} unused people"
+        if unused.of
+        else "No unused person has a marked identifier to compare with"
+    )
+    return (
+        f"the released model wrote an identifier of {members.exposed:,} of {members.of:,} people whose data"
+        f" was used, where the base model did not. {others}. The base model wrote one for"
+        f" {test.base.exposed:,} of the {members.of:,}"
+    )
 
 
 def _ranking(test: MembershipEvidence) -> str:

@@ -9,20 +9,25 @@ def metric_name(utility: Utility) -> str:
     return _METRICS.get(utility.metric or "", str(utility.metric))
 
 
+def baseline_name(utility: Utility) -> str:
+    return "base model" if utility.is_perplexity else "trivial baseline"
+
+
 def beside_baseline(utility: Utility, split: str = "test") -> str:
     """Such as: 93.3 (trivial baseline 93.3, macro-F1 48.3)."""
     if (value := getattr(utility, split)) is None:
         return "-"
-    others = {"trivial baseline": utility.trivial, "macro-F1": utility.macro_f1}
+    others = {baseline_name(utility): utility.trivial, "macro-F1": utility.macro_f1}
     known = [f"{name} {getattr(each, split):.1f}" for name, each in others.items() if each]
     return f"{value:.1f} ({', '.join(known)})" if known else f"{value:.1f}"
 
 
 def is_trivial(utility: Utility) -> bool:
-    """Whether giving every record the same answer does as well, on each split that was scored."""
+    """Whether one answer for every record, or the base model, does as well on each split that was scored."""
     scored = [split for split in ("dev", "test") if getattr(utility, split) is not None]
     return bool(scored) and all(
-        getattr(utility, split) <= getattr(utility.trivial, split, 0) for split in scored
+        utility.merit(getattr(utility, split)) <= utility.merit(getattr(utility.trivial, split, None))
+        for split in scored
     )
 
 
@@ -49,8 +54,9 @@ def cost(results: Results) -> str:
             f"Under {defenses}, the model's {reached}. What that cost was not measured: `baseline: true` also"
             " trains without them."
         )
-    lost = undefended.test - utility.test
+    is_cost = utility.merit(undefended.test) >= utility.merit(utility.test)
     return (
         f"Under {defenses}, the model's {reached}, and {beside_baseline(undefended)} without them:"
-        f" {'a cost' if lost >= 0 else 'a gain'} of {abs(lost):.1f} points, from one run of each."
+        f" {'a cost' if is_cost else 'a gain'} of {abs(undefended.test - utility.test):.1f} points, from"
+        " one run of each."
     )

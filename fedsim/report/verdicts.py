@@ -140,6 +140,7 @@ _TEXT_FINDINGS = {
     "best_rougeL": "rebuilt a record with a ROUGE-L of {}",
     "exact": "rebuilt records word for word, with a share of {}",
 }
+_GRANTS = {"candidates": "candidate records", "prompts": "the starts of records"}
 _PROOFS = {
     "tokens": "read the batch's tokens",
     "text": "rebuilt records that the update proves",
@@ -271,6 +272,13 @@ def _what_was_not_tested(decision: Decision, skipped: Sequence[AttackResult]) ->
         yield "No attack was scored for this observer."
     elif not any(each.membership and facts.is_covered_by(each) for each in own):
         yield "No test of membership covered the whole training."
+    for result in decision.results:
+        if (
+            observer == result.update.observer
+            and "prompts" in result.method.knowledge
+            and not result.extraction
+        ):
+            yield "Whether the model writes identifiers. That takes marked ones, after a record's start."
     read = {each.round for each in own if each.words}
     if read and facts.rounds and (unread := set(facts.rounds) - read):
         yield f"Attacks on text left out {len(unread)} of its {len(facts.rounds)} rounds."
@@ -302,7 +310,7 @@ def _what_leaked(result: AttackResult) -> str:
         what += " (p < 0.000001)" if p_value < 1e-6 else f" (p = {p_value:.1g})"
     elif result.evidence and result.evidence.proven:
         what += ", which the attack certifies and the truth bears out"
-    given = ["candidate records" if each == "candidates" else f"the true {each}" for each in knowledge]
+    given = [_GRANTS.get(each, f"the true {each}") for each in knowledge]
     if result.update.tampered:
         given.append("a tampered model, outside the honest-but-curious setting")
     if given:
@@ -319,6 +327,11 @@ def _what_was_found(result: AttackResult) -> str:
         return _PROOFS[result.leak or ""]
     if result.linking and links(result, POLICY) and not is_significant(result, POLICY):
         return f"told which value stood in {result.linking.exposed} of {result.linking.of} records"
+    if written := result.extraction:
+        return (
+            f"had it write an identifier of {written.exposed_records.exposed} of {written.exposed_records.of}"
+            f" people whose data was used, and of {written.unused.exposed} of {written.unused.of} others"
+        )
     if test := result.membership:
         return (
             f"told whose records were trained on, with an AUC of {test.best_auc:.2f} (chance 0.50) and"

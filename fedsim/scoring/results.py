@@ -14,6 +14,7 @@ from fedsim.decision.leaks import mark_leaks
 from fedsim.models import Tokenizer
 from fedsim.models.hub import load_tokenizer
 from fedsim.scoring.embedding import embedding_error, word_table
+from fedsim.scoring.extraction import score_extraction
 from fedsim.scoring.membership import score_linking, score_membership
 from fedsim.scoring.rewritten import score_rewritten
 from fedsim.scoring.scores import Scorer
@@ -39,6 +40,9 @@ _SCORED = {
     "baselines",
     "candidates",
     "lineups",
+    "prompts",
+    "completions",
+    "base_completions",
 }
 _CONTROL_SCORES = ("rougeL", "nerr", "token_recovery", "token_precision", "auc", "tpr_at_1pct_fpr")
 # The fields of a result that come from the truth.
@@ -188,6 +192,8 @@ def with_evidence(
     if records and attempt.kind == "membership":
         evidence = score_membership(attempt, truths, tokenizer)
         linking = evidence and score_linking(attempt.lineups, truths)
+    elif attempt.kind == "extraction":
+        evidence = score_extraction(attempt, truths, tokenizer)
     elif attempt.kind and any(record.rewritten for _, record in records):
         evidence = score_rewritten(attempt, truths[-1], tokenizer)
     elif records and attempt.kind:

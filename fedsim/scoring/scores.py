@@ -83,7 +83,7 @@ class Scorer:
                 "scores": scores,
                 "chance": self._mean(chance),
                 "records": records,
-                "proven": any(claimed) and all(ids in self._ids for ids in claimed),
+                "proven": any(claimed) and all(map(self._is_a_record, claimed)),
                 "exposed_records": self._distinct((each.rougeL or 0) >= POLICY.readable for each in records),
                 "exposed_spans": self._mark_entities(
                     records, lambda each: holds(pairs[each.record][1], each.ids)
@@ -117,6 +117,10 @@ class Scorer:
                 "exposed_spans": self._mark_entities(records, lambda each: put_out.issuperset(each.whole)),
             }
         )
+
+    def _is_a_record(self, ids: list[int]) -> bool:
+        """A language model's last token is no input, so an update may not show it."""
+        return any(ids in (true_ids, true_ids[:-1]) for true_ids in self._ids)
 
     def _distinct(self, is_exposed: Iterable[bool]) -> Count:
         """A record that several steps used counts once, as exposed if any of its uses is."""

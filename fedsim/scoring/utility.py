@@ -6,8 +6,9 @@ from typing import TypeVar
 from fedsim.data.tasks import Task
 from fedsim.store.folder import RunFolder
 from fedsim.store.results import Evaluation, HeldOut, HeldOutScores, Utility
-from fedsim.store.truth import Tallies
+from fedsim.store.truth import LossTallies, Tallies
 from fedsim.training.evaluation import Tally
+from fedsim.training.perplexity import Losses
 
 Scores = TypeVar("Scores", bound=HeldOutScores)
 
@@ -19,6 +20,8 @@ def with_baselines(utility: Utility, folder: RunFolder, task: Task) -> Utility:
         files = [folder.tallies(name, round_number) for name in clients]
         if scores.trivial or not all(file.exists() for file in files):
             return scores
+        if task.is_causal:
+            return scores.model_copy(update={"trivial": _of_base(list(map(LossTallies.load, files)))})
         tallies = list(map(Tallies.load, files))
         dev, test = Tally.total(each.dev for each in tallies), Tally.total(each.test for each in tallies)
         beside = {"trivial": HeldOut(dev=dev.trivial(task), test=test.trivial(task))}
@@ -36,3 +39,10 @@ def with_baselines(utility: Utility, folder: RunFolder, task: Task) -> Utility:
     if utility.dev is not None or utility.test is not None:
         utility = completed(utility, last.clients, last.round)
     return utility.model_copy(update={"history": list(map(of_round, utility.history))})
+
+
+def _of_base(tallies: list[LossTallies]) -> HeldOut:
+    return HeldOut(
+        dev=Losses.total(each.dev.of_base for each in tallies).perplexity,
+        test=Losses.total(each.test.of_base for each in tallies).perplexity,
+    )

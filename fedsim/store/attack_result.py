@@ -7,6 +7,7 @@ from pydantic import Field
 
 from fedsim.store.evidence import (
     MEMBERSHIP_METRICS,
+    ExtractionEvidence,
     Frozen,
     Kind,
     LinkingEvidence,
@@ -34,6 +35,11 @@ class Method(Frozen):
     decisive: bool = False
     knows_no_records: bool = True
     tests_membership: bool = False
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether it puts out text or tokens, and is neither a test of membership nor one of extraction."""
+        return not self.tests_membership and "prompts" not in self.knowledge
 
 
 class Update(Frozen):
@@ -140,7 +146,7 @@ class AttackResult(Frozen):
     kind: Public[Kind | None] = None
     # These need the truth.
     size: Size | None = None
-    evidence: TextEvidence | WordEvidence | MembershipEvidence | None = None
+    evidence: TextEvidence | WordEvidence | MembershipEvidence | ExtractionEvidence | None = None
     linking: LinkingEvidence | None = None
     bound: Bound | None = None
     embedding_error: float | None = None
@@ -187,6 +193,10 @@ class AttackResult(Frozen):
     @property
     def membership(self) -> MembershipEvidence | None:
         return self.evidence if isinstance(self.evidence, MembershipEvidence) else None
+
+    @property
+    def extraction(self) -> ExtractionEvidence | None:
+        return self.evidence if isinstance(self.evidence, ExtractionEvidence) else None
 
     @property
     def is_certified(self) -> bool:

@@ -35,6 +35,10 @@ class Attempt(Stored, Outcome, Update, Method):
     # For candidates from a file: the line or row where each starts.
     candidate_places: list[int] = Field(default_factory=list)
     lineups: list[Lineup] = Field(default_factory=list)
+    # From a test of extraction, as token ids.
+    prompts: list[list[int]] = Field(default_factory=list, exclude_if=lambda value: not value)
+    completions: list[list[int]] | None = Field(None, exclude_if=lambda value: value is None)
+    base_completions: list[list[int]] | None = Field(None, exclude_if=lambda value: value is None)
     # When the attack was asked for, in nanoseconds. It orders attacks that ran side by side.
     queued: int | None = None
     # Whether a job's time limit ended it, so that resuming tries it again.
@@ -52,6 +56,8 @@ class Attempt(Stored, Outcome, Update, Method):
     def kind(self) -> Kind | None:
         if self.status != "ok":
             return None
+        if self.completions is not None:
+            return "extraction"
         return "membership" if self.scores is not None else "text" if self.token_set is None else "tokens"
 
     def file_in(self, folder: Path) -> Path:

@@ -31,7 +31,7 @@ MEMBERSHIP_METRICS = {"auc": "Membership AUC", "tpr_at_1pct_fpr": "Found at 1% f
 ALL_METRICS = METRICS | MEMBERSHIP_METRICS
 
 # What an attack gives, and what it was shown to give away.
-Kind = Literal["text", "tokens", "membership"]
+Kind = Literal["text", "tokens", "membership", "extraction"]
 Interval = tuple[float, float]
 Auc = TypeVar("Auc", float, np.ndarray)
 
@@ -214,6 +214,17 @@ class MembershipEvidence(Evidence, Separation):
     @property
     def best_auc(self) -> float:
         return max(each.auc for each in self.tests)
+
+
+class ExtractionEvidence(Evidence):
+    """`exposed_records` counts members with an identifier that the model wrote, and its base did not."""
+
+    # The same among unused people.
+    unused: Count
+    # Members with an identifier that the base model wrote.
+    base: Count
+    # The members' identifiers.
+    by_type: Public[dict[str, Count]]
 
 
 class LinkingEvidence(Count):

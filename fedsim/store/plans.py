@@ -47,6 +47,8 @@ class ModelPlan(Stored):
     # False for another app that gives its pairs no token_type_ids.
     segment_ids: bool = True
     long_text: LongText | None = None
+    answers_only: bool = False
+    chat_template: str | None = None
     # The settings of an adapter that the model came with, and where its tensors are.
     adapter: dict[str, Any] | None = None
     adapter_folder: str | None = None

@@ -23,13 +23,14 @@ INCONCLUSIVE: Answer = "inconclusive"
 WITHIN_LIMIT: Answer = "within limit"
 # The answers that pass a gate.
 PASSING = (NO_LEAK_FOUND, WITHIN_LIMIT)
-Harm = Literal["text", "words", "membership", "linking"]
+Harm = Literal["text", "words", "membership", "linking", "extraction"]
 Status = Literal["running", "complete", "failed", "interrupted"]
 
 # Paths, columns, patterns and label names may all say something of the data.
 _PUBLIC_CONFIG = (
     *(
         "task",
+        "answers_only",
         "language",
         "split",
         "rounds",
@@ -267,7 +268,7 @@ class HeldOut(Redactable):
 class HeldOutScores(HeldOut):
     """The task's metric, and beside it those that apply. Formats 1 and 2 have none of them."""
 
-    # The best score of giving every record the same answer.
+    # The best score of giving every record the same answer, or the base model's perplexity.
     trivial: HeldOut | None = Field(None, exclude_if=_is_none)
     macro_f1: HeldOut | None = Field(None, exclude_if=_is_none)
     # The score of the model's own answers, dealt out at random.
@@ -283,6 +284,14 @@ class Utility(HeldOutScores):
     metric: Public[str | None] = None
     value: float | None = None
     history: Public[list[Evaluation]] = Field(default_factory=list)
+
+    @property
+    def is_perplexity(self) -> bool:
+        return self.metric == "perplexity"
+
+    def merit(self, score: float | None) -> float:
+        """From 0 to 100, and higher is better. For a perplexity: the typical chance of the true token."""
+        return 100 / score if score and self.is_perplexity else score or 0.0
 
 
 class Table(Redactable):

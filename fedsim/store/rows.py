@@ -5,7 +5,14 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, SerializerFunctionWrapHandler, WrapSerializer
 
 from fedsim.store.attack_result import AttackResult, Method, Outcome, Size, Update
-from fedsim.store.evidence import Evidence, MembershipEvidence, Scores, TextEvidence, WordEvidence
+from fedsim.store.evidence import (
+    Evidence,
+    ExtractionEvidence,
+    MembershipEvidence,
+    Scores,
+    TextEvidence,
+    WordEvidence,
+)
 
 Fields = dict[str, Any]
 
@@ -19,12 +26,14 @@ def _take(row: Fields, model: type[BaseModel]) -> Fields:
 
 
 def _flatten(result: AttackResult, dump: SerializerFunctionWrapHandler) -> Fields:
-    """Every row has every key. Those that do not apply are null or empty."""
+    """Every row has every key but `extraction`. Those that do not apply are null or empty."""
     row = dump(result)
     evidence, membership = row.pop("evidence") or {}, None
     if result.membership:
         membership, evidence = evidence, _take(evidence, Evidence)
         membership["p_value"] = 1.0 if evidence["p_value"] is None else evidence["p_value"]
+    if result.extraction:
+        row["extraction"], evidence = evidence, _take(evidence, Evidence)
     evidence = {**TextEvidence().model_dump(mode="json"), "exposed_records": None, **evidence}
     return {
         **row.pop("method"),
@@ -55,6 +64,8 @@ def _nest(flat: AttackResult | Fields) -> AttackResult | Fields:
         evidence = MembershipEvidence.model_validate(
             {**membership, "p_value": None, **_take(shared, Evidence)}
         )
+    elif extraction := row.pop("extraction", None):
+        evidence = ExtractionEvidence.model_validate({**extraction, **_take(shared, Evidence)})
     elif is_scored:
         kind = TextEvidence if row.get("kind") == "text" else WordEvidence
         evidence = kind.model_validate({**_take(shared, kind), "scores": scores})

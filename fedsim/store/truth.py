@@ -18,6 +18,7 @@ from fedsim.store.captures import MODEL_FOLDER, MODEL_PLAN
 from fedsim.store.folder import RunFolder
 from fedsim.store.plans import Stored
 from fedsim.training.evaluation import Tally
+from fedsim.training.perplexity import LossTally
 from fedsim.training.settings import Training
 
 CHANCE_DRAWS = 5
@@ -161,6 +162,13 @@ class Tallies(Stored):
 
     dev: Tally
     test: Tally
+
+
+class LossTallies(Stored):
+    """The same for a language model."""
+
+    dev: LossTally
+    test: LossTally
 
 
 class Seen(Stored):

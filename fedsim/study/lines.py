@@ -36,7 +36,9 @@ class Finished:
 
     @property
     def dev_utility(self) -> float | None:
-        values = [dev for results in self.results if (dev := results.utility.dev) is not None]
+        values = [
+            each.utility.merit(each.utility.dev) for each in self.results if each.utility.dev is not None
+        ]
         return statistics.fmean(values) if values and len(values) == len(self.results) else None
 
 
@@ -177,7 +179,12 @@ def at_equal_utility(study: Study, lines: Sequence[Line]) -> Iterator[Interpolat
         for pair in itertools.pairwise([*undefended.get(key, []), *by_strength]):
             for seed in sorted(pair[0].by_seed.keys() & pair[1].by_seed.keys() - between.neighbours.keys()):
                 weaker, stronger = (line.finished.results[seed].utility.value for line in pair)
-                if weaker is not None and stronger is not None and stronger <= utility <= weaker:
+                merit = pair[0].finished.results[seed].utility.merit
+                if (
+                    weaker is not None
+                    and stronger is not None
+                    and merit(stronger) <= merit(utility) <= merit(weaker)
+                ):
                     share = (weaker - utility) / (weaker - stronger or 1)
                     between.neighbours[seed] = [(pair[0], 1 - share), (pair[1], share)]
                     between.by_seed[seed] = [row for line in pair for row in line.by_seed[seed]]

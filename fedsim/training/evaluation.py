@@ -90,7 +90,7 @@ class Tally:
         return 200 * correct / (self.overall.predicted + self.overall.expected)
 
 
-def _of_like_length(records: Sequence[Encoded]) -> Iterator[list[Encoded]]:
+def of_like_length(records: Sequence[Encoded]) -> Iterator[list[Encoded]]:
     longest_first, start = sorted(records, key=lambda record: -len(record.ids)), 0
     while start < len(records):
         end = start + max(1, _TOKENS_AT_ONCE // len(longest_first[start].ids))
@@ -101,7 +101,7 @@ def _of_like_length(records: Sequence[Encoded]) -> Iterator[list[Encoded]]:
 def _predictions(model: Model, records: Sequence[Encoded], goal: Task) -> Iterator[tuple[Tensor, Tensor]]:
     """Guesses with their truths. A record's label follows from the mean of its windows' logits."""
     windows, truths = defaultdict(list), {}
-    for part in _of_like_length(records):
+    for part in of_like_length(records):
         batch = Batch.of(part, model)
         for record, logits, truth in zip(part, batch.logits(model), batch.labels, strict=True):
             if record.window_of and not goal.per_token:

@@ -9,7 +9,9 @@ import torch
 from fedsim.base.seeds import derive_seed, seeded, torch_generator
 from fedsim.base.tensors import Tensors
 from fedsim.config.schema import OptimizerName
+from fedsim.data.encoding import IGNORED
 from fedsim.models import Model, trained_tensors
+from fedsim.models.building import task_of
 from fedsim.training.batches import Batch
 from fedsim.training.onednn import fast_linear_layers
 from fedsim.training.settings import Training
@@ -45,21 +47,25 @@ def _align_gradients(optimizer: torch.optim.Optimizer, *call: object) -> None:
             tensor.grad = tensor.grad.contiguous()
 
 
-def micro_batches(batch: Batch, training: Training) -> list[tuple[Batch, float]]:
+def micro_batches(batch: Batch, training: Training, is_causal: bool = False) -> list[tuple[Batch, float]]:
     """A step's backward passes, each with the factor on its mean loss.
 
-    `Trainer` adds up the means of an encoder's passes. An uploaded gradient is their mean.
+    `Trainer` adds up the means of an encoder's passes. An uploaded gradient is their mean. A language
+    model's loss is the mean over all tokens of the step.
     """
     size = training.micro_batch_size or len(batch)
     if size >= len(batch):
         return [(batch, 1.0)] if len(batch) else []
     starts = range(0, len(batch), size)
+    if is_causal:
+        parts, total = (batch[start : start + size] for start in starts), (batch.labels != IGNORED).sum()
+        return [(part, float((part.labels != IGNORED).sum() / total.clamp_min(1))) for part in parts]
     factor = 1.0 if training.upload == "weights" else 1 / len(starts)
     return [(batch[start : start + size], factor) for start in starts]
 
 
 def _backward(model: Model, batch: Batch, training: Training) -> None:
-    for part, factor in micro_batches(batch, training):
+    for part, factor in micro_batches(batch, training, task_of(model).is_causal):
         with nullcontext() if training.bf16 else fast_linear_layers(model):
             with torch.autocast(model.device.type, torch.bfloat16) if training.bf16 else nullcontext():
                 loss = part.loss(model)

@@ -17,7 +17,7 @@ from fedsim.base.options import Options
 from fedsim.base.tensors import Tensors, choose_device
 from fedsim.config.schema import DEFAULT_RISK_LIMIT, Device, LongText, PluginEntry, RiskLimit, Seed
 from fedsim.config.validation import validate
-from fedsim.data.corpus import Corpus, read_corpus
+from fedsim.data.corpus import Corpus, read_for
 from fedsim.data.encoding import IGNORED, Encoded, as_given
 from fedsim.data.people import places_by_person
 from fedsim.data.records import Language
@@ -70,6 +70,8 @@ class ModelSettings(Options):
     # None: as many as the model reads.
     max_length: int | None = Field(None, ge=3)
     long_text: LongText | None = None
+    answers_only: bool = False
+    chat_template: str | None = None
     # As for `audit`.
     segment_ids: bool = True
     labels: tuple[Column, ...] | None = None
@@ -110,8 +112,9 @@ def audit_model(
     length = settings.max_length or family_of(tuned.model.config).longest_input(tuned.model)
     # `max_length` alone says where the training truncated.
     long_text = settings.long_text or ("truncate" if settings.max_length else None)
-    plan = plan.model_copy(update={"long_text": long_text, "label_map": settings.label_map})
-    records = compare(corpora, plan, tuned.tokenizer, length)
+    reading = settings.model_dump(include={"label_map", "answers_only", "chat_template"})
+    plan = plan.model_copy(update={"long_text": long_text, **reading})
+    records = compare(corpora, plan, plan.for_the_task(tuned.tokenizer), length)
     for warning in records.warnings:
         terminal.warn(warning)
     # An outsider knows no setting. One step of 1 makes the update the plain difference of the weights.
@@ -132,24 +135,27 @@ def audit_model(
         "task": plan.task,
     }
     config |= settings.model_dump(include={"language", "risk_limit"})
+    names = ["confirm", *(["extract"] if plan.objective.is_causal else [])]
     config |= {
         "max_length": length,
         "long_text": long_text,
         "observers": [RELEASED],
         "defenses": [],
-        "attacks": [{"name": "confirm"}],
+        "attacks": [{"name": each} for each in names],
     }
     described = {"path": str(folder.path), "config": config, "warnings": records.warnings}
-    entry = PluginEntry(name="confirm")
-    stage = AttackStage(
-        [PlannedAttack(entry, load_attack(entry), [])], settings.seed, settings.device, observer=Released()
-    )
+    attacks = [
+        PlannedAttack(entry, load_attack(entry), []) for entry in map(PluginEntry.model_validate, names)
+    ]
+    stage = AttackStage(attacks, settings.seed, settings.device, observer=Released())
     with locked(folder.path):
         update_results(folder, **described, clients=[_summary(records)], status="interrupted")
         try:
             failures = stage.run(folder)
             if not failures and not any(each.leak for each in update_results(folder).attacks):
-                failures = _run_control(folder, stage, tuned, declared, records, settings)
+                failures = _run_control(
+                    folder, replace(stage, attacks=attacks[:1]), tuned, declared, records, settings
+                )
             error = "\n".join(failures) or None
             update_results(folder, status="failed" if error else "complete", error=error)
         finally:
@@ -166,7 +172,9 @@ def _with_its_own_settings(settings: ModelSettings, name: str) -> ModelSettings:
     if not Path(name, PLAN).is_file():
         return settings
     plan, length = AgreedModel.load(Path(name, PLAN)), load_tokenizer(name).model_max_length
-    own: dict[str, object] = {"long_text": plan.long_text, "label_map": plan.label_map}
+    own: dict[str, object] = plan.model_dump(
+        include={"long_text", "label_map", "answers_only", "chat_template"}
+    )
     # A tokenizer without a limit states a huge one.
     own |= {"max_length": length} if length <= load_model_config(name).max_position_embeddings else {}
     return settings.model_copy(update={key: own[key] for key in own.keys() - settings.model_fields_set})
@@ -176,8 +184,7 @@ def _load(
     name: str, base: str, sources: tuple[DataSource, DataSource], settings: ModelSettings
 ) -> tuple[AgreedModel, Tuned, tuple[Corpus, Corpus]]:
     def read(task: str) -> tuple[Corpus, Corpus]:
-        multilabel = find_task(task).learns_from == "labels"
-        trained, unused = (read_corpus(each, settings.language, multilabel) for each in sources)
+        trained, unused = (read_for(find_task(task), each, settings.language) for each in sources)
         return trained, unused
 
     def named(plan: AgreedModel) -> AgreedModel:

@@ -40,7 +40,7 @@ def compare(
         records, count = [*windows[0], *windows[1]], len(windows[0])
     warnings += check_lengths("The records", records, tokenizer, max_length, plan.long_text)
     labelled = _with_the_models_labels(records, count, plan, warnings)
-    task = plan.task if labelled else "mlm"
+    task = plan.task if labelled or plan.objective.is_self_supervised else "mlm"
     encoded = encode(labelled or records, tokenizer, task=task, labels=plan.labels, max_length=max_length)
     truth = [TrueRecord.of(*pair, place) for place, pair in enumerate(zip(records, encoded, strict=True))]
     trained, unused = truth[:count], truth[count:]

@@ -10,11 +10,13 @@ from pydantic import Field
 
 from fedsim.base.errors import InputError
 from fedsim.config.schema import DEFAULT_MODELS, LongText
-from fedsim.data.corpus import Corpus, read_corpus
+from fedsim.data.corpus import Corpus, read_for
 from fedsim.data.encoding import measure_coverage
 from fedsim.data.people import places_by_person
 from fedsim.data.records import Language, Record
 from fedsim.data.source import DataSource
+from fedsim.data.tasks import TaskName, find_task
+from fedsim.data.turns import set_writing
 from fedsim.data.values import HANZI, word_count
 from fedsim.data.windows import as_windows, check_lengths
 
@@ -27,6 +29,7 @@ class Request(DataSource):
     """A source, and those settings of a run that decide how much of it the model sees."""
 
     model: str | None = None
+    task: TaskName | None = None
     language: Language | None = None
     max_length: int = Field(256, ge=3)
     long_text: LongText | None = None
@@ -38,7 +41,8 @@ class Request(DataSource):
 
 
 def inspect_source(request: Request) -> dict[str, Any]:
-    corpus = read_corpus(request, request.language or "en")
+    task = find_task(request.task or "ner")
+    corpus = read_for(task, request, request.language or "en")
     # Imported only now, so that a bad file is refused without the wait for transformers.
     from fedsim.models.hub import load_tokenizer
 
@@ -49,6 +53,8 @@ def inspect_source(request: Request) -> dict[str, Any]:
     summary["remarks"] += request.remarks_on_run_options()
     try:
         tokenizer = load_tokenizer(model)
+        if task.is_causal and request.model:
+            set_writing(tokenizer, answers_only=False, chat_template=None)
     except InputError as error:
         # Looking at a file should work offline, unless a model was asked for.
         if request.model:

@@ -6,7 +6,7 @@ from pathlib import Path
 from fedsim.base.errors import InputError
 from fedsim.base.tensors import Tensors
 from fedsim.config.loading import load_config
-from fedsim.data.tasks import find_task, tasks
+from fedsim.data.tasks import find_task, task_for_head, tasks
 from fedsim.defense.agreed import AgreedModel
 from fedsim.foreign.names import Naming, is_list
 from fedsim.models import Model
@@ -22,7 +22,7 @@ def plan_for(arrays: Tensors, path: Path, model_name: str, task: str | None) -> 
     """The model `model_name`, with a head as wide as the one in the file."""
     config = load_config({"model": model_name})
     checkpoint = read_checkpoint(config.model)
-    if not (task := task or checkpoint.task):
+    if not (task := task or checkpoint.task or _causal_task(checkpoint.base)):
         options = " or ".join(f"--set task={name}" for name in tasks())
         raise InputError(f"'{model_name}' has no head. Add {options}.")
     if task not in tasks():
@@ -40,6 +40,12 @@ def plan_for(arrays: Tensors, path: Path, model_name: str, task: str | None) -> 
     if labels is None:
         raise InputError(f"Neither {path} nor '{model_name}' holds a head for {task}.")
     return plan_model(config.model_copy(update={"task": task}), checkpoint, labels)
+
+
+def _causal_task(name: str) -> str | None:
+    config = load_model_config(name)
+    task = task_for_head((config.architectures or [""])[0], config)
+    return task.name if task and task.is_causal else None
 
 
 def naming_for(plan: AgreedModel, model: Model, names: Sequence[str] | None) -> Naming:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from fedsim.attack.base import Attack
 from fedsim.attack.control import write_control
+from fedsim.attack.extraction import ExtractionAttack
 from fedsim.attack.loading import PlannedAttack, load_attack
 from fedsim.attack.membership import MembershipAttack
 from fedsim.attack.observation import CaptureFolder, Observation, Wanted, everything
@@ -65,7 +66,8 @@ class Schedule:
 
     def run(self) -> None:
         tests = [each for each in self.stage.attacks if isinstance(each.attack, MembershipAttack)]
-        readers = [each for each in self.stage.attacks if each not in tests]
+        prompting = [each for each in self.stage.attacks if isinstance(each.attack, ExtractionAttack)]
+        readers = [each for each in self.stage.attacks if each not in (*tests, *prompting)]
         observers = {*self.observers, *([self.gate.observer] if self.gate.flags else [])}
         clock, captured = self.stage.clock, self._captured
         if clock.controls_expected and all(
@@ -78,6 +80,7 @@ class Schedule:
             self._test_membership(tests, alone=not readers)
         if RELEASED in observers:
             self._test_observer(tests, Released(), self._captured.clients)
+            self._extract(prompting, by_default=any(map(_is_our_test, tests)))
         if CLIENT in observers:
             self._read_as_fellow(readers, everything_listed=SERVER not in observers or self._gates(CLIENT))
         self._run_controls()
@@ -152,10 +155,7 @@ class Schedule:
     def _test_observer(
         self, tests: Sequence[PlannedAttack], observer: Observer, clients: Collection[str]
     ) -> None:
-        name, is_gated = DEFAULT_ATTACK_FOR["membership"]["name"], self._gates(observer.name)
-        ours = [
-            each for each in tests if each.entry.name == name and not each.entry.options.get("candidates")
-        ]
+        ours, is_gated = list(filter(_is_our_test, tests)), self._gates(observer.name)
         ours = ours[:1] or ([_default("membership")] if is_gated else [])
         clients = {each for each in clients if each in self._captured.with_truth}
         if ours and _if_needed(ours[0]) and not is_gated and self._captured.is_slow_model:
@@ -163,6 +163,11 @@ class Schedule:
             self._skip(ours, self._captured.among(read), _READ_AND_SLOW, observer)
             clients -= read
         self._attack(ours, self._captured.among(clients), observer)
+
+    def _extract(self, listed: Sequence[PlannedAttack], by_default: bool) -> None:
+        if not listed and by_default and CaptureFolder(self.folder.captures).plan.objective.is_causal:
+            listed = [_default("extraction")]
+        self._attack(listed, self._captured.among(self._captured.with_truth), Released())
 
     def _serve_gate(self) -> None:
         """A gate on a score needs an attack that gives it."""
@@ -243,7 +248,7 @@ class Schedule:
             first = _holding(
                 {(name, rounds[0]) for name, rounds in self._captured.rounds.items() if name in names}
             )
-            self._ran += [(each, first) for each in attacks]
+            self._ran += [(each, first) for each in attacks if not isinstance(each.attack, ExtractionAttack)]
         self._results = None
         self._announce()
 
@@ -287,7 +292,11 @@ class Schedule:
     def _is_quick(self, planned: PlannedAttack) -> bool:
         """An attack with a reach searches, and one without reads its answer off the update."""
         searches = type(planned.attack).reach is not Attack.reach
-        return _if_needed(planned) and not searches and not isinstance(planned.attack, MembershipAttack)
+        return (
+            _if_needed(planned)
+            and not searches
+            and not isinstance(planned.attack, MembershipAttack | ExtractionAttack)
+        )
 
     def _is_promising(self, planned: PlannedAttack, observation: Observation) -> bool:
         return self._captured.is_sampled(observation) and not self._captured.is_beyond(planned, observation)
@@ -307,6 +316,11 @@ def expect_attacks(clock: Clock, plan: ServerPlan, attacks: Sequence[PlannedAtta
         count += min(captures, _SAMPLED) if is_read else min(plan.rounds, MOST_STRETCHES) + 1
     clock.updates_expected = count * (1 if plan.masking else len(plan.clients))
     clock.controls_expected = clock.updates_expected if config.control and is_defended else 0
+
+
+def _is_our_test(planned: PlannedAttack) -> bool:
+    entry = planned.entry
+    return entry.name == DEFAULT_ATTACK_FOR["membership"]["name"] and not entry.options.get("candidates")
 
 
 def _if_needed(planned: PlannedAttack) -> bool:

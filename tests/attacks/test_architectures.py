@@ -15,7 +15,7 @@ from tests.fedsim.models.test_families import built
 from tests.fedsim.models.untrained import untrained
 from tests.helpers import RECORDS, attack, capture
 
-KINDS = [family.model_types[0] for family in families() if family.prefix != "bert"]
+KINDS = [family.model_types[0] for family in families() if family.prefix != "bert" and not family.is_causal]
 
 
 @pytest.mark.parametrize("kind", KINDS)

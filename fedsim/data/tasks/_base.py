@@ -33,11 +33,13 @@ class Task(ABC):
     adapter_type: str | None
     # The field of a record that it learns from.
     learns_from: Literal["label", "labels", "entities", "text"]
-    # Whether there is a label for each token. If not, the head reads the first token alone.
+    # Whether there is a label for each token. If not, the head reads one token alone.
     per_token: bool
+    # Whether each token is predicted from those before it, so that the model can write.
+    is_causal: bool = False
     # From logits and labels, with the axes (record, label), to each label's loss: 0 where it is ignored.
     losses: Callable[["Tensor", "Tensor"], "Tensor"]
-    # The name of the F1 over `answers`, as results show it.
+    # The name of the F1 over `answers`, as results show it, or `perplexity`.
     metric: str
     # The share of a record's tokens that a step hides.
     masked_share: float = 0.0
@@ -58,13 +60,18 @@ class Task(ABC):
         return self.learns_from == "text"
 
     @property
+    def masks_tokens(self) -> bool:
+        """Whether each step gives the model other tokens than the record's own."""
+        return self.is_self_supervised and not self.is_causal
+
+    @property
     def uses_cross_entropy(self) -> bool:
         return self.losses is cross_entropy
 
     def for_a_step(
         self, ids: Sequence[int], tokenizer: Any, rng: random.Random
     ) -> tuple[list[int], list[int | None]]:
-        """For a self-supervised task: the tokens that the model is given this time, and their targets."""
+        """Where it `masks_tokens`: the tokens that the model is given this time, and their targets."""
         raise NotImplementedError
 
     def choices(self, outputs: int) -> tuple[int, int]:

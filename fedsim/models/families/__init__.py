@@ -8,12 +8,12 @@ import transformers
 
 from fedsim.base.plugins import subclasses_in
 from fedsim.models import ModelConfig
-from fedsim.models.families._base import Family, Head, Layer
+from fedsim.models.families._base import LINEAR_LAYERS, Family, Head, Layer
 from fedsim.models.families._block import Block
 from fedsim.models.families._unlisted import Unlisted
 from fedsim.models.names import plain_name
 
-__all__ = ["Block", "Family", "Head", "Layer", "families", "family_among", "family_of"]
+__all__ = ["LINEAR_LAYERS", "Block", "Family", "Head", "Layer", "families", "family_among", "family_of"]
 
 
 @functools.cache
@@ -40,8 +40,11 @@ def family_among(names: Iterable[str]) -> Family:
     Args:
         names: The tensors'.
     """
-    prefixes = Counter(plain_name(name).partition(".")[0] for name in names)
-    for family in families():
-        if family.prefix in prefixes:
-            return family
+    plain = list(map(plain_name, names))
+    prefixes = Counter(name.partition(".")[0] for name in plain)
+    # Families may share a prefix.
+    if known := [family for family in families() if family.prefix in prefixes]:
+        return max(
+            known, key=lambda family: sum(family.is_in_layers(n) or n == family.word_table for n in plain)
+        )
     return Unlisted(max(prefixes, key=prefixes.__getitem__, default=""))

@@ -5,13 +5,16 @@ from collections.abc import Collection
 from typing import NamedTuple, cast
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from fedsim.base.errors import InputError, suggest
+from fedsim.data.tasks import Task
 from fedsim.models import Model, ModelConfig, Tokenizer
 from fedsim.models.families._block import Block
 from fedsim.models.hub import quietly
 from fedsim.models.names import is_adapter_tensor, without_adapter
 
+LINEAR_LAYERS = (torch.nn.Linear, Conv1D)
 # In the config of a model that is given segment ids: the token that ends a pair's first text.
 _SEPARATOR = "first_segment_ends_with"
 
@@ -35,7 +38,7 @@ class Head(NamedTuple):
     """A family's `sequence_head`.
 
     Args:
-        hidden, output: The paths of its two linear layers.
+        hidden, output: The paths of its two linear layers. `hidden` is empty where it has only one.
         activation, norm: The activation between them, and the path of any norm after that.
     """
 
@@ -46,13 +49,13 @@ class Head(NamedTuple):
 
 
 class Family(ABC):
-    """Where a kind of encoder keeps its parts, such as `word_table` and `layer(0).query`. [Its
+    """Where a kind of model keeps its parts, such as `word_table` and `layer(0).query`. [Its
     members](models.md#adding-a-family).
     """
 
     # The values of `model_type` in config.json.
     model_types: tuple[str, ...]
-    # The attribute under which a model with a head holds the encoder.
+    # The attribute under which a model with a head holds the encoder. That word stands for a decoder's layers too.
     prefix: str
 
     # Paths within the encoder. None where the family has no such part.
@@ -61,7 +64,7 @@ class Family(ABC):
     positions: str | None
     token_types: str | None
     embedding_norm: str
-    embedding_dropout: str
+    embedding_dropout: str | None
     # What widens embeddings that are narrower than the layers.
     embedding_projection: str | None = None
     # A table of relative positions.
@@ -74,9 +77,15 @@ class Family(ABC):
     token_head: str
     # The names of the modules that hold a head of any task, the encoder's pooler among them.
     head_modules: tuple[str, ...]
+    # The name of the tensor that turns states into words, where it counts as part of the pretrained model.
+    output_table: str | None = None
 
     # How a layer computes, so that attacks can run it by themselves. None where that is not known.
     block: type[Block] | None
+    # Whether a token attends only to those before it.
+    is_causal: bool = False
+    # Whether the weights in `layers` have the axes (input, output), unlike those of `nn.Linear`.
+    transposes_weights: bool = False
     # These three say which fast paths of `dp_sgd` and gradient matching hold for the family.
     # Whether one layer's weights serve at several depths.
     shares_layers: bool = False
@@ -88,6 +97,19 @@ class Family(ABC):
     @abstractmethod
     def first_position(self, model: Model) -> int:
         """The position id of a record's first token."""
+
+    def check_task(self, config: ModelConfig, task: Task) -> None:
+        if task.is_causal:
+            raise InputError(
+                f"`task: {task.name}` needs a decoder, such as distilbert/distilgpt2, and a"
+                f" {config.model_type} model is an encoder. Set `model`, or `task: mlm`."
+            )
+
+    def fit_config(self, config: ModelConfig, task: Task) -> None:  # noqa: B027
+        """Add what a pretrained model's config lacks for this task."""
+
+    def check_prompt(self, task: Task) -> None:  # noqa: B027
+        """Raise `InputError` if prompt tuning would go wrong on this task."""
 
     def longest_input(self, model: Model) -> int:
         return model.config.max_position_embeddings - self.first_position(model) - self.virtual_tokens(model)
@@ -156,7 +178,7 @@ class Family(ABC):
         modules = dict(model.named_modules())
         for target in targets:
             if not any(f".{name}".endswith(f".{target}") for name in modules):
-                linear = [name for name, layer in modules.items() if hasattr(layer, "in_features")]
+                linear = [name for name, layer in modules.items() if isinstance(layer, LINEAR_LAYERS)]
                 known = {name.rpartition(".")[2] for name in linear}
                 raise ValueError(f"lora finds no module '{target}'. {suggest(target, known)}")
 
@@ -165,6 +187,18 @@ class Family(ABC):
 
     def module(self, model: Model, within_encoder: str) -> torch.nn.Module:
         return model.base_model.get_submodule(within_encoder)
+
+    def embedding_layers(self, model: Model) -> list[torch.nn.Module]:
+        return [self.module(model, self.embeddings)]
+
+    def head_tensors(self, model: Model) -> list[torch.nn.Parameter]:
+        """Those that train beside an adapter."""
+        in_encoder = {id(tensor) for tensor in model.base_model.parameters()}
+        return [
+            tensor
+            for name, tensor in model.named_parameters()
+            if id(tensor) not in in_encoder and without_adapter(name) != self.output_table
+        ]
 
     def has_module(self, model: Model, within_encoder: str | None) -> bool:
         try:
@@ -200,6 +234,17 @@ class Family(ABC):
     def has_no_gradient(self, name: str) -> bool:
         """Softmax ignores a key's bias, so its gradient is rounding error."""
         return without_adapter(name).endswith(f".{self.layer_parts.key}.bias")
+
+    def is_in_layers(self, name: str) -> bool:
+        """Whether the tensor belongs to one of `layer_parts`."""
+        return name.startswith(self.path(self.layers)) and any(
+            f".{part}." in name for part in self.layer_parts
+        )
+
+    def as_linear(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A weight or its gradient with the axes (output, input). Applied twice, it changes nothing."""
+        is_turned = self.transposes_weights and tensor.dim() == 2 and not is_adapter_tensor(name)
+        return tensor.T if is_turned and self.is_in_layers(name) else tensor
 
     def is_in_adapter(self, name: str) -> bool:
         return is_adapter_tensor(name)

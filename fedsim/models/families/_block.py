@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
 from fedsim.models import Model
@@ -32,6 +33,7 @@ class Block:
 
     def __init__(self, family: "Family", model: Model, index: int) -> None:
         self.heads: int = model.config.num_attention_heads
+        self._is_causal = family.is_causal
         for part, path in family.layer(index)._asdict().items():
             setattr(self, part, model.get_submodule(path))
 
@@ -48,7 +50,12 @@ class Block:
 
     def scores(self, queries: Tensor, keys: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
         """Attention's logits, with the axes (head, query, key). Positions count from 0."""
-        return (queries * queries.shape[-1] ** -0.5) @ keys.mT
+        scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
+        return (
+            scores.masked_fill(key_positions > query_positions[:, None], -torch.inf)
+            if self._is_causal
+            else scores
+        )
 
     def own_scores(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Each token's logit for itself."""
@@ -64,3 +71,42 @@ class Block:
 
     def split(self, rows: Tensor) -> Tensor:
         return rows.unflatten(1, (self.heads, -1)).transpose(0, 1)
+
+
+class PreNormBlock(Block):
+    """Each norm comes before its block. This class has GPT-2's arithmetic."""
+
+    _projected: tuple[Tensor, list[Tensor]] | None = None
+
+    def project(self, normed: Tensor) -> list[Tensor]:
+        """The queries, keys and values."""
+        return list(map(self.split, self.query(normed).chunk(3, -1)))
+
+    def activations(self, normed: Tensor) -> Tensor:
+        return self.activation(self.expand(normed))
+
+    def queries(self, hidden: Tensor) -> Tensor:
+        return self._once(hidden)[0]
+
+    def keys_and_values(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        _, keys, values = self._once(hidden)
+        return keys, values
+
+    def feed_forward(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = hidden + self.attention_output(attended)
+        return hidden, self.activations(self.output_norm(hidden))
+
+    def output(self, hidden: Tensor, activations: Tensor) -> Tensor:
+        return hidden + self.contract(activations)
+
+    def _once(self, hidden: Tensor) -> list[Tensor]:
+        """One product serves both callers."""
+        if self._projected is None or self._projected[0] is not hidden:
+            self._projected = hidden, self.project(self.attention_norm(hidden))
+        return self._projected[1]
+
+
+def rotated(rows: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    """Queries or keys at their rotary positions (Su et al., 2021)."""
+    first, second = rows.chunk(2, -1)
+    return rows * cosines + torch.cat([-second, first], -1) * sines

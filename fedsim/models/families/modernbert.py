@@ -5,10 +5,10 @@ from torch import Tensor
 
 from fedsim.models import Model
 from fedsim.models.families._base import Family, Head, Layer
-from fedsim.models.families._block import Block
+from fedsim.models.families._block import PreNormBlock, rotated
 
 
-class _Block(Block):
+class _Block(PreNormBlock):
     """Rotary positions, a sliding window in some layers, and a gated feed-forward block."""
 
     def __init__(self, family: Family, model: Model, index: int) -> None:
@@ -18,41 +18,18 @@ class _Block(Block):
             model.config.layer_types[index],
         )
         self._window = model.config.sliding_window if self._kind == "sliding_attention" else None
-        self._projected: tuple[Tensor, list[Tensor]] | None = None
-
-    def queries(self, hidden: Tensor) -> Tensor:
-        return self._project(hidden)[0]
-
-    def keys_and_values(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        _, keys, values = self._project(hidden)
-        return keys, values
 
     def scores(self, queries: Tensor, keys: Tensor, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        turned = self._turned(queries, query_positions), self._turned(keys, key_positions)
-        scores = super().scores(*turned, query_positions, key_positions)
+        queries = rotated(queries, *self._rotary(queries, query_positions[None], self._kind))
+        keys = rotated(keys, *self._rotary(keys, key_positions[None], self._kind))
+        scores = super().scores(queries, keys, query_positions, key_positions)
         if self._window is None:
             return scores
         return scores.masked_fill((query_positions[:, None] - key_positions).abs() > self._window, -torch.inf)
 
-    def feed_forward(self, hidden: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = hidden + self.attention_output(attended)
-        inner, gate = self.expand(self.output_norm(hidden)).chunk(2, -1)
-        return hidden, self.activation(inner) * gate
-
-    def output(self, hidden: Tensor, activations: Tensor) -> Tensor:
-        return hidden + self.contract(activations)
-
-    def _project(self, hidden: Tensor) -> list[Tensor]:
-        """One product serves both callers."""
-        if self._projected is None or self._projected[0] is not hidden:
-            parts = self.query(self.attention_norm(hidden)).chunk(3, -1)
-            self._projected = hidden, list(map(self.split, parts))
-        return self._projected[1]
-
-    def _turned(self, rows: Tensor, positions: Tensor) -> Tensor:
-        cosines, sines = self._rotary(rows, positions[None], self._kind)
-        first, second = rows.chunk(2, -1)
-        return rows * cosines + torch.cat([-second, first], -1) * sines
+    def activations(self, normed: Tensor) -> Tensor:
+        inner, gate = self.expand(normed).chunk(2, -1)
+        return self.activation(inner) * gate
 
 
 class ModernBert(Family):

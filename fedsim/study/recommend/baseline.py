@@ -17,7 +17,8 @@ class Baseline:
     untrained: Utility
 
     def level(self, utility: Utility, split: str = "test") -> float:
-        return max(getattr(each, split, None) or 0.0 for each in (utility.trivial, self.untrained))
+        levels = (getattr(each, split, None) or 0.0 for each in (utility.trivial, self.untrained))
+        return max(levels, key=utility.merit)
 
     def is_beaten_by(self, results: Results) -> bool:
         """On each split, and with more right answers over both than luck explains."""
@@ -29,8 +30,14 @@ class Baseline:
         }
         if not sizes or not utility.trivial:
             return False
-        if any(getattr(utility, split) <= self.level(utility, split) for split in sizes):
+        if any(
+            utility.merit(getattr(utility, split)) <= utility.merit(self.level(utility, split))
+            for split in sizes
+        ):
             return False
+        if utility.is_perplexity:
+            # No model guesses its way to a lower one.
+            return True
         # An F1 is taken as a share of the records, which understates the evidence.
         right = sum(getattr(utility, split) / 100 * size for split, size in sizes.items())
         by_luck = sum(

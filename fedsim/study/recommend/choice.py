@@ -53,7 +53,7 @@ class Trial:
 
     @property
     def dev_utility(self) -> float:
-        return self.results.utility.dev or 0.0
+        return self.results.utility.merit(self.results.utility.dev)
 
 
 def best_of(trials: Sequence[Trial]) -> Trial | None:

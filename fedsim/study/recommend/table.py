@@ -15,7 +15,8 @@ from fedsim.study.recommend.choice import Choice, Trial, verdict_of
 from fedsim.study.summary import Summary
 
 _CAPTION = (
-    "Settings that pass come first. Utility is on the test split, from 0 to 100. The trivial baseline is the"
+    "Settings that pass come first. Utility is on the test split, from 0 to 100, or a perplexity."
+    " The trivial baseline is the"
     " better of one answer for every record and the untrained model. Risk is how many of 100 people can be"
     " confirmed at 1% false alarms, at the most exposed client: as measured, and its proved ceiling."
     " Intervals are at 95%."
@@ -62,7 +63,7 @@ def _figures(trial: Trial, is_recommended: bool) -> dict[str, Any]:
     )
     share = (
         binomtest(round(utility * tested / 100), tested).proportion_ci(method="wilson")
-        if tested and utility is not None
+        if tested and utility is not None and not results.utility.is_perplexity
         else None
     )
     findings = Finding.counted_once(each.findings["membership"] for each in results.verdicts)

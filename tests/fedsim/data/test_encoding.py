@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedsim.data import pieces
+from fedsim.data import tokenizing
 from fedsim.data.encoding import IGNORED, coverage_warnings, encode
 from fedsim.data.records import Entity, Record
 from fedsim.data.tags import spans_from_tags, tag_set
@@ -87,11 +87,11 @@ def test_coverage_warnings(tokenizers_by_language, text, expected):
 
 
 def test_kept_pieces_are_those_of_this_tokenizer_and_stay_bounded(tokenizers_by_language, monkeypatch):
-    monkeypatch.setattr(pieces, "_RECENT_CHARACTERS", 20)
-    monkeypatch.setattr(pieces, "_BATCH_RECORDS", 2)
+    monkeypatch.setattr(tokenizing, "_RECENT_CHARACTERS", 20)
+    monkeypatch.setattr(tokenizing, "_BATCH_RECORDS", 2)
     texts = [*WORDS["en"], "the", "the", *WORDS["zh"]]
     for tokenizer in [*tokenizers_by_language.values()] * 2:
-        found = pieces.tokenize(list(map(Record, texts)), tokenizer)
+        found = tokenizing.tokenize(list(map(Record, texts)), tokenizer)
         plain = tokenizer(texts, split_special_tokens=True).input_ids
         assert [each.prefix + each.ids + each.suffix for each in found] == plain
-        assert len(pieces._recent(tokenizer.backend_tokenizer, len(tokenizer.added_tokens_decoder))) < 10
+        assert len(tokenizing._recent(tokenizer.backend_tokenizer, len(tokenizer.added_tokens_decoder))) < 10

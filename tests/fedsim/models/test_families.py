@@ -18,7 +18,7 @@ from fedsim.training.batches import Batch
 from fedsim.training.local import train_locally
 from tests.fedsim.models.untrained import small_config
 
-LISTED = [kind for family in families() for kind in family.model_types]
+LISTED = [kind for family in families() if not family.is_causal for kind in family.model_types]
 UNLISTED = ["ernie", "roformer", "data2vec-text"]
 IDS = [5, 6, 7, 8]
 
@@ -129,8 +129,8 @@ def test_dropout_goes_off_where_a_family_keeps_its_rate_as_a_number():
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
-        ("gpt2", "which is a decoder"),
-        ("llama", "which is a decoder"),
+        ("opt", "a decoder whose family has no file yet"),
+        ("gemma", "a decoder whose family has no file yet"),
         ("t5", "which is an encoder-decoder"),
         ("vit", "which is no text encoder"),
         ("xlm", "an encoder whose family has no file yet"),

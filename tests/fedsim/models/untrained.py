@@ -1,4 +1,4 @@
-"""Small encoders with random weights."""
+"""Small models with random weights."""
 
 import transformers
 
@@ -20,6 +20,7 @@ _OWN = {
         "classifier_pooling": "mean",
         **dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 1),
     },
+    "llama": {"num_key_value_heads": 1},
     "albert": {"embedding_size": 64},
     "electra": {"embedding_size": 64},
 }

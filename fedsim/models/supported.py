@@ -9,11 +9,11 @@ from fedsim.models import ModelConfig
 from fedsim.models.families import families, family_of
 
 
-def check_encoder(config: ModelConfig) -> None:
+def check_supported(config: ModelConfig) -> None:
     known = sorted(name for family in families() for name in family.model_types)
     if config.model_type not in known and (kind := _other_kind(config)):
         raise InputError(
-            f"'{config.name_or_path}' is a {config.model_type} model, {kind}. fedsim audits the encoders "
+            f"'{config.name_or_path}' is a {config.model_type} model, {kind}. fedsim audits "
             f"{', '.join(known)}. docs/models.md shows how to add a family."
         )
 
@@ -25,7 +25,7 @@ def _other_kind(config: ModelConfig) -> str | None:
         return "which is an encoder-decoder"
     generates = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if generates and kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        return "which is a decoder"
+        return "a decoder whose family has no file yet"
     if kind not in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         return "which is no text encoder"
     with torch.device("meta"):

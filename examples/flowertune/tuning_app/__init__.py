@@ -1,0 +1,1 @@
+"""Federated instruction tuning with LoRA."""
