@@ -1,7 +1,7 @@
 """Rebuilds the records of a batch from one update. docs/untangle.md has a figure of the stages."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -30,7 +30,6 @@ from fedsim import (
     Attack,
     AttackContext,
     Language,
-    Model,
     NotApplicable,
     Observation,
     Reach,
@@ -103,28 +102,24 @@ class Untangle(Attack):
     @torch.no_grad()
     def read(self, observation: Observation, view: View, context: AttackContext) -> Reconstruction:
         began, model = time.monotonic(), observation.model().to(context.device)
-        kind = Decoder if view.family.is_causal else Encoder
-        encoder = kind(model, self.layers)
+        is_causal = view.family.is_causal
+        encoder = Decoder(model, _DEPTH_FACTOR * self.layers) if is_causal else Encoder(model, self.layers)
         if not observation.records or not any(tensor.any() for tensor in view.update.values()):
             raise NotApplicable("the update is all zeros, or the batch is empty.")
         sent = observation.weights() if observation.training.upload == "weights" else None
         gradients = Gradients(view, sent, encoder)
-        weaknesses = _weaknesses(gradients, observation.pairs and kind is Encoder)
+        weaknesses = _weaknesses(gradients, observation.pairs and not is_causal)
         read = [list(map(encoder.name_of, layers)) for layers in (encoder.readers, *encoder.span_layers)]
-        if inverted := without_adam(observation, view, read) if self.adaptive else None:
+        if self.adaptive and (inverted := without_adam(observation, view, read)):
             gradients = Gradients(inverted, None, encoder)
-        if isinstance(encoder, Decoder):
-            if not inverted:
-                deeper = Decoder(
-                    model, _DEPTH_FACTOR * self.layers, outputs=not gradients.shows_activations()
-                )
-                gradients = Gradients(view, sent, deeper)
-            return self._grow(observation, gradients, model, weaknesses, context)
-        can_deepen = encoder.has_positions and not inverted
-        if can_deepen and not gradients.shows_activations():
-            gradients = Gradients(view, sent, Encoder(model, _DEPTH_FACTOR * self.layers, outputs=True))
-        elif can_deepen and gradients.is_distorted(encoder.layers[0].contract):
+        elif (is_causal or encoder.has_positions) and not gradients.shows_activations():
+            gradients = Gradients(view, sent, type(encoder)(model, _DEPTH_FACTOR * self.layers, outputs=True))
+        elif not is_causal and encoder.has_positions and gradients.is_distorted(encoder.layers[0].contract):
             gradients = Gradients(view, sent, Encoder(model, _DEPTH_FACTOR * self.layers))
+        if is_causal:
+            longest = max(observation.lengths or [observation.training.max_length])
+            grown, notes = read_prefixes(gradients, model, observation.records, longest, self.layers, context)
+            return replace(_unsearched(grown, (), notes, context), weaknesses=weaknesses)
 
         def report(spent: float, total: float) -> None:
             """The search counts its own seconds. The stages before it are part of the work."""
@@ -134,20 +129,6 @@ class Untangle(Attack):
         found = self._rebuild(observation, gradients, replace(context, progress=report))
         ids = [[token % len(encoder.words) for token in record] for record in found.ids or ()]
         return replace(found, ids=ids, weaknesses=weaknesses)
-
-    def _grow(
-        self,
-        observation: Observation,
-        gradients: Gradients,
-        model: Model,
-        weaknesses: list[str],
-        context: AttackContext,
-    ) -> Reconstruction:
-        longest = max(observation.lengths or [observation.training.max_length])
-        found, notes = read_prefixes(gradients, model, observation.records, longest, self.layers, context)
-        if gradients.dropout_rate:
-            weaknesses = [*weaknesses, "dropout in a decoder"]
-        return replace(_unsearched(found, SpecialTokens(-1, -1), notes, context), weaknesses=weaknesses)
 
     def _rebuild(
         self, observation: Observation, gradients: Gradients, context: AttackContext
@@ -272,6 +253,10 @@ def _weaknesses(gradients: Gradients, pairs: bool) -> list[str]:
         "an update that keeps only signs, or is otherwise distorted": view.imitate,
         "pairs of texts without the gradients of the word and position tables": pairs
         and not {view.family.word_table, view.family.position_table} <= view.update.keys(),
+        "dropout, or Adam's steps, in a decoder": view.family.is_causal
+        and (
+            gradients.dropout_rate or (view.training.upload == "weights" and view.training.optimizer != "sgd")
+        ),
         "several local steps": view.training.steps > 1,
         "training in half precision": view.training.bf16,
         "noise that differs from entry to entry": view.noise_shape,
@@ -290,7 +275,7 @@ def _unrepaired(
 
 
 def _unsearched(
-    found: Sequence[Recovered], special: SpecialTokens, notes: list[str], context: AttackContext
+    found: Sequence[Recovered], special: Container[int], notes: list[str], context: AttackContext
 ) -> Reconstruction:
     cut_short = context.out_of_time()
     if cut_short:
@@ -299,7 +284,7 @@ def _unsearched(
 
 
 def _reconstruction(
-    found: Sequence[Recovered], special: SpecialTokens, rounds: int, notes: list[str]
+    found: Sequence[Recovered], special: Container[int], rounds: int, notes: list[str]
 ) -> Reconstruction:
     return Reconstruction(
         ids=[[token for token in record.tokens if token not in special] for record in found],

@@ -39,7 +39,7 @@ def describe_findings(decision: Decision, control: Decision | None) -> dict[Harm
                 finding.summary = "The guarantee bounds this too."
         elif exposure and not exposure.leaks:
             finding.summary += " A stronger attack might do better."
-        if control and (undefended := control.exposures[harm]):
+        if control and (undefended := control.exposures.get(harm)):
             finding.control = _finding(harm, undefended)
         findings[harm] = finding
     return findings

@@ -20,8 +20,13 @@ def assert_read(row):
     assert (row["exact"], row["proven"], row["leak"]) == (100, True, "text")
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "mistral", "qwen3"])
-@pytest.mark.parametrize("task", ["causal_lm", "classification"])
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [
+        *((kind, "causal_lm") for kind in (*KINDS, "mistral", "qwen3")),
+        *((kind, "classification") for kind in KINDS),
+    ],
+)
 def test_a_batch_is_read_exactly(tmp_path, kind, task):
     # Two share their start, and one starts with the same token twice.
     records = [

@@ -12,8 +12,8 @@ from fedsim import Model, View
 
 # The likeliest words show the errors' common factor.
 _LIKELIEST = 50
-# A table that the embeddings share holds their gradient too. A label counts if its error is this near -1,
-# and no other word's comes halfway.
+# Where the embeddings share the table, their gradient blurs the inputs' rows, so the other rows are read first.
+# A label counts if it alone stands out, and lies this near -1.
 _TOLERANCE = 0.3
 
 
@@ -31,10 +31,15 @@ def with_last_tokens(records: Sequence[Tokens], model: Model, view: View) -> lis
         :, [places[each] for each in records]
     ]
     errors, found = view.update[name].to(model.device) @ duals.float(), []
+    inputs = torch.tensor(sorted({token for record in records for token in record}), device=model.device)
     for record, error in zip(records, errors.T, strict=True):
         predicted = output(states[record]).softmax(-1)
-        likeliest = predicted.topk(min(_LIKELIEST, len(predicted))).indices
-        factor = (error[likeliest] / predicted[likeliest]).median()
-        (lowest, second), (label, _) = (error / factor - predicted).topk(2, largest=False)
-        found.append((*record, int(label)) if abs(lowest + 1) < _TOLERANCE and second > -0.5 else record)
+        likeliest = predicted.index_fill(0, inputs, 0).topk(min(_LIKELIEST, len(predicted) // 4)).indices
+        excess = error / (error[likeliest] / predicted[likeliest]).median() - predicted
+        found.append(record + (_label(excess.index_fill(0, inputs, 0)) or _label(excess)))
     return found
+
+
+def _label(excess: torch.Tensor) -> Tokens:
+    (lowest, second), (label, _) = excess.topk(2, largest=False)
+    return (int(label),) if abs(lowest + 1) < _TOLERANCE and second > -_TOLERANCE else ()

@@ -8,6 +8,7 @@ from itertools import islice
 
 from fedsim.base.errors import InputError
 from fedsim.data import names
+from fedsim.data.chats import is_chat
 from fedsim.data.formats.rows import Row, Rows, numbered_lines
 from fedsim.data.limits import MAX_NESTING
 from fedsim.data.notes import BadRecord, Notes, excerpt, listed
@@ -160,6 +161,8 @@ def _unwrap(document: Value, source: DataSource, notes: Notes) -> Sequence[Value
     """The records inside a file's only object, or None if that object is itself a record."""
     if not isinstance(document, dict) or not document or document.keys() & {"paragraphs", "resourceType"}:
         return None
+    if any(map(is_chat, document.values())):
+        return None
     named = {names.simple(key): value for key, value in document.items()}
     given = list(map(names.simple, source.texts))
     if any(isinstance(named.get(name), str) for name in (*names.SURELY_TEXT, *given)):
@@ -212,7 +215,9 @@ def _from_columns(document: Row) -> list[Row] | None:
 def _could_be_record(item: Value) -> bool:
     if isinstance(item, dict):
         keys = {names.simple(key) for key in item}
-        if not keys.isdisjoint((*names.TEXT, *names.TOKENS, "data", "paragraphs")):
+        if not keys.isdisjoint((*names.TEXT, *names.TOKENS, "data", "paragraphs")) or any(
+            map(is_chat, item.values())
+        ):
             return True
         item = list(item.values())
     if not isinstance(item, list):

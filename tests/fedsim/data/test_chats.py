@@ -51,13 +51,9 @@ def learnt(encoded, tokenizer):
     [
         {"messages": MESSAGES, "id": 7},
         {"messages": json.dumps(MESSAGES)},
-        {"prompt": "who has\nasthma", "messages": MESSAGES},
+        {"prompt": "who has\nasthma", "messages": MESSAGES, "source": "a"},
         {"completion": MESSAGES[4:], "prompt": MESSAGES[:4]},
-        {
-            "messages": [
-                {"role": role.title(), "content": f" {text}\n"} for role, text in [*TURNS, ("user", "")]
-            ]
-        },
+        {"messages": [{"role": role.title(), "content": text} for role, text in [*TURNS, ("user", "")]]},
         {"messages": [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in TURNS]},
         {
             "conversations": [
@@ -67,7 +63,13 @@ def learnt(encoded, tokenizer):
     ],
 )
 def test_every_layout_gives_the_same_chat(tmp_path, row):
-    assert read(tmp_path / "a.jsonl", [row] * 2).records == [Record(TEXT, turns=SPANS)] * 2
+    for count in (1, 2):
+        assert (
+            read(tmp_path / "a.jsonl", [row] * count, label=False).records
+            == [Record(TEXT, turns=SPANS)] * count
+        )
+    (tmp_path / "a.json").write_text(json.dumps({"train": [row] * 2}))
+    assert read(tmp_path / "a.json", label=False).records == [Record(TEXT, turns=SPANS)] * 2
 
 
 def test_a_chat_survives_a_table_and_an_export(tmp_path):
@@ -112,7 +114,7 @@ def test_an_instruction_comes_with_its_input_and_its_response(tmp_path, row, par
 def test_a_chat_has_the_ids_of_its_template_and_a_loss_on_its_answers(template):
     encoded, tokenizer = as_ids(CHAT, chat_template=template, answers_only=True)
     assert encoded.ids == tokenizer.apply_chat_template(MESSAGES)["input_ids"]
-    assert learnt(encoded, tokenizer) == " anna berg<|end|> né 丁<|end|>"
+    assert learnt(encoded, tokenizer) == "anna berg<|end|>né 丁<|end|>"
     assert [tokenizer.decode(encoded.ids[start:end]) for start, end, _ in encoded.spans] == [" berg"]
     whole, _ = as_ids(CHAT, chat_template=template)
     assert whole.labels == [IGNORED, *encoded.ids[1:]]

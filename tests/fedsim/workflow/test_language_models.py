@@ -41,7 +41,7 @@ def test_memorised_identifiers_are_extracted_and_counted_in_people(memorised):
     folder, results = memorised
     (row,) = rows_of(results, "extract")
     counts = row["extraction"]
-    assert counts["exposed_records"]["exposed"] > 25 < counts["exposed_records"]["of"] == 30
+    assert 25 < row["exposed_records"]["exposed"] <= row["exposed_records"]["of"] == 30
     assert (counts["base"], counts["unused"]) == ({"exposed": 0, "of": 30}, {"exposed": 0, "of": 30})
     released = results["verdicts"][0]["observers"]["released"]
     assert (released["leak"], released["findings"]["extraction"]["verdict"]) == ("extraction", "leaks")
@@ -63,7 +63,7 @@ def test_the_attack_gets_no_identifier_and_no_mark(memorised):
 
 def test_a_finished_model_leaks_only_what_it_was_trained_on(memorised, tmp_path):
     folder, _ = memorised
-    plan = json.loads(next((folder / "run").rglob("client-0.json")).read_text())
+    plan = json.loads((folder / "run/state/clients/0.json").read_text())
     trained = write_lines(
         tmp_path / "trained.jsonl",
         [{key: each[key] for key in ("text", "entities")} for each in plan["records"]["train"]],
@@ -121,7 +121,7 @@ def test_the_flowertune_example_is_audited_from_end_to_end(tmp_path):
     )
     assert [each.verdict for each in found.verdicts] == ["leaks"] * 2
     tests = [row.extraction for row in found.attacks if row.extraction]
-    assert [(each.exposed_records.of, each.unused.of) for each in tests] == [(20, 20)] * 2
+    assert [(each.exposed_records.of, each.unused.of) for each in tests] == [(40, 40)] * 2
     assert peft.PeftModel.from_pretrained(plan_of("llama").build(), tmp_path / "final_adapter")
 
 
@@ -139,7 +139,7 @@ def test_saved_weights_and_their_adapter_are_imported_and_audited(tmp_path, kind
     settings = [
         f"--set={each}" for each in ("batch_size=1", "steps=1", "optimizer=sgd", "lr=0.1", "dropout=false")
     ]
-    files = "--before", "before.safetensors", "--after", "after.safetensors"
+    files = "before.safetensors", "after.safetensors"
     done = command(tmp_path, "fedsim", "import", "--model", "before", *files, "--out", "run", *settings)
     assert done.returncode == 0, done.stderr
     (row,) = attack_stored(tmp_path / "run", entries(["untangle"]), AttackSettings(), False).attacks
