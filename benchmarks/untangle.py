@@ -140,6 +140,25 @@ SETTINGS = {
     "4-pairs-distilbert": replace(PAIRS, model="distilbert/distilbert-base-uncased"),
     "4-modernbert": Setting(4, model="answerdotai/ModernBERT-base"),
 }
+DECODERS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
+_WRITING = Setting(8, task="causal_lm", tokens=(34, 46), others=100)
+_ADAPTED = replace(
+    _WRITING, size=1, tokens=(22, 26), defenses=({"name": "lora", "rank": 32, "alpha": 64},), warm_up=4
+)
+SETTINGS |= {
+    f"{name}-{row}": replace(setting, model=model)
+    for name, model in DECODERS.items()
+    for row, setting in {
+        "8": _WRITING,
+        "64-cola": replace(_WRITING, size=64, sources=("cola",), tokens=(3, 80)),
+        "128-cola": replace(_WRITING, size=128, sources=("cola",), tokens=(3, 80)),
+        "8-dropout": replace(_WRITING, training=DROPOUT),
+        "4-sgd-2": replace(_WRITING, size=4, training={"upload": "weights", "steps": 2}),
+        "8-adamw-1": replace(_WRITING, training={"upload": "weights", "optimizer": "adamw", "lr": 5e-5}),
+        "1-lora-later": _ADAPTED,
+        "16-lora-later": replace(_ADAPTED, size=16, sources=("pubmed",)),
+    }.items()
+}
 
 
 def unlinked(linker: Linker, draft: Draft, encoder: Encoder, spans: list[Span], *_: torch.Tensor) -> Draft:
@@ -233,7 +252,7 @@ def load_pools(
         pools.append([each if has_classes else replace(each, label=rng.choice("01")) for each in records])
     if setting.task == "multilabel":
         return [[each.with_labels(rng.sample(CODES, 2)) for each in pool] for pool in pools], list(CODES)
-    if setting.task == "mlm":
+    if setting.task in ("mlm", "causal_lm"):
         return pools, []
     if model == "dslim/bert-base-NER":
         return [list(map(with_conll_types, pool)) for pool in pools], list(CONLL_TAGS)

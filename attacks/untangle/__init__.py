@@ -65,8 +65,8 @@ class Untangle(Attack):
     works_when = (
         "An encoder with its first layers trained, and little noise. Up to a third as many tokens in an "
         "update as a feed-forward layer is wide, or four fifths with dropout off. One local step, or a few "
-        "of SGD. Under random pruning, a single record. A decoder without dropout, up to as many tokens as it is "
-        "wide, or under LoRA as its rank."
+        "of SGD. Under random pruning, a single record. A decoder without dropout, up to as many tokens as it"
+        " is wide, or under LoRA as its rank."
     )
 
     layers: int = Field(3, ge=1)

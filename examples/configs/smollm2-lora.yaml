@@ -1,4 +1,4 @@
-# A language model with LoRA of rank 32, as FlowerTune trains one. Put your own file in place of the built-in notes.
+# A language model with LoRA of rank 32, as in FlowerTune. Put your own file in place of the built-in notes.
 model: HuggingFaceTB/SmolLM2-135M
 task: causal_lm
 clients: {clinic: "builtin:medical"}

@@ -232,7 +232,7 @@ class AttackRun:
     def _truths(self, group: Sequence[Observation]) -> Sequence[Sequence[Truth]]:
         names, summed = group[0].contributors, [number for each in group for number in each.rounds]
         if summed:
-            return truths_behind(self.folder, names, summed, summed=True)
+            return truths_behind(self.folder, names, summed, summed=True) or []
         return [parts for each in group if (parts := read_truths(self.folder, names, each.round))]
 
     def _drawn(self, group: Sequence[Observation]) -> Grant:

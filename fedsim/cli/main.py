@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fedsim.store.results import Results
 
 app = typer.Typer(
-    help="Measure how much private text federated BERT training leaks.",
+    help="Measure how much private text federated training leaks.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

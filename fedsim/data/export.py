@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from fedsim.base.errors import InputError
 from fedsim.base.files import atomically
@@ -29,7 +30,7 @@ def write_records(records: Iterable[Record], path: Path, with_persons: bool = Fa
         raise InputError(f"{path} cannot be written: {error.strerror}.") from None
 
 
-def text_fields(record: Record) -> dict[str, object]:
+def text_fields(record: Record) -> dict[str, Any]:
     if record.turns:
         return {
             "messages": [

@@ -43,7 +43,7 @@ class Decoder(Encoder):
             yield self._norms[depth](found) if self.outputs else found
 
     def in_random_records(self, tokens: torch.Tensor) -> list[torch.Tensor]:
-        """Each layer's activations of each token. None is a record's first, whose activations are far larger."""
+        """Each layer's activations of each token. None stands first, where activations are far larger."""
         order, length = (
             torch.randperm(len(tokens), device=self.device),
             min(_SAMPLED_LENGTH, len(self.position_rows) - 1),

@@ -49,7 +49,7 @@ def _inside(decoder: Decoder, spans: Sequence[Span], prefix: Prefix, tokens: tor
 
 
 def _is_a_run(decoder: Decoder, tokens: Tokens) -> bool:
-    """Under rotary positions, copies of a record's first token all have its state. Only what follows shows."""
+    """Under rotary positions, copies of a first token all have its state. Only what follows shows."""
     return not decoder.has_positions and len(tokens) > 1 and len(set(tokens)) == 1
 
 

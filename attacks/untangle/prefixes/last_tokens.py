@@ -12,7 +12,7 @@ from fedsim import Model, View
 
 # The likeliest words show the errors' common factor.
 _LIKELIEST = 50
-# Where the embeddings share the table, their gradient blurs the inputs' rows, so the other rows are read first.
+# Where the embeddings share the table, their gradient blurs the inputs' rows, so the others are read first.
 # A label counts if it alone stands out, and lies this near -1.
 _TOLERANCE = 0.3
 

@@ -28,7 +28,7 @@ _TINY = 1e-7
 
 
 class Closeness:
-    """How much nearer the spans a word lies after a prefix than in random records, in its usual deviations."""
+    """How much nearer the spans a word lies after a prefix than in random records, in mean deviations."""
 
     def __init__(self, decoder: Decoder, spans: Sequence[Span], tokens: torch.Tensor) -> None:
         self.decoder, self.tokens, self._spans = decoder, tokens, spans

@@ -22,8 +22,8 @@ _LONGEST_IN_DOUBT = 256
 # So many times its rank in tokens are then looked for.
 _BEYOND_A_FULL_SPAN = 2
 _INEXACT = (
-    "The update has too many tokens, dropout or noise for its spans to prove a record, so each went on with its"
-    " likeliest word. This may understate the leak."
+    "The update has too many tokens, dropout or noise for its spans to prove a record, so each went on with"
+    " its likeliest word. This may understate the leak."
 )
 
 

@@ -21,7 +21,8 @@ class Words:
             inside = row_space(adapters, 0).directions
         else:
             raise NotApplicable(
-                "no gradient shows the first layer's inputs. LoRA's A has none until B has trained. Try confirm."
+                "no gradient shows the first layer's inputs. LoRA's A has none until B has trained. Try"
+                " confirm."
             )
         self.rank = len(inside)
         inside = torch.cat([inside[: decoder.width - _MIN_EMPTY], decoder.norm_bias.double()[None]])

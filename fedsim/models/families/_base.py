@@ -55,7 +55,8 @@ class Family(ABC):
 
     # The values of `model_type` in config.json.
     model_types: tuple[str, ...]
-    # The attribute under which a model with a head holds the encoder. That word stands for a decoder's layers too.
+    # The attribute under which a model with a head holds the encoder.
+    # That word stands for a decoder's layers too.
     prefix: str
 
     # Paths within the encoder. None where the family has no such part.

@@ -120,7 +120,7 @@ DEFENSES = [
 def test_every_defense_trains_or_says_why_not(tmp_path, kind, name):
     defenses = [{"name": name, **OPTIONS.get(name, {})}]
     if name == "private_head" or (name, kind) == ("biases_only", "llama"):
-        with pytest.raises(ValueError, match="learns from labels|nothing to train"):
+        with pytest.raises(ValueError, match=r"learns from labels|nothing to train"):
             capture(tmp_path, plan_of(kind), defenses=defenses)
         return
     update = flat(

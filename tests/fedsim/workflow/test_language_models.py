@@ -1,4 +1,4 @@
-"""A language model from its config to its verdict: as a job, as a finished model, and in someone else's app."""
+"""A language model from config to verdict: as a job, as a finished model, and in someone else's app."""
 
 import json
 import shutil
