@@ -11,7 +11,9 @@ _USUAL_SIZE = 0.6
 def trained_head(names: Collection[str]) -> Head:
     head = family_among(names).sequence_head
     if f"{head.hidden}.weight" not in names or f"{head.output}.weight" not in names:
-        raise NotApplicable("no pooler is trained. It needs `task: classification`, and on BERT no LoRA.")
+        raise NotApplicable(
+            "no pooler is trained. It needs an encoder, `task: classification`, and on BERT no LoRA."
+        )
     return head
 
 

@@ -1,9 +1,10 @@
 """Whether a language model writes a record's identifiers when given its start (Carlini et al., 2021)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache
 
 from fedsim import (
     AttackContext,
@@ -31,41 +32,49 @@ class Extract(ExtractionAttack):
         if not observation.objective.is_causal:
             raise NotApplicable(f"a model for `task: {observation.task}` writes no text.")
         model, prompts = observation.model().to(context.device), observation.prompts
-        of_base, released = list[list[int]](), list[list[int]]()
-        for weights, found in ((observation.weights(), of_base), (observation.reply(), released)):
-            model.load_state_dict(weights, strict=False)
-            found += complete(model, prompts)
-            context.progress(len(of_base) + len(released), 2 * len(prompts))
-        return Reconstruction(completions=released, base_completions=of_base)
+        weights = observation.weights(), observation.reply()
+        of_base, released = found = [[list[int]() for _ in prompts] for _ in weights]
+        batches = list(_of_like_length(prompts))
+        for done, places in enumerate(batches):
+            if context.out_of_time():
+                break
+            for own_weights, own in zip(weights, found, strict=True):
+                model.load_state_dict(own_weights, strict=False)
+                for place, ids in zip(
+                    places, complete(model, [prompts[each] for each in places]), strict=True
+                ):
+                    own[place] = ids
+            context.progress(done + 1, len(batches))
+        return Reconstruction(completions=released, base_completions=of_base, cut_short=not all(released))
 
 
-def complete(model: Model, prompts: Sequence[Prompt]) -> list[list[int]]:
+def _of_like_length(prompts: Sequence[Prompt]) -> Iterator[list[int]]:
     waiting = sorted(range(len(prompts)), key=lambda place: -len(prompts[place].ids))
-    found: dict[int, list[int]] = {}
     while waiting:
         longest = prompts[waiting[0]]
         count = max(1, _TOKENS_AT_ONCE // (len(longest.ids) + longest.new_tokens))
-        places, waiting = waiting[:count], waiting[count:]
-        found |= zip(
-            places, _greedy(model, [prompts[place].ids for place in places], longest.new_tokens), strict=True
-        )
-    return [found[place] for place in range(len(prompts))]
+        yield waiting[:count]
+        del waiting[:count]
 
 
-def _greedy(model: Model, starts: Sequence[list[int]], count: int) -> list[list[int]]:
+def complete(model: Model, prompts: Sequence[Prompt]) -> list[list[int]]:
     """Not by `generate`, which would follow the sampling and the penalties that a checkpoint asks for."""
-    rows = [torch.tensor(ids, device=model.device) for ids in starts]
+    rows, count = [torch.tensor(each.ids, device=model.device) for each in prompts], prompts[0].new_tokens
     ids = pad_sequence(rows, batch_first=True, padding_side="left")
     mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
-    family, cache, cached = family_of(model.config), None, 0
+    family, cached = family_of(model.config), 0
     # A learnt prompt is put before every call's tokens, so it cannot go on from a cache.
-    keeps_cache = not family.virtual_tokens(model)
+    cache = (
+        {}
+        if family.virtual_tokens(model)
+        else {str(family.cache_argument(model)): DynamicCache(), "logits_to_keep": 1}
+    )
     for _ in range(count):
         positions = (mask.cumsum(1) - 1).clamp(0, family.longest_input(model) - 1)
-        new = {"input_ids": ids[:, cached:], "position_ids": positions[:, cached:], "attention_mask": mask}
-        output = model(**new, past_key_values=cache, use_cache=keeps_cache, logits_to_keep=int(keeps_cache))
-        if keeps_cache:
-            cache, cached = output.past_key_values, ids.shape[1]
+        output = model(
+            input_ids=ids[:, cached:], position_ids=positions[:, cached:], attention_mask=mask, **cache
+        )
+        cached = ids.shape[1] if cache else 0
         ids = torch.cat([ids, output.logits[:, -1].argmax(-1, keepdim=True)], 1)
         mask = torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
     return ids[:, -count:].tolist()

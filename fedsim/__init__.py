@@ -71,7 +71,6 @@ if TYPE_CHECKING:
     from fedsim.models import Tokenizer as Tokenizer
     from fedsim.models import trained_tensors as trained_tensors
     from fedsim.models.building import task_of as task_of
-    from fedsim.models.families import LINEAR_LAYERS as LINEAR_LAYERS
     from fedsim.models.families import Block as Block
     from fedsim.models.families import Family as Family
     from fedsim.models.families import Head as Head

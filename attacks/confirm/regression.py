@@ -18,7 +18,7 @@ from attacks.confirm.roster import Roster
 from attacks.confirm.session import Session
 from attacks.confirm.updates import Update, Updates, likeness
 from attacks.confirm.vectors import record_gradients, trained_vectors
-from fedsim import LINEAR_LAYERS, Batch, Candidate, Tensors
+from fedsim import Batch, Candidate, Tensors
 
 # From this cosine between gradients at both ends of a training, those at its middle have 0.95 with either.
 _ALIKE = 0.8
@@ -123,7 +123,7 @@ class _Folding:
         self._clipped = view.unknown_record_scales
         self._vectors = trained_vectors(path.model, view)
         matrices = {name: each for name, each in view.update.items() if name not in self._vectors}
-        self._layers = trained_layers(path.model, matrices, (*LINEAR_LAYERS, torch.nn.Embedding))
+        self._layers = trained_layers(path.model, matrices, (*view.family.linear_layers, torch.nn.Embedding))
         self._targets, self._signs, self._places = {}, {}, {}
         for name in (*self._layers, *self._vectors):
             tensor = view.family.as_linear(name, view.update[name]).contiguous().to(path.model.device)

@@ -9,7 +9,7 @@ from torch.linalg import solve_triangular
 from attacks.confirm.gradients import TINY, trained_layers
 from attacks.confirm.path import unit
 from attacks.confirm.whitening import noise_to_signal, root
-from fedsim import LINEAR_LAYERS, Batch, Candidate, Model, View
+from fedsim import Batch, Candidate, Model, View
 
 # Shares of the mean size of an entry, and of the mean eigenvalue.
 _DAMPING, _ROW_DAMPING = 0.01, 0.1
@@ -17,7 +17,7 @@ _DAMPING, _ROW_DAMPING = 0.01, 0.1
 
 def trained_vectors(model: Model, view: View) -> list[str]:
     """No names where the encoder's matrices train, which tell far more."""
-    family, matrices = view.family, trained_layers(model, view.update, LINEAR_LAYERS)
+    family, matrices = view.family, trained_layers(model, view.update, view.family.linear_layers)
     if not all(family.is_in_head(name) or not family.is_in_encoder(name) for name in matrices):
         return []
     return [

@@ -11,7 +11,7 @@ from attacks._engine.matmul import product
 from attacks._engine.spectra import gram_eigh
 from attacks.confirm.gradients import TINY, Factors, batches, factors, trained_layers
 from attacks.confirm.path import Path, Point, unit
-from fedsim import LINEAR_LAYERS, Candidate, View, total_norm
+from fedsim import Candidate, View, total_norm
 
 # Shares of the mean eigenvalue. A covariance of few tokens for its width is trusted less.
 _DAMPING = 0.01
@@ -67,7 +67,7 @@ class Filter(NamedTuple):
 def layer_filters(
     path: Path, view: View, points: Sequence[Point], text: Sequence[Candidate]
 ) -> dict[str, Filter]:
-    layers = trained_layers(path.model, view.update, LINEAR_LAYERS)
+    layers = trained_layers(path.model, view.update, view.family.linear_layers)
     moments = {
         name: Moments.of(view.family.as_linear(name, view.update[name]).to(path.model.device))
         for name in layers

@@ -64,7 +64,11 @@ def encode(
 
 
 def next_token_labels(ids: Sequence[int]) -> list[int]:
-    """Those of a causal task, with the loss on every token."""
+    """A causal task's labels, with the loss on every token.
+
+    Args:
+        ids: A record's.
+    """
     return [IGNORED, *ids[1:]]
 
 

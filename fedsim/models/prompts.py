@@ -29,7 +29,7 @@ def add_prompt(model: Model, config: Any) -> None:
     """
     import peft
 
-    if _is_prefix(config) and _cache_argument(model) is None:
+    if _is_prefix(config) and family_of(model.config).cache_argument(model) is None:
         raise InputError(
             f"Prefix tuning needs a cache of keys and values, which a {model.config.model_type} model lacks."
         )
@@ -53,12 +53,6 @@ def _is_prefix(config: Any) -> bool:
     return bool(config.peft_type == "PREFIX_TUNING")
 
 
-def _cache_argument(model: Model) -> str | None:
-    """transformers has renamed it."""
-    known = inspect.signature(model.base_model.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in known), None)
-
-
 def _with_virtual_tokens(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
     named = {**dict(zip(inspect.signature(model.forward).parameters, args, strict=False)), **kwargs}
     inputs = {name: value for name, value in named.items() if value is not None}
@@ -77,7 +71,7 @@ def _with_virtual_tokens(model: Any, args: tuple[Any, ...], kwargs: dict[str, An
     if _is_prefix(config):
         by_head = learnt.view(*places.shape, 2 * config.num_layers, config.num_attention_heads, -1)
         cache = transformers.DynamicCache(by_head.permute(2, 0, 3, 1, 4).split(2))
-        return (), {**inputs, str(_cache_argument(model)): cache}
+        return (), {**inputs, str(family_of(model.config).cache_argument(model)): cache}
     words = model.get_input_embeddings()(inputs.pop("input_ids")) if "input_ids" in inputs else tokens
     inputs["inputs_embeds"] = torch.cat([learnt.to(words.dtype), words], 1)
     if "position_ids" in inputs:

@@ -112,7 +112,7 @@ def test_gradient_matching_says_that_it_does_not_apply(tmp_path, name):
     )
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "mistral"])
 @pytest.mark.parametrize("tunings", [[], ["prompt_tuning"], ["prefix_tuning"]])
 @torch.no_grad()
 def test_padded_completions_are_those_of_each_prompt_alone(kind, tunings):

@@ -8,12 +8,12 @@ import transformers
 
 from fedsim.base.plugins import subclasses_in
 from fedsim.models import ModelConfig
-from fedsim.models.families._base import LINEAR_LAYERS, Family, Head, Layer
+from fedsim.models.families._base import Family, Head, Layer
 from fedsim.models.families._block import Block
 from fedsim.models.families._unlisted import Unlisted
 from fedsim.models.names import plain_name
 
-__all__ = ["LINEAR_LAYERS", "Block", "Family", "Head", "Layer", "families", "family_among", "family_of"]
+__all__ = ["Block", "Family", "Head", "Layer", "families", "family_among", "family_of"]
 
 
 @functools.cache

@@ -1,11 +1,11 @@
 """What a model family must say about itself."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import NamedTuple, cast
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from fedsim.base.errors import InputError, suggest
 from fedsim.data.tasks import Task
@@ -14,7 +14,6 @@ from fedsim.models.families._block import Block
 from fedsim.models.hub import quietly
 from fedsim.models.names import is_adapter_tensor, without_adapter
 
-LINEAR_LAYERS = (torch.nn.Linear, Conv1D)
 # In the config of a model that is given segment ids: the token that ends a pair's first text.
 _SEPARATOR = "first_segment_ends_with"
 
@@ -85,6 +84,7 @@ class Family(ABC):
     block: type[Block] | None
     # Whether a token attends only to those before it.
     is_causal: bool = False
+    linear_layers: tuple[type[torch.nn.Module], ...] = (torch.nn.Linear,)
     # Whether the weights in `layers` have the axes (input, output), unlike those of `nn.Linear`.
     transposes_weights: bool = False
     # These three say which fast paths of `dp_sgd` and gradient matching hold for the family.
@@ -124,6 +124,11 @@ class Family(ABC):
         """Positions are spelt out for each record: per-record gradients need a batch axis on every layer."""
         positions = torch.arange(mask.shape[1], device=mask.device) + self.first_position(model)
         return {"attention_mask": mask, "position_ids": positions.expand_as(mask).contiguous()}
+
+    def cache_argument(self, model: Model) -> str | None:
+        """The keyword for a cache of keys and values, which transformers has renamed."""
+        known = inspect.signature(model.base_model.forward).parameters
+        return next((name for name in ("cache", "past_key_values") if name in known), None)
 
     def segments(self, model: Model, ids: torch.Tensor) -> torch.Tensor | None:
         """The tokenizer's `token_type_ids` for rows of ids. None unless `set_segments` has turned them on."""
@@ -179,7 +184,7 @@ class Family(ABC):
         modules = dict(model.named_modules())
         for target in targets:
             if not any(f".{name}".endswith(f".{target}") for name in modules):
-                linear = [name for name, layer in modules.items() if isinstance(layer, LINEAR_LAYERS)]
+                linear = [name for name, layer in modules.items() if isinstance(layer, self.linear_layers)]
                 known = {name.rpartition(".")[2] for name in linear}
                 raise ValueError(f"lora finds no module '{target}'. {suggest(target, known)}")
 

@@ -3,6 +3,7 @@
 from typing import cast
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from fedsim.models import Model
 from fedsim.models.families._base import Layer
@@ -31,6 +32,7 @@ class Gpt2(Decoder):
     )
     token_head = "classifier"
     block = PreNormBlock
+    linear_layers = (torch.nn.Linear, Conv1D)
     transposes_weights = True
 
     def plain_layers(self, model: Model) -> int:

@@ -102,7 +102,9 @@ def _figures(trial: Trial, is_recommended: bool) -> dict[str, Any]:
 
 def _with_interval(figures: dict[str, Any], key: str, digits: int) -> str:
     value, low, high = (figures[key + ending] for ending in ("", "_low", "_high"))
-    return "–" if low is None else f"{value:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+    if low is None:
+        return "–" if value is None else f"{value:.{digits}f}"
+    return f"{value:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def _limit_plot(choice: Choice) -> list[Plot]:
