@@ -49,6 +49,8 @@ _DEPTH_FACTOR = 2
 _MAX_LINKED_SHARE = 1.25
 # The same. Above it, too few dimensions are free for the search to improve on the anchors.
 _MAX_REPAIRED_SHARE = 0.8
+# Tokens as a share of a decoder's width. Each takes a dimension of a span, and some must stay free.
+_MAX_GROWN_SHARE = 0.9
 _TOO_MANY, _UNREADABLE = "The update holds too many tokens", "No feed-forward gradient can be read"
 _ONLY_B = (
     "Only LoRA's B has a gradient. It shows about as many tokens as a head is wide, and does not link them "
@@ -78,8 +80,7 @@ class Untangle(Attack):
         config, family = observation.model_config, family_of(observation.model_config)
         width = getattr(config, "intermediate_size", 4 * config.hidden_size)
         if family.is_causal:
-            # A span has a dimension for each token, up to the model's width. A norm takes two.
-            return Reach(tokens=config.hidden_size - 3)
+            return Reach(tokens=int(_MAX_GROWN_SHARE * config.hidden_size))
         if family.shares_layers:
             # Its gradient holds every token once for each depth.
             return Reach(tokens=width // 3 // config.num_hidden_layers)

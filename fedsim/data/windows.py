@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from fedsim.base.errors import InputError
 from fedsim.data.encoding import coverage_warnings, measure_coverage, share
 from fedsim.data.pieces import Pieces
-from fedsim.data.records import PAIR_SEPARATOR, Entity, Record
+from fedsim.data.records import ASSISTANT, PAIR_SEPARATOR, Entity, Record
 from fedsim.data.tokenizing import tokenize
+from fedsim.data.turns import writes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
@@ -44,7 +45,25 @@ def check_lengths(
                 f"{name}: {share(long.truncated_tokens, long.tokens)} of the text lies beyond a record's "
                 f"first {length} tokens, so choose: `long_text: truncate` leaves the rest out.{remedy}"
             )
-    return coverage_warnings(name, records, tokenizer, max_length, "" if long_text == "windows" else remedy)
+    warnings = coverage_warnings(
+        name, records, tokenizer, max_length, "" if long_text == "windows" else remedy
+    )
+    return warnings + (_without_answers(name, records, tokenizer, max_length) if writes(tokenizer) else [])
+
+
+def _without_answers(
+    name: str, records: Sequence[Record], tokenizer: "Tokenizer", max_length: int
+) -> list[str]:
+    """A record without a loss is never learnt, so the audit would look safer than it is."""
+    kept = (pieces.first(pieces.room(max_length)) for pieces in tokenize(records, tokenizer))
+    if not (count := sum(not any(pieces.has_loss) for pieces in kept)):
+        return []
+    fault = (
+        f"{name}: {count:,} of {len(records):,} records have no turn of the `{ASSISTANT}` within max_length"
+    )
+    if count == len(records):
+        raise InputError(f"{fault}. Rename the roles, raise max_length, or drop `answers_only`.")
+    return [f"{fault}. Under `answers_only` nothing is learnt from them, so they cannot leak."]
 
 
 def as_windows(records: Sequence[Record], tokenizer: "Tokenizer", max_length: int) -> list[Record]:

@@ -14,7 +14,7 @@ from fedsim.data.encoding import IGNORED, encode
 from fedsim.data.export import write_records
 from fedsim.data.records import Entity, Record
 from fedsim.data.source import DataSource
-from fedsim.data.windows import as_windows
+from fedsim.data.windows import as_windows, check_lengths
 from fedsim.defense.rewriting import prepare_rewriting, rewrite_record
 from tests.decoders import TEMPLATE, plan_of, write_lines
 
@@ -174,6 +174,15 @@ def test_windows_of_a_chat_keep_every_word_with_its_role():
     ]
     assert len(windows) > 1
     assert words == [(role, word) for start, end, role in turns for word in text[start:end].split()]
+
+
+def test_chats_that_nothing_is_learnt_from_are_named():
+    tokenizer = plan_of("llama", chat_template=TEMPLATE, answers_only=True).tokenizer()
+    text, turns = joined([("patient", "who has asthma"), ("doctor", "anna")])
+    (warning,) = check_lengths("a", [CHAT, Record(text, turns=turns)], tokenizer, 200, None)
+    assert "1 of 2 records have no turn of the `assistant`" in warning
+    with pytest.raises(InputError, match="Rename the roles"):
+        check_lengths("a", [Record(text, turns=turns)], tokenizer, 200, None)
 
 
 def test_a_rewritten_chat_keeps_its_turns():
