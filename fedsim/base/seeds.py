@@ -118,7 +118,8 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(
         devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     ):
-        torch.manual_seed(_short(seed))
+        # torch.manual_seed formats the call stack for each kind of accelerator, which takes milliseconds.
+        (torch if torch.backends.cuda.is_built() else torch.default_generator).manual_seed(_short(seed))
         if isinstance(seed, Secret):
             _fill_state(torch.default_generator, seed)
         yield
