@@ -10,7 +10,6 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 CUDA = torch.device("cuda", 0)
 _MARKED = weakref.WeakSet()
@@ -31,7 +30,16 @@ def on_gpu(value):
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """It runs several times for each of torch's calls, and torch's own `tree_leaves` is slow."""
+    found, waiting = [], [tree]
+    for each in waiting:
+        if isinstance(each, (tuple, list)):
+            waiting += each
+        elif isinstance(each, dict):
+            waiting += each.values()
+        elif isinstance(each, torch.Tensor):
+            found.append(each)
+    return found
 
 
 def _marked(tree):
@@ -109,12 +117,13 @@ class _Device(TorchFunctionMode):
             is_copy = name == "__setitem__" and not _tensors(args[1])
             args = args[:1] if is_copy else (args[0], *args[2:])
         tensors = _tensors((args, kwargs))
-        gpu = any(map(on_gpu, tensors))
+        if not any(map(on_gpu, tensors)):
+            return False
         writes = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         stray = any(each.dim() and not on_gpu(each) for each in tensors)
-        if gpu and (stray or (writes and _tensors(args[:1]) and not on_gpu(_tensors(args[:1])[0]))):
+        if stray or (writes and _tensors(args[:1]) and not on_gpu(_tensors(args[:1])[0])):
             raise RuntimeError(f"{name} got tensors on two devices, cuda and cpu.")
-        return gpu
+        return True
 
     def _moved(self, name, tensor, *args, **kwargs):
         gpu, dtype, copy = (
