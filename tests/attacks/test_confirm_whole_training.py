@@ -133,7 +133,9 @@ def test_it_goes_on_where_it_was_killed_and_only_for_the_same_candidates(tmp_pat
 def test_several_rounds_are_also_scored_at_their_earliest_point(tmp_path):
     training = {"optimizer": "adamw", "lr": 1e-3, "steps": 2}
     job = {"clients": {"a": "builtin:medical"}, "upload": "weights", "training": training, "max_length": 12}
-    found = run_job(tmp_path / "run", **job, rounds=2, attacks=["confirm"], observers=["server"])
+    found = run_job(
+        tmp_path / "run", **job, rounds=2, attacks=["confirm"], observers=["server"], control=False
+    )
     one_round, summed = (row["membership"]["baselines"] for row in found["attacks"])
     assert "early" not in one_round
     assert summed["early"]["auc"] > 0.6

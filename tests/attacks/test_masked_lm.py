@@ -92,6 +92,7 @@ def test_unlabelled_notes_are_confirmed_after_several_steps_with_unknown_masks(t
         rounds=2,
         capture={"rounds": [2]},
         attacks=["confirm"],
+        observers=["server"],
     )
     assert found["verdicts"][0]["verdict"] == "leaks"
     assert found["utility"]["test"] > 0

@@ -53,7 +53,7 @@ def test_an_app_is_audited_and_trains_to_the_same_weights(tmp_path, example):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     assert not (tmp_path / "plain/audit").exists()
     found = attack_stored(
-        tmp_path / "audited/audit", entries(["untangle"]), AttackSettings(), False
+        tmp_path / "audited/audit", entries(["untangle"]), AttackSettings(observers=["server"]), False
     ).as_data()
     assert [each["verdict"] for each in found["verdicts"]] == ["leaks"] * 2
     for row in found["attacks"]:

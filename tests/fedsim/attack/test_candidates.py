@@ -24,6 +24,7 @@ EPOCH = {
     "batch_size": 16,
     "dropout": True,
     "attacks": ["token_set", DEFAULT_ATTACKS[-1]],
+    "observers": ["server"],
 }
 
 

@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from fedsim.config.schema import DEFAULT_ATTACKS
 from fedsim.data.records import Record
+from fedsim.data.synthetic import generate
 from fedsim.display.verdicts import verdict_lines
 from fedsim.report import approval
 from fedsim.report.page import write_report
@@ -50,10 +51,11 @@ def folder(tmp_path_factory):
         for count in range(6)
     ]
     (path / "wards.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    notes = write_records(path / "notes.jsonl", generate("legal", "en").train[:80])
     clients = {
         MARKUP: write_records(path / "marked.jsonl", marked),
         "ward": {"path": str(path / "wards.jsonl"), "partition": {"by": "doctor"}},
-        "noisy": {"path": "builtin:legal", "defenses": ["dp_sgd"]},
+        "noisy": {"path": notes, "defenses": ["dp_sgd"]},
     }
     job = {
         "rounds": 2,
