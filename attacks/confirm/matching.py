@@ -35,16 +35,14 @@ class Matcher:
     def __init__(
         self, path: Path, view: View, filters: dict[str, Filter], vocabulary: Vocabulary | None
     ) -> None:
-        self._model, self._vocabulary = path.model, vocabulary
+        self._path, self._view, self._model, self._vocabulary = path, view, path.model, vocabulary
         self._matrices = {name: path.fixed(each.matrix) for name, each in filters.items()}
         self._sketches = {
             name: (path.fixed(layer_filter.input_sketch), path.fixed(layer_filter.gradient_sketch))
             for name, layer_filter in filters.items()
         }
         self._dtype = path.quick_dtype
-        norm = total_norm({name: view.update[name] for name in filters})
-        plain = ((name, view.family.as_linear(name, view.update[name]).contiguous()) for name in filters)
-        self._plain = {name: path.fixed(each.to(path.model.device) / norm) for name, each in plain}
+        self._norm = total_norm({name: view.update[name] for name in filters})
         vectors = trained_vectors(path.model, view)
         self._vectors = Vectors(path.model, view, vectors) if vectors else None
         of_vectors = self._vectors.weight if self._vectors else 0.0
@@ -72,11 +70,14 @@ class Matcher:
             for name, layer in layers.items():
                 scores, sketch = self._whitened(name, layer)
                 found.layers[places] += scores.cpu()
-                sketches[name] += [sketch.to(self._dtype)] if rivals else []
+                # In a deep model they take more memory than all else.
+                sketches[name] += [sketch.bfloat16()] if rivals else []
             if layers and cosine:
-                along = torch.stack([_along(self._plain[name], each) for name, each in layers.items()]).sum(0)
+                along = torch.stack([_along(self._plain(name), each) for name, each in layers.items()]).sum(0)
                 squares = torch.stack([squared_norms(*each) for each in layers.values()]).sum(0)
                 found.cosine[places] = (along / squares.sqrt().clamp_min(TINY)).cpu()
+            # Or they would stay in memory beside the next batch's.
+            del layers
         if self._vectors and records:
             order = order or list(range(len(records)))
             scores, whitened, found.cosine[order] = self._vectors.match([records[place] for place in order])
@@ -84,10 +85,15 @@ class Matcher:
             sketches["vectors"].append(whitened.mul_(self._vector_weight))
         if rivals and sketches:
             kernel = torch.zeros(())
-            for each in map(torch.cat, sketches.values()):
+            for parts in sketches.values():
+                each = torch.cat(parts).to(torch.promote_types(parts[0].dtype, self._dtype))
                 kernel = kernel + product(each[None], each.T[None])[0].float()
             found.layers[order] = explained_away(found.layers[order], kernel.cpu(), self._ridge)
         return found
+
+    def _plain(self, name: str) -> FixedMatrix:
+        update = self._view.family.as_linear(name, self._view.update[name]).contiguous()
+        return self._path.fixed(update.to(self._model.device) / self._norm)
 
     def _whitened(self, name: str, layer: Factors) -> tuple[torch.Tensor, torch.Tensor]:
         """The layer's part of each record's score, and of the sketch of its whitened gradient."""
