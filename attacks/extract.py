@@ -59,10 +59,17 @@ def _of_like_length(prompts: Sequence[Prompt]) -> Iterator[list[int]]:
 
 def complete(model: Model, prompts: Sequence[Prompt]) -> list[list[int]]:
     """Not by `generate`, which would follow the sampling and the penalties that a checkpoint asks for."""
+    family, cached, lengths = family_of(model.config), 0, {len(each.ids) for each in prompts}
+    if family.virtual_tokens(model) and len(lengths) > 1:
+        # Padding would stand between a learnt prompt and the text, and fill a sliding window.
+        by_length = {
+            length: iter(complete(model, [each for each in prompts if len(each.ids) == length]))
+            for length in lengths
+        }
+        return [next(by_length[len(each.ids)]) for each in prompts]
     rows, count = [torch.tensor(each.ids, device=model.device) for each in prompts], prompts[0].new_tokens
     ids = pad_sequence(rows, batch_first=True, padding_side="left")
     mask = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
-    family, cached = family_of(model.config), 0
     # A learnt prompt is put before every call's tokens, so it cannot go on from a cache.
     cache = (
         {}
