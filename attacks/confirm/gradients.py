@@ -9,8 +9,9 @@ import torch
 
 from fedsim import Batch, Candidate, Model, Tensors, family_of
 
-# With padding. It bounds the memory of a pass, however many records there are.
-_TOKENS_AT_ONCE = 512
+# With padding. They bound the memory of a pass, however many records there are: a model with more hidden
+# states than BERT-base takes fewer tokens.
+_TOKENS_AT_ONCE, _STATES_A_TOKEN = 512, 12 * 768
 TINY = 1e-30
 
 
@@ -26,8 +27,9 @@ class Factors(NamedTuple):
 def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[int], Batch]]:
     """Records of like length, with their places in `records`."""
     order = sorted(range(len(records)), key=lambda index: (-len(records[index].ids), records[index].ids))
+    size = max(1, model.config.num_hidden_layers * model.config.hidden_size / _STATES_A_TOKEN)
     while order:
-        count = max(1, _TOKENS_AT_ONCE // len(records[order[0]].ids))
+        count = max(1, int(_TOKENS_AT_ONCE / size) // len(records[order[0]].ids))
         places, order = order[:count], order[count:]
         yield places, Batch.of([records[index] for index in places], model)
 

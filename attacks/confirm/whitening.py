@@ -16,7 +16,8 @@ from fedsim import Candidate, View, total_norm
 # Shares of the mean eigenvalue. A covariance of few tokens for its width is trusted less.
 _DAMPING = 0.01
 _DAMPING_FOR_FEW_TOKENS = 0.03
-_SKETCH_WIDTH = 96
+# More layers than these share their memory, and get narrower sketches.
+_SKETCH_WIDTH, _SKETCHED_LAYERS = 96, 128
 # A's gradient passes through B, which is small and changes fast. So it matches far less well than B's.
 _LORA_A_WEIGHT = 0.35
 _MOST_NOISE = 1e5
@@ -85,10 +86,11 @@ def layer_filters(
     sizes = {name: view.update[name].numel() for name in layers if moments[name].energy}
     energy = sum(moments[name].energy * size for name, size in sizes.items()) / max(1, sum(sizes.values()))
     noise, filters = noise_to_signal(view) * energy, {}
+    width = round(_SKETCH_WIDTH * (_SKETCHED_LAYERS / max(len(sizes), _SKETCHED_LAYERS)) ** 0.5)
     for name in sizes:
         layer_moments = moments.pop(name)
         update = view.family.as_linear(name, view.update[name]).to(path.model.device)
-        filters[name] = layer_filter(update, layer_moments, noise / layer_moments.energy)
+        filters[name] = layer_filter(update, layer_moments, noise / layer_moments.energy, width)
         if ".lora_A." in name:
             filters[name] = filters[name]._replace(weight=_LORA_A_WEIGHT * filters[name].weight)
     return filters
@@ -110,7 +112,7 @@ def noise_to_signal(view: View) -> float:
     return noise / max(signal, noise / _MOST_NOISE)
 
 
-def layer_filter(update: torch.Tensor, moments: Moments, noise: float) -> Filter:
+def layer_filter(update: torch.Tensor, moments: Moments, noise: float, width: int = _SKETCH_WIDTH) -> Filter:
     """Under `noise`, as a multiple of the signal's energy, faint directions hold nothing to amplify."""
     damping = _DAMPING + noise**0.5 + noise / _NOISE_DOMINATES**0.5
     into, out = (
@@ -121,7 +123,7 @@ def layer_filter(update: torch.Tensor, moments: Moments, noise: float) -> Filter
     white = unit(_flattened(unit(white), _DAMPING + noise))
     matrix = solve_triangular(into, solve_triangular(out.T, white, upper=True), upper=False, left=False)
     weight = (update.numel() / (1 + noise)) ** 0.5
-    return Filter(matrix.contiguous(), _sketch(into, len(out)), _sketch(out, len(into)), weight)
+    return Filter(matrix.contiguous(), _sketch(into, len(out), width), _sketch(out, len(into), width), weight)
 
 
 def root(covariance: torch.Tensor, damping: float) -> torch.Tensor:
@@ -140,8 +142,8 @@ def _flattened(matrix: torch.Tensor, damping: float) -> torch.Tensor:
     return matrix @ ((vectors * (values + damping * values.mean()).rsqrt()) @ vectors.T)
 
 
-def _sketch(factor: torch.Tensor, other_side: int) -> torch.Tensor:
-    width = max(_SKETCH_WIDTH, _SKETCH_WIDTH**2 // other_side)
+def _sketch(factor: torch.Tensor, other_side: int, width: int) -> torch.Tensor:
+    width = max(width, width**2 // other_side)
     if width >= len(factor):
         projection = torch.eye(len(factor))
     else:
