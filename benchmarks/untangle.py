@@ -150,13 +150,13 @@ SETTINGS |= {
     for name, model in DECODERS.items()
     for row, setting in {
         "8": _WRITING,
-        "64-cola": replace(_WRITING, size=64, sources=("cola",), tokens=(3, 80)),
+        "24": replace(_WRITING, size=24),
         "128-cola": replace(_WRITING, size=128, sources=("cola",), tokens=(3, 80)),
         "8-dropout": replace(_WRITING, training=DROPOUT),
         "4-sgd-2": replace(_WRITING, size=4, training={"upload": "weights", "steps": 2}),
         "8-adamw-1": replace(_WRITING, training={"upload": "weights", "optimizer": "adamw", "lr": 5e-5}),
         "1-lora-later": _ADAPTED,
-        "16-lora-later": replace(_ADAPTED, size=16, sources=("pubmed",)),
+        **{f"{size}-lora-later": replace(_ADAPTED, size=size, sources=("pubmed",)) for size in (4, 16)},
     }.items()
 }
 

@@ -49,8 +49,8 @@ _DEPTH_FACTOR = 2
 _MAX_LINKED_SHARE = 1.25
 # The same. Above it, too few dimensions are free for the search to improve on the anchors.
 _MAX_REPAIRED_SHARE = 0.8
-# Tokens as a share of a decoder's width. Each takes a dimension of a span, and some must stay free.
-_MAX_GROWN_SHARE = 0.9
+# Tokens as a multiple of a decoder's width. About half are distinct words, which must be fewer than that.
+_MAX_GROWN_SHARE = 1.5
 _TOO_MANY, _UNREADABLE = "The update holds too many tokens", "No feed-forward gradient can be read"
 _ONLY_B = (
     "Only LoRA's B has a gradient. It shows about as many tokens as a head is wide, and does not link them "
@@ -67,8 +67,8 @@ class Untangle(Attack):
     works_when = (
         "An encoder with its first layers trained, and little noise. Up to a third as many tokens in an "
         "update as a feed-forward layer is wide, or four fifths with dropout off. One local step, or a few "
-        "of SGD. Under random pruning, a single record. A decoder without dropout, up to as many tokens as it"
-        " is wide, or under LoRA as its rank."
+        "of SGD. Under random pruning, a single record. A decoder without dropout, up to one and a half"
+        " times as many tokens as it is wide, or under LoRA a few times its rank."
     )
 
     layers: int = Field(3, ge=1)
@@ -80,7 +80,8 @@ class Untangle(Attack):
         config, family = observation.model_config, family_of(observation.model_config)
         width = getattr(config, "intermediate_size", 4 * config.hidden_size)
         if family.is_causal:
-            return Reach(tokens=int(_MAX_GROWN_SHARE * config.hidden_size))
+            width = getattr(config, "n_inner", None) or width
+            return Reach(tokens=int(min(_MAX_GROWN_SHARE * config.hidden_size, _MAX_REPAIRED_SHARE * width)))
         if family.shares_layers:
             # Its gradient holds every token once for each depth.
             return Reach(tokens=width // 3 // config.num_hidden_layers)

@@ -87,7 +87,7 @@ class Encoder:
 
     def first_layers(self, count: int) -> Self:
         first = copy.copy(self)
-        first.layers = self.layers[:count]
+        first.layers, first.span_layers = self.layers[:count], self.span_layers[:count]
         return first
 
     def name_of(self, module: nn.Module) -> str:

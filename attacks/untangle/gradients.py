@@ -130,12 +130,20 @@ class Gradients:
 
     def inputs_of(self, layers: list[nn.Module], centre: torch.Tensor) -> RowSpace:
         """The span of the input that `layers` share, less `centre`."""
+        return row_space(torch.cat([self.centred(layer, centre) for layer in layers]), self._error(layers))
+
+    def of_inputs(self, layers: list[nn.Module]) -> tuple[torch.Tensor, float]:
+        """Rows that are sums of the input that `layers` share, and the deviation of an entry's error."""
+        if (rows := self.adapters(layers)) is not None:
+            return rows, self.adapter_noise(layers) / len(rows) ** 0.5
+        return self.stacked(layers).double(), self._error(layers)
+
+    def _error(self, layers: list[nn.Module]) -> float:
         variances = [
             self.noise(name) ** 2 + self._share_lost(name) * _rms(self.view.update[name]) ** 2
             for name in map(self._weight_name, layers)
         ]
-        matrix = torch.cat([self.centred(layer, centre) for layer in layers])
-        return row_space(matrix, (sum(variances) / len(layers)) ** 0.5)
+        return (sum(variances) / len(layers)) ** 0.5
 
     def stacked(self, layers: list[nn.Module]) -> torch.Tensor:
         return torch.cat(list(map(self._weight, layers))).to(self.encoder.device)

@@ -1,11 +1,13 @@
 """The attacks on a decoder's update."""
 
+import random
 from dataclasses import replace
 
 import pytest
 import torch
 
 from attacks.extract import complete
+from attacks.untangle.prefixes.best_first import best_paths
 from fedsim import Prompt
 from fedsim.data import turns
 from fedsim.data.chats import joined
@@ -51,6 +53,26 @@ def test_other_updates_are_read_too(tmp_path, kind, setting):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_more_tokens_than_the_model_is_wide_are_read_exactly(tmp_path, kind):
+    rng, words = random.Random(0), RECORDS[0].text.split() + RECORDS[1].text.split()
+    records = [Record(" ".join(rng.choices(words, k=rng.randint(7, 11)))) for _ in range(8)]
+    row = attack(capture(tmp_path, plan_of(kind), [*records, Record("aa has asthma")]), "untangle")
+    assert sum(len(each.text.split()) for each in records) > 64
+    assert_read(row)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_more_words_than_an_adapters_rank_are_read_exactly(tmp_path, kind):
+    folder = capture(tmp_path, plan_of(kind), made_up(4, 3), [{**LORA, "rank": 8}], warm_up=True)
+    assert_read(attack(folder, "untangle"))
+
+
+def test_a_path_gains_nothing_from_a_better_one_and_ends_before_a_loss():
+    gains = {(1,): 3, (1, 2): 2, (1, 2, 3): -1, (1, 4): -1, (1, 4, 5): 2, (6,): -2, (6, 7): 1}
+    assert best_paths(list(gains), list(gains.values())) == [((1, 2), 5), ((1, 4, 5), 1)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_prompt_without_a_loss_is_read_and_scored(tmp_path, kind):
     text, spans = joined([("user", RECORDS[0].text), ("assistant", "insulin")])
     records = [Record(text, turns=spans), Record(f"{RECORDS[2].text}\x1ffraud")]
@@ -75,7 +97,7 @@ def test_a_last_token_is_read_though_it_is_only_a_label(tmp_path, kind, monkeypa
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "setting",
-    [{"defenses": [{"name": "noise", "sigma": 1.0}]}, {"records": made_up(14)}, {"defenses": ["prune"]}],
+    [{"defenses": [{"name": "noise", "sigma": 1.0}]}, {"records": made_up(30)}, {"defenses": ["prune"]}],
 )
 def test_nothing_is_certified_where_the_spans_prove_nothing(tmp_path, kind, setting):
     row = attack(capture(tmp_path, plan_of(kind), max_length=16, **setting), "untangle")

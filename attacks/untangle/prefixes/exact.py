@@ -31,9 +31,9 @@ def grow_exactly(
             decoder.extended(prefix, token)
             for prefix in (growing if len(tokens) else ())
             for token in _inside(decoder, spans, prefix, tokens)[: rank + 1]
-            if position < _LONGEST_RUN or not _is_a_run(decoder, (*prefix.tokens, token))
+            if position < _LONGEST_RUN or not is_a_run(decoder, (*prefix.tokens, token))
         ][: rank + 1]
-        found.update(each.tokens for each in growing if not _is_a_run(decoder, each.tokens))
+        found.update(each.tokens for each in growing if not is_a_run(decoder, each.tokens))
         context.progress(len(found), rank)
     return found
 
@@ -48,7 +48,7 @@ def _inside(decoder: Decoder, spans: Sequence[Span], prefix: Prefix, tokens: tor
     return tokens.tolist()
 
 
-def _is_a_run(decoder: Decoder, tokens: Tokens) -> bool:
+def is_a_run(decoder: Decoder, tokens: Tokens) -> bool:
     """Under rotary positions, copies of a first token all have its state. Only what follows shows."""
     return not decoder.has_positions and len(tokens) > 1 and len(set(tokens)) == 1
 

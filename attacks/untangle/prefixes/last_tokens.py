@@ -26,6 +26,8 @@ def with_last_tokens(records: Sequence[Tokens], model: Model, view: View) -> lis
     for record in records:
         own = model.base_model(input_ids=torch.tensor([record], device=model.device))[0][0]
         states |= {record[: end + 1]: state for end, state in enumerate(own)}
+    if len(states) > model.config.hidden_size:
+        return list(records)
     places = {prefix: place for place, prefix in enumerate(states)}
     duals = torch.linalg.pinv(torch.stack(list(states.values())).double())[
         :, [places[each] for each in records]

@@ -3,7 +3,8 @@
 import torch
 
 from attacks.untangle.gradients import Gradients, row_space
-from fedsim import NotApplicable
+from attacks.untangle.prefixes.pursuit import CLEARLY_TRUE, Pursuit
+from fedsim import AttackContext, NotApplicable
 
 # Where the inputs span nearly every dimension, the weakest directions stand in for the null space.
 _MIN_EMPTY = 16
@@ -25,6 +26,8 @@ class Words:
                 " confirm."
             )
         self.rank = len(inside)
+        # Whether there may be more words than it has directions.
+        self.is_full = not layers or self.rank > decoder.width - _MIN_EMPTY
         inside = torch.cat([inside[: decoder.width - _MIN_EMPTY], decoder.norm_bias.double()[None]])
         self._outside = torch.linalg.qr(inside.T, mode="complete").Q[:, len(inside) :].float()
         parts = [self._split(part) for part in decoder.words.split(_WORDS_AT_ONCE)]
@@ -54,3 +57,21 @@ class Words:
     @property
     def _most(self) -> int:
         return min(self.rank, len(self._rows))
+
+
+def pursue_words(gradients: Gradients, longest: int, context: AttackContext) -> torch.Tensor:
+    """Those that explain the first layer's gradient, together with the positions and the norm's bias."""
+    decoder, found = gradients.encoder, torch.empty(0, dtype=torch.long, device=gradients.encoder.device)
+    words = decoder.as_inputs(decoder.words.float())
+    others = torch.cat([decoder.as_inputs(decoder.position_rows[:longest].float()), decoder.norm_bias[None]])
+    candidates = torch.cat([words, others[others.any(1)]])
+    layers = list(filter(gradients.has, decoder.readers)) or decoder.readers
+    pursuit = Pursuit(gradients, [layers], [words])
+    while not context.out_of_time():
+        ranking = pursuit.rank([candidates])
+        if not (picks := pursuit.pick([candidates], ranking[~torch.isin(ranking, found)])):
+            break
+        found = torch.cat([found, found.new_tensor(picks)])
+    if pursuit.is_explained:
+        found = found[pursuit.strengths() > CLEARLY_TRUE]
+    return found[found < len(words)]
