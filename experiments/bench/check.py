@@ -205,6 +205,8 @@ class Check:
         for name, measure in (("token_set", _WORDS), ("untangle", _TEXT), ("confirm", _SCORES)):
             work = partial(self._attempt, PluginEntry(name=name), decoder=kind)
             yield self._compare(f"Attack {name}, {kind}", measure, work)
+        work = partial(self._attempt, PluginEntry(name="untangle"), defenses=["lora"], decoder=kind)
+        yield self._compare(f"Attack untangle, under LoRA, {kind}", _TEXT, work)
 
     def _completions(self, entry: PluginEntry, device: Device, seed: int) -> Attempt:
         """A client's own weights stand for a released model."""
@@ -259,6 +261,9 @@ class Check:
         attack, local_run = load_attack(entry), self._local_run("cpu", task, defenses, decoder)
         if attack.tampers():
             local_run.tamper(attack)
+        if "lora" in defenses:
+            # A has no gradient until B has trained.
+            local_run.warm_up([list(map(Record, _TEXTS))], lr=0.01)
         _capture(local_run, 0, **training)
         attack.prepare("en")
         folder = local_run.folder

@@ -97,7 +97,14 @@ def test_a_last_token_is_read_though_it_is_only_a_label(tmp_path, kind, monkeypa
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "setting",
-    [{"defenses": [{"name": "noise", "sigma": 1.0}]}, {"records": made_up(30)}, {"defenses": ["prune"]}],
+    [
+        {"defenses": [{"name": "noise", "sigma": 1.0}]},
+        {"records": made_up(30)},
+        {"defenses": ["prune"]},
+        {"defenses": [LORA, {"name": "noise", "sigma": 1.0}], "warm_up": True},
+        {"defenses": [LORA, {"name": "noise", "sigma": 1e-3}], "warm_up": True},
+        {"defenses": [{"name": "quantize", "bits": 1}]},
+    ],
 )
 def test_nothing_is_certified_where_the_spans_prove_nothing(tmp_path, kind, setting):
     row = attack(capture(tmp_path, plan_of(kind), max_length=16, **setting), "untangle")
