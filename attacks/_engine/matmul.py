@@ -52,11 +52,15 @@ class FixedMatrix:
     """
 
     def __init__(
-        self, matrix: torch.Tensor, dtype: torch.dtype | None = None, many_rows: bool = False
+        self,
+        matrix: torch.Tensor,
+        dtype: torch.dtype | None = None,
+        many_rows: bool = False,
+        packs: bool = True,
     ) -> None:
         self.matrix = matrix.detach().to(dtype or matrix.dtype)
         gain = _MANY_ROWS if many_rows and self.matrix.dtype == torch.float32 else 1
-        self._onednn = _suits_onednn(self.matrix, gain * matrix.numel())
+        self._onednn = packs and _suits_onednn(self.matrix, gain * matrix.numel())
         self._packed: dict[bool, torch.Tensor] = {}
 
     def times(self, rows: torch.Tensor, transposed: bool) -> torch.Tensor:

@@ -9,9 +9,9 @@ import torch
 
 from fedsim import Batch, Candidate, Model, Tensors, family_of
 
-# With padding. They bound the memory of a pass, however many records there are: a model with more hidden
-# states than BERT-base takes fewer tokens.
-_TOKENS_AT_ONCE, _STATES_A_TOKEN = 512, 12 * 768
+# With padding, at the size of BERT-base. It bounds the memory of a pass, however many records there are.
+_TOKENS_AT_ONCE = 512
+_BERT_BASE_STATES = 12 * 768
 TINY = 1e-30
 
 
@@ -24,12 +24,16 @@ class Factors(NamedTuple):
     output_gradients: torch.Tensor
 
 
+def relative_size(model: Model) -> float:
+    """Its hidden states for a token, over BERT-base's. At least 1."""
+    return max(1, model.config.num_hidden_layers * model.config.hidden_size / _BERT_BASE_STATES)
+
+
 def batches(records: Sequence[Candidate], model: Model) -> Iterator[tuple[list[int], Batch]]:
     """Records of like length, with their places in `records`."""
     order = sorted(range(len(records)), key=lambda index: (-len(records[index].ids), records[index].ids))
-    size = max(1, model.config.num_hidden_layers * model.config.hidden_size / _STATES_A_TOKEN)
     while order:
-        count = max(1, int(_TOKENS_AT_ONCE / size) // len(records[order[0]].ids))
+        count = max(1, int(_TOKENS_AT_ONCE / relative_size(model)) // len(records[order[0]].ids))
         places, order = order[:count], order[count:]
         yield places, Batch.of([records[index] for index in places], model)
 

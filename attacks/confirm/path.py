@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from attacks._engine.matmul import FixedMatrix
-from attacks.confirm.gradients import TINY
+from attacks.confirm.gradients import TINY, relative_size
 from fedsim import Model, Observation, Tensors, View, total_norm
 
 # Narrower models and matrices gain nothing from bfloat16.
@@ -55,7 +55,10 @@ class Path:
 
     def fixed(self, matrix: torch.Tensor, exact: bool = False) -> FixedMatrix:
         small = min(matrix.shape) < _NARROWEST_MATRIX
-        return FixedMatrix(matrix, torch.float32 if exact or small else self.quick_dtype, many_rows=True)
+        dtype = torch.float32 if exact or small else self.quick_dtype
+        # In float32, packed copies save a seventh of the time, and take gigabytes in a larger model.
+        packs = dtype != torch.float32 or relative_size(self.model) == 1
+        return FixedMatrix(matrix, dtype, many_rows=True, packs=packs)
 
     @contextmanager
     def at(self, point: Point, exact: bool = False, nudge: Tensors | None = None) -> Iterator[Model]:
