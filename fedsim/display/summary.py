@@ -10,7 +10,7 @@ from fedsim.base.terminal import plain
 from fedsim.display.verdicts import verdict_lines
 from fedsim.report.approval import has_answers
 from fedsim.report.privacy import spent
-from fedsim.report.utility import beside_baseline, is_trivial
+from fedsim.report.utility import beside_baseline, is_trivial, no_gain
 from fedsim.report.wording import OBSERVER_NAMES, attack_name, rounds, short_id
 from fedsim.store.attack_result import SERVER, AttackResult
 from fedsim.store.evidence import ScoredRecord
@@ -191,10 +191,14 @@ def _federation_lines(results: Results) -> list[str]:
             f" test {beside_baseline(utility)}"
         )
     if is_trivial(utility):
-        rival = "the base model" if utility.is_perplexity else "one answer for every record"
+        cause, step = (
+            ("it has trained too little, or overfits", "change")
+            if utility.is_perplexity
+            else ("one answer for every record does as well", "raise")
+        )
         lines.append(
-            f"The model has learnt nothing yet: {rival} does as well. Leakage is measured"
-            " all the same; to measure utility too, raise `rounds` or the learning rate."
+            f"{no_gain(utility)}: {cause}. Leakage is measured all the same; to measure utility too, {step}"
+            " `rounds` or the learning rate."
         )
     if results.baseline:
         lines.append(f"Without the defenses: test {beside_baseline(results.baseline)}")

@@ -13,6 +13,15 @@ def baseline_name(utility: Utility) -> str:
     return "base model" if utility.is_perplexity else "trivial baseline"
 
 
+def no_gain(utility: Utility) -> str:
+    """A language model that has learnt its records by heart does worse than its base too."""
+    return (
+        "The model is no better than its base"
+        if utility.is_perplexity
+        else "The model has learnt nothing yet"
+    )
+
+
 def beside_baseline(utility: Utility, split: str = "test") -> str:
     """Such as: 93.3 (trivial baseline 93.3, macro-F1 48.3)."""
     if (value := getattr(utility, split)) is None:
@@ -44,8 +53,7 @@ def cost(results: Results) -> str:
     reached = f"{metric_name(utility)} on held-out text is {beside_baseline(utility)}"
     if is_trivial(utility) and (not undefended or is_trivial(undefended)):
         return (
-            f"The model has learnt nothing yet: its {reached}. So this run says what leaks, and not what a"
-            " defense costs."
+            f"{no_gain(utility)}: its {reached}. So this run says what leaks, and not what a defense costs."
         )
     if not defenses:
         return f"No defense ran. The model's {reached}."

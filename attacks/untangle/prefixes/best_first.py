@@ -30,7 +30,7 @@ def pursue_records(
     sample = words.repeat(1 + wanted // len(words))[:wanted].split(TOKENS_AT_ONCE)
     typical = [torch.cat(each) for each in zip(*map(decoder.in_random_records, sample), strict=True)]
     pursuit = Pursuit(gradients, decoder.span_layers, typical)
-    if not (prefixes := _grow(decoder, pursuit, words, longest, most, context)):
+    if not (prefixes := _grow(decoder, pursuit, words, longest, min(most, width), context)):
         return [], False
     strengths = pursuit.strengths()
     gains = (strengths / CLEARLY_TRUE).log() if pursuit.is_explained else strengths.log1p()

@@ -45,7 +45,9 @@ def test_memorised_identifiers_are_extracted_and_counted_in_people(memorised):
     assert (counts["base"], counts["unused"]) == ({"exposed": 0, "of": 30}, {"exposed": 0, "of": 30})
     released = results["verdicts"][0]["observers"]["released"]
     assert (released["leak"], released["findings"]["extraction"]["verdict"]) == ("extraction", "leaks")
-    assert "can make the model write private identifiers" in (folder / "run/report.html").read_text()
+    report = (folder / "run/report.html").read_text()
+    assert "can make the model write private identifiers" in report
+    assert "learnt nothing" not in report
     stored = Results.load(folder / "run/results.json")
     assert stored.as_data() == results
     assert " pin " in json.dumps(results)
