@@ -71,7 +71,7 @@ def test_run_config_takes_flowers_syntax():
         ("batch_size=0", "batch_size cannot be 0"),
         ("rounds=true", "must be a number"),
         ("server.lr=.nan", "finite"),
-        ("task=NER", "no task 'NER'. Choose from: classification, mlm, multilabel, ner"),
+        ("task=NER", "no task 'NER'. Choose from: causal_lm, classification, mlm, multilabel, ner"),
         ("device=gpu", "'auto', 'cpu' or 'cuda'"),
         ("capture.rounds=[3]", "round 3, but rounds is 2"),
         ("split=[0,1,1]", "nothing to train on"),

@@ -27,6 +27,7 @@ from fedsim.planning.run import plan_run
 from fedsim.workflow.audit import AttackSettings, attack_stored
 from fedsim.workflow.pair import import_pair
 from strategies.audit import audit
+from tests.decoders import decoder
 from tests.experiments.running import observations
 from tests.grid import DEFAULTS, InProcessGrid, run_job
 from tests.helpers import RECORDS, ROOT, TINY, entries, write_records
@@ -119,7 +120,8 @@ def test_an_adapter_folder_gives_pefts_own_outputs_and_trains_only_itself(tmp_pa
 def test_the_ready_configs_are_valid(name):
     config = load_config(ROOT / "examples/configs" / name)
     labels = {"bert-base-ner.yaml": ["O", "B-LOC", "I-LOC", "B-MISC", "I-MISC"]}.get(name)
-    assert plan_run(config.model_copy(update={"model": TINY, "labels": labels}), Launch()).attacks
+    model = decoder("llama") if config.task == "causal_lm" else TINY
+    assert plan_run(config.model_copy(update={"model": model, "labels": labels}), Launch()).attacks
 
 
 def numbered(tensors):
@@ -201,7 +203,7 @@ def test_a_model_that_attacks_could_not_rebuild_is_refused_at_once(tmp_path):
     model.extra = torch.nn.Linear(2, 2)
     for given, message in (
         (model, "differs from yours in extra"),
-        (model.extra, "Pass a transformers encoder"),
+        (model.extra, "Pass a transformers model"),
     ):
         with pytest.raises(InputError, match=message):
             audit(FedAvg(), given, load_tokenizer(TINY), tmp_path / "audit", **SGD)
