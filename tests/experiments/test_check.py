@@ -64,7 +64,8 @@ def test_it_needs_no_flower_no_ray_and_no_hub(tmp_path, monkeypatch):
         for name in installed_names(kind)
         if is_shipped(kind, name)
     }
-    assert expected <= {row["work"] for row in json.loads((tmp_path / "out.json").read_text())["checks"]}
+    rows = json.loads((tmp_path / "out.json").read_text())["checks"]
+    assert expected <= {row["work"].removesuffix(", gpt2") for row in rows}
 
 
 def test_a_tensor_on_the_wrong_device_fails_the_check(monkeypatch, gpu, capsys):
