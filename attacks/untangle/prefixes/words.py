@@ -38,11 +38,11 @@ class Words:
         inputs = self._decoder.as_inputs(embeddings.float())
         return inputs @ self._outside, inputs.square().sum(1)
 
-    def distances(self, positions: range, words: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+    def distances(self, positions: range) -> torch.Tensor:
         """From the span, as shares of the inputs' lengths, with the axes (word, position)."""
         rows, energies = self._split(self._decoder.position_rows[positions.start : positions.stop])
-        outside = self._row_energies[words, None] + 2 * self._rows[words] @ rows.T + rows.square().sum(1)
-        return (outside.clamp_min(0) / (self._energies[words, None] + energies).clamp_min(1e-30)).sqrt()
+        outside = self._row_energies[:, None] + 2 * self._rows @ rows.T + rows.square().sum(1)
+        return (outside.clamp_min(0) / (self._energies[:, None] + energies).clamp_min(1e-30)).sqrt()
 
     def at(self, position: int) -> torch.Tensor:
         """Those that lie in the span. It has room for no more words than its rank."""
